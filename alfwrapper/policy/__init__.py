@@ -1,0 +1,1 @@
+"""Rules as plain data, and their meaning. Needs neither Linux nor privilege."""
