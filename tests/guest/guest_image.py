@@ -1,0 +1,63 @@
+"""The guests' disk images, built once and cached under a hash of their recipe."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+RECIPE = (HERE / "build-image", HERE / "guest_agent.py")
+SUITES = {12: "bookworm", 13: "trixie"}
+GUESTS = {f"debian{release}": release for release in SUITES}
+
+
+class GuestError(Exception):
+    """A guest could not be made, or did not do what it was asked."""
+
+
+def require(program, package):
+    if shutil.which(program) is None:
+        raise GuestError(f"the guest tests need {program}: apt-get install {package}")
+
+
+def run_on_host(*command):
+    result = subprocess.run(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, umask=0o022
+    )
+    if result.returncode != 0:
+        raise GuestError(f"{command[0]} exited with {result.returncode}:\n{result.stdout[-6000:]}")
+
+
+def cached_image(release):
+    """Return the directory that holds this release's disk.img and vmlinuz, and build it if there is none."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "alfwrapper-tests")
+    cache.mkdir(parents=True, exist_ok=True)
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in RECIPE)).hexdigest()
+    image = cache / f"debian{release}-{digest[:16]}"
+    with open(cache / f"debian{release}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not image.exists():
+            _build(SUITES[release], image)
+    return image
+
+
+def _build(suite, image):
+    require("mmdebstrap", "mmdebstrap")
+    require("mke2fs", "e2fsprogs")
+    if os.geteuid() != 0:
+        raise GuestError("building a guest image needs root")
+    partial = Path(tempfile.mkdtemp(prefix="partial-", dir=image.parent))
+    try:
+        # In a mount namespace of its own, an interrupted build leaves no /dev mounted in the tree that is removed.
+        run_on_host("unshare", "--mount", HERE / "build-image", suite, partial)
+        partial.rename(image)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    for release in SUITES:
+        print(cached_image(release))

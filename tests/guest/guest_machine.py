@@ -1,0 +1,173 @@
+"""A Debian guest under QEMU, with real systemd and the working tree's package installed."""
+
+import base64
+import contextlib
+import itertools
+import json
+import socket
+import subprocess
+import tempfile
+import textwrap
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from guest_image import GuestError, cached_image, require, run_on_host
+
+TREE = Path(__file__).resolve().parents[2]
+BOOT_TIMEOUT = 300
+# How much longer than a script's own limit the agent may take to answer.
+REPLY_MARGIN = 30
+KERNEL_ARGUMENTS = "root=/dev/nvme0n1 rootwait rw console=ttyS0 quiet no_timer_check"
+
+
+@dataclass(frozen=True)
+class Result:
+    returncode: int
+    stdout: str
+    stderr: str
+
+
+def build_package(directory):
+    """Build the working tree's .deb in an empty directory, and return its path."""
+    require("dpkg-buildpackage", "dpkg-dev")
+    run_on_host(TREE / "debian/build", directory)
+    (package,) = Path(directory).glob("*.deb")
+    return package
+
+
+@contextlib.contextmanager
+def booted(release, package):
+    """Yield a fresh Guest of this Debian release with the package installed. Its disk is thrown away afterwards."""
+    require("qemu-system-x86_64", "qemu-system-x86")
+    require("setpriv", "util-linux")
+    image = cached_image(release)
+    ours, theirs = socket.socketpair()
+    with ours, theirs, tempfile.NamedTemporaryFile("ab", prefix="alfwrapper-console-") as console:
+        qemu = subprocess.Popen(
+            _qemu_command(image, theirs.fileno()),
+            stdin=subprocess.DEVNULL,
+            stdout=console,
+            stderr=console,
+            pass_fds=[theirs.fileno()],
+        )
+        try:
+            theirs.close()
+            guest = Guest(release, ours, Path(console.name))
+            guest.wait_for_boot()
+            guest.put("/root/alfwrapper.deb", package.read_bytes())
+            guest.run("dpkg --install /root/alfwrapper.deb", timeout=BOOT_TIMEOUT)
+            yield guest
+        finally:
+            qemu.kill()
+            qemu.wait()
+
+
+def _qemu_command(image, agent_descriptor):
+    # In QEMU's options a literal comma is written twice.
+    disk = str(image / "disk.img").replace(",", ",,")
+    return [
+        *("setpriv", "--pdeathsig", "KILL"),
+        *("qemu-system-x86_64", "-accel", "tcg", "-nic", "none", "-nodefaults", "-display", "none"),
+        *("-cpu", "qemu64,+rdrand", "-smp", "1", "-m", "2G"),
+        *("-kernel", image / "vmlinuz", "-append", KERNEL_ARGUMENTS, "-serial", "stdio"),
+        # Writes go to an unlinked overlay, which outlives a reboot and ends with QEMU.
+        *("-drive", f"file={disk},format=raw,if=none,id=disk,snapshot=on"),
+        *("-device", "nvme,drive=disk,serial=root"),
+        *("-chardev", f"socket,id=agent,fd={agent_descriptor}"),
+        *("-device", "virtio-serial-pci", "-device", "virtserialport,chardev=agent,nr=1"),
+    ]
+
+
+class Guest:
+    """A running guest. It takes one call at a time."""
+
+    def __init__(self, release, channel, console):
+        self.release = release
+        self._channel = channel
+        self._console = console
+        self._received = bytearray()
+        self._ids = itertools.count()
+
+    def run(self, script, check=True, timeout=120):
+        """Run a script with `bash -e` as root. Background children live on, unless it times out."""
+        script = textwrap.dedent(script)
+        reply = self._call("run", timeout + REPLY_MARGIN, script=script, timeout=timeout)
+        result = Result(reply["returncode"], reply["stdout"], reply["stderr"])
+        if result.returncode is None:
+            raise self._script_error(f"did not end within {timeout} s", script, result)
+        if check and result.returncode != 0:
+            raise self._script_error(f"exited with {result.returncode}", script, result)
+        return result
+
+    def put(self, path, content, mode=0o644):
+        """Write text or bytes to a file, and make its missing parents."""
+        data = content.encode() if isinstance(content, str) else content
+        self._call("put", 120, path=str(path), content=base64.b64encode(data).decode(), mode=mode)
+
+    def reboot(self):
+        """Shut down cleanly, boot from the same disk, and wait until start-up has finished."""
+        # The shutdown can end the agent before it replies.
+        self._send("run", script="systemctl reboot", timeout=BOOT_TIMEOUT)
+        self.wait_for_boot()
+
+    def wait_for_boot(self):
+        self._receive("ready", BOOT_TIMEOUT)
+        # A test may boot with a unit that is meant to fail, so "degraded" will do.
+        self.run("systemctl is-system-running --wait", check=False, timeout=BOOT_TIMEOUT)
+
+    def journal(self, lines=40):
+        """Return the tail of this boot's journal."""
+        script = f"journalctl --sync; journalctl --boot --no-hostname --output=short-monotonic --lines={lines}"
+        return self._call("run", 30 + REPLY_MARGIN, script=script, timeout=30)["stdout"]
+
+    def _call(self, verb, patience, **arguments):
+        reply = self._receive(self._send(verb, **arguments), patience)
+        if "error" in reply:
+            raise GuestError(f"debian{self.release}: {verb}: {reply['error']}")
+        return reply
+
+    def _send(self, verb, **arguments):
+        request = {"id": next(self._ids), "verb": verb, "arguments": arguments}
+        self._channel.settimeout(120)
+        try:
+            self._channel.sendall(json.dumps(request).encode() + b"\n")
+        except OSError as error:
+            raise self._machine_error(f"cannot reach the agent: {error}") from None
+        return request["id"]
+
+    def _receive(self, wanted, patience):
+        deadline = time.monotonic() + patience
+        while True:
+            try:
+                message = json.loads(self._read_line(deadline))
+            except ValueError:
+                # A reboot can cut a reply short. The agent starts each message with a newline for that reason.
+                continue
+            if message["id"] == wanted:
+                return message
+            if message["id"] == "ready":
+                raise self._machine_error("the guest or its agent restarted during a command")
+
+    def _read_line(self, deadline):
+        while (end := self._received.find(b"\n")) < 0:
+            self._channel.settimeout(max(deadline - time.monotonic(), 0.001))
+            try:
+                data = self._channel.recv(1 << 20)
+            except OSError as error:
+                raise self._machine_error(f"no answer from the agent: {error}") from None
+            if not data:
+                raise self._machine_error("QEMU ended")
+            self._received += data
+        line = self._received[:end]
+        del self._received[: end + 1]
+        return line
+
+    def _script_error(self, what, script, result):
+        parts = {"script": script, "stdout": result.stdout, "stderr": result.stderr, "journal": self.journal()}
+        details = "".join(f"\n--- {name}\n{text.strip()[-8000:]}" for name, text in parts.items() if text.strip())
+        return GuestError(f"debian{self.release}: the script {what}{details}")
+
+    def _machine_error(self, what):
+        console = self._console.read_text(errors="replace")
+        return GuestError(f"debian{self.release}: {what}\n--- console\n{console[-4000:]}")

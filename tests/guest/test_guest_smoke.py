@@ -1,0 +1,71 @@
+"""The guests are the systems that the other tests take them for."""
+
+import pytest
+from guest_image import GuestError
+
+
+def test_systemd_is_the_release_s_own(guest):
+    assert guest.run("systemctl --version").stdout.split()[1] == {12: "252", 13: "257"}[guest.release]
+
+
+def test_kernel_is_the_release_s_own(guest):
+    assert guest.run("uname -r").stdout.startswith({12: "6.1.", 13: "6.12."}[guest.release])
+
+
+def test_filter_size_limit_is_the_default(guest):
+    assert int(guest.run("sysctl -n net.core.optmem_max").stdout) == {12: 20480, 13: 131072}[guest.release]
+
+
+def test_modules_load_on_demand(guest):
+    modules = guest.run("""
+        unshare --net sh -ec '
+            ip link add left type veth peer name right
+            ip tuntap add mode tun
+            nft add table inet smoke
+            ss --all --tcp --udp >/dev/null
+        '
+        cut -d' ' -f1 /proc/modules
+    """).stdout.split()
+    assert {"veth", "tun", "inet_diag", "tcp_diag", "udp_diag", "nf_tables"} <= set(modules)
+
+
+def test_python_has_the_bindings(guest):
+    guest.run("python3 -c 'import alfwrapper, bcc, systemd.daemon'")
+
+
+def test_lingering_user_has_a_manager(guest):
+    try:
+        result = guest.run("""
+            useradd --create-home smoke
+            loginctl enable-linger smoke
+            uid=$(id -u smoke)
+            systemctl start user@$uid.service
+            sudo -u smoke XDG_RUNTIME_DIR=/run/user/$uid systemd-run --user --quiet --wait --pipe id -un
+        """)
+    finally:
+        guest.run("loginctl disable-linger smoke; systemctl stop user@$(id -u smoke).service; userdel -rf smoke")
+    assert result.stdout == "smoke\n"
+
+
+def test_disk_survives_a_reboot(guest):
+    guest.put("/var/lib/smoke/kept", bytes(range(256)), mode=0o600)
+    boot = guest.run("cat /proc/sys/kernel/random/boot_id").stdout
+    guest.reboot()
+    assert guest.run("cat /proc/sys/kernel/random/boot_id").stdout != boot
+    assert guest.run("stat -c '%a %s' /var/lib/smoke/kept; rm -r /var/lib/smoke").stdout == "600 256\n"
+
+
+def test_background_child_outlives_its_script(guest):
+    child = int(guest.run("sleep 600 & echo $!", timeout=30).stdout)
+    guest.run(f"kill {child}")
+
+
+def test_failure_shows_the_journal(guest):
+    with pytest.raises(GuestError, match=r"(?s)exited with 3.*--- journal.*smoke-42"):
+        guest.run("logger smoke-$((6 * 7)); exit 3")
+
+
+def test_guest_is_usable_after_a_timeout(guest):
+    with pytest.raises(GuestError, match="did not end"):
+        guest.run("sleep 600", timeout=1)
+    assert guest.run("echo fine").stdout == "fine\n"
