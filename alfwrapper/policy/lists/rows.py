@@ -1,0 +1,191 @@
+"""Text lists: comments, titles, a header, then a record per row."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+from alfwrapper.policy.lists import bulk
+from alfwrapper.policy.lists.columns import Role
+from alfwrapper.policy.lists.entries import AddressList, Refusal, shown
+from alfwrapper.policy.lists.header import Header, as_header, header_in_comments, loose_cells, uncommented
+from alfwrapper.policy.lists.records import Records, has_verdict, own_verdict
+from alfwrapper.policy.lists.values import ADDRESS_LIKE, not_an_address
+from alfwrapper.policy.prefixes import NAMED
+
+MAX_LINES = 15_000_000
+MAX_ROW = 4 << 20
+MAX_TITLES = 20
+MAX_CELL_LINES = 100
+
+OTHER_FORMATS = [
+    (r"<", "this is an HTML page or XML, not an address list; check the address that it was downloaded from"),
+    (
+        r"(?:[\d.]+\|)?(?:afrinic|apnic|arin|iana|lacnic|ripencc|nro)\|",
+        "this is an RIR delegation file, whose rows hold a first address and a count; convert it to prefixes",
+    ),
+    (r"(?:0\.0\.0\.0|127\.0\.0\.1)\s+[\w-]+\.[\w.-]*[a-z]", "this is a hosts file, which lists names; list addresses"),
+]
+OTHER_FORMAT = re.compile("|".join(f"({pattern})" for pattern, _ in OTHER_FORMATS))
+# Above the header, this is a mistyped entry and no title.
+MISTYPED = re.compile(r"[\d\W]*\d[\d\W]*|[\w-]+(?:\.[\w-]+)+(?:/\d+)?")
+EMPTY = ' \t,;|"\x1a'
+
+
+def read_rows(texts: Iterable[str], entries: AddressList) -> None:
+    reader = Rows(entries)
+    for line, block in _blocks(texts):
+        column = reader.bulk_column()
+        if column is None or not bulk.read_block(block, line, column, entries):
+            reader.read_block(block, line)
+    reader.finish()
+
+
+def _blocks(texts: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Whole lines, less the last newline, and the number of the first."""
+    line, rest = 1, ""
+    for text in texts:
+        block, newline, rest = (rest + text).rpartition("\n")
+        if newline:
+            yield line, block
+            line += block.count("\n") + 1
+        if len(rest) > MAX_ROW:
+            raise Refusal(f"the line is longer than {MAX_ROW >> 20} MiB; put each entry on a line of its own", line)
+        if line > MAX_LINES:
+            raise Refusal(f"the list has more than {MAX_LINES:,} lines; remove blank lines and comments")
+    yield line, rest
+
+
+class Rows:
+    """The general path, a row at a time."""
+
+    def __init__(self, entries: AddressList) -> None:
+        self.records = Records(entries)
+        self.header: Header | None = None
+        self.started = False  # Whether an address has been seen.
+        self.comments: deque[str] = deque(maxlen=20)
+        self.titles: list[tuple[int, str]] = []
+        self.unclosed: list[tuple[int, str]] = []  # The lines so far of a row with a quoted line break.
+        self.semicolon_cells = False  # Whether a leading ; follows an empty cell, and starts no comment.
+        self.semicolon_line = 0  # The first line that was skipped for its ; but may be such a row.
+
+    def bulk_column(self) -> str | None:
+        """A pattern for a second column that would be ignored here, or None if every row needs a look."""
+        if not self.started or self.unclosed or self.semicolon_cells:
+            return None
+        are_scores = self.records.numbers.are_scores
+        if self.header is None:
+            tag = rf"[\t,;|]|[ ]+;[ ]*|[ ]+)(?:{bulk.TAG}"
+            delimiters = [r"[\t,;|]"] * are_scores("column 2") + ["[ ]+"] * are_scores("word 2 of column 1")
+            return "|".join([f"(?:{tag})", *(delimiter + bulk.SCORE for delimiter in delimiters)])
+        first, second, *_ = self.header.cells("") * 2
+        if first.role is not Role.ADDRESS:
+            return None
+        if second.role is Role.NOTE or (second.role is Role.UNKNOWN and are_scores(second.name)):
+            return f"{re.escape(self.header.delimiter)}(?:{bulk.TAG}|{bulk.SCORE})"
+        return ""
+
+    def read_block(self, block: str, first_line: int) -> None:
+        for line, row in enumerate(block.split("\n"), first_line):
+            if self.unclosed or (row and row[0] != "#"):
+                try:
+                    self._read(row, line)
+                except Refusal as refusal:
+                    raise refusal.at(line) from None
+            elif row and not self.started:
+                self.comments.appendleft(row)
+
+    def finish(self) -> None:
+        if self.unclosed:
+            raise Refusal("a quote is never closed; close it, or remove it", self.unclosed[0][0])
+        if not self.started and self.titles and not as_header(self.titles[-1][1]).names_addresses:
+            raise not_an_address(self.titles[0][1]).at(self.titles[0][0])
+        self.records.numbers.check()
+
+    def _read(self, row: str, line: int) -> None:
+        if not self.unclosed and self._skips(row.strip(), line):
+            return
+        if not self.started and not self._starts(row, line):
+            return
+        if self.unclosed or self._opens_quote(row):
+            self.unclosed.append((line, row))
+            if len(self.unclosed) > MAX_CELL_LINES:
+                self.finish()
+            if len(self.unclosed) == 1 or row.count('"') % 2 == 0:
+                return
+            line, row = self.unclosed[0][0], " ".join(text for _, text in self.unclosed)
+            self.unclosed = []
+        self._read_record(row, line)
+
+    def _skips(self, row: str, line: int) -> bool:
+        if not row.strip(EMPTY):
+            return True
+        if row.startswith(("#", "//")) or (row[0] == ";" and not self._is_semicolon_row(row, line)):
+            self.comments.appendleft(row)
+            return True
+        other = OTHER_FORMAT.match(row)
+        if other and other.lastindex:
+            raise Refusal(OTHER_FORMATS[other.lastindex - 1][1])
+        return False
+
+    def _is_semicolon_row(self, row: str, line: int) -> bool:
+        if not self.started and self.titles:
+            header = as_header(self.titles[-1][1])
+            return header.delimiter == ";" and header.roles[0] is not Role.ADDRESS and header.names_addresses
+        if not self.semicolon_cells and ADDRESS_LIKE.match(row.lstrip(';"')):
+            self.semicolon_line = self.semicolon_line or line
+        return self.semicolon_cells
+
+    def _opens_quote(self, row: str) -> bool:
+        return (
+            row.count('"') % 2 == 1
+            and bool(re.search(r'(?:^|[\t;,|]) ?"[^"]*(?:""[^"]*)*$', row))
+            and ('"' in uncommented(row))
+        )
+
+    def _starts(self, row: str, line: int) -> bool:
+        """Keep a row with no address as a title. At the first address, settle the header."""
+        if not ADDRESS_LIKE.search(row if self.titles else uncommented(row)):
+            self.titles.append((line, row))
+            if len(self.titles) > MAX_TITLES:
+                raise not_an_address(self.titles[0][1]).at(self.titles[0][0])
+            return False
+        self.started = True
+        self.header = self._header_in_titles(row) if self.titles else header_in_comments(self.comments, row)
+        if self.header and self.header.delimiter == ";":
+            self.semicolon_cells = self.header.roles[0] not in (Role.ADDRESS, Role.START)
+        return True
+
+    def _header_in_titles(self, row: str) -> Header:
+        for line, title in self.titles:
+            first = next(iter(loose_cells(title)), None)
+            if first and (MISTYPED.fullmatch(first.text) or first.text in NAMED):
+                raise not_an_address(first.text).at(line)
+        line, title = self.titles[-1]
+        header = as_header(title)
+        if header.names_addresses:
+            return header
+        # Names that mean nothing to us pass only in the clear shape of a table's head.
+        wordy = all(re.fullmatch(r"[^\d.:]*", name) for name in header.names)
+        if not wordy or header.delimiter == " " or len(header.names) != row.count(header.delimiter) + 1:
+            raise (own_verdict(shown(title)) if has_verdict(title) else not_an_address(title)).at(line)
+        self.records.entries.warn("a row with no address was taken for the header", line)
+        return header
+
+    def _read_record(self, row: str, line: int) -> None:
+        cells = self.header.cells(row) if self.header else loose_cells(row)
+        found = self.records.read(cells, line)
+        if not found:
+            if self.header and [cell.text for cell in cells] == self.header.names:
+                return  # Files joined end to end repeat their header.
+            texts = [cell.text for cell in cells if cell.text and cell.role is Role.ADDRESS]
+            text = texts[0] if texts else uncommented(row).strip()
+            raise own_verdict(shown(text)) if any(map(has_verdict, text.split())) else not_an_address(text)
+        if not self.header and found[0].name != "column 1" and ";" in row.partition(found[0].text)[0]:
+            self.semicolon_cells = True
+            if self.semicolon_line:
+                raise Refusal(
+                    "this may be a comment or a row with an empty first cell; start comments with #, or add a header",
+                    self.semicolon_line,
+                )
