@@ -18,7 +18,8 @@ TREE = Path(__file__).resolve().parents[2]
 BOOT_TIMEOUT = 300
 # How much longer than a script's own limit the agent may take to answer.
 REPLY_MARGIN = 30
-KERNEL_ARGUMENTS = "root=/dev/nvme0n1 rootwait rw console=ttyS0 quiet no_timer_check"
+# With randomised addresses, QEMU translates the same libraries again for every process.
+KERNEL_ARGUMENTS = "root=/dev/nvme0n1 rootwait rw console=ttyS0 quiet no_timer_check norandmaps panic=-1"
 
 
 @dataclass(frozen=True)
@@ -42,37 +43,26 @@ def booted(release, package):
     require("qemu-system-x86_64", "qemu-system-x86")
     require("setpriv", "util-linux")
     image = cached_image(release)
-    ours, theirs = socket.socketpair()
-    with ours, theirs, tempfile.NamedTemporaryFile("ab", prefix="alfwrapper-console-") as console:
-        qemu = subprocess.Popen(
-            _qemu_command(image, theirs.fileno()),
-            stdin=subprocess.DEVNULL,
-            stdout=console,
-            stderr=console,
-            pass_fds=[theirs.fileno()],
-        )
+    # The copy has no name, so nothing is left behind however the tests end.
+    with tempfile.TemporaryFile(dir=image.parent) as disk, tempfile.TemporaryFile() as console:
+        subprocess.run(["cp", "--sparse=always", image / "disk.img", "/dev/stdout"], stdout=disk, check=True)
+        guest = Guest(release, image / "vmlinuz", disk, console)
         try:
-            theirs.close()
-            guest = Guest(release, ours, Path(console.name))
-            guest.wait_for_boot()
+            guest.power_on()
             guest.put("/root/alfwrapper.deb", package.read_bytes())
             guest.run("dpkg --install /root/alfwrapper.deb", timeout=BOOT_TIMEOUT)
             yield guest
         finally:
-            qemu.kill()
-            qemu.wait()
+            guest.power_off()
 
 
-def _qemu_command(image, agent_descriptor):
-    # In QEMU's options a literal comma is written twice.
-    disk = str(image / "disk.img").replace(",", ",,")
+def _qemu_command(kernel, disk_descriptor, agent_descriptor):
     return [
         *("setpriv", "--pdeathsig", "KILL"),
-        *("qemu-system-x86_64", "-accel", "tcg", "-nic", "none", "-nodefaults", "-display", "none"),
+        *("qemu-system-x86_64", "-accel", "tcg", "-nic", "none", "-nodefaults", "-display", "none", "-no-reboot"),
         *("-cpu", "qemu64,+rdrand", "-smp", "1", "-m", "2G"),
-        *("-kernel", image / "vmlinuz", "-append", KERNEL_ARGUMENTS, "-serial", "stdio"),
-        # Writes go to an unlinked overlay, which outlives a reboot and ends with QEMU.
-        *("-drive", f"file={disk},format=raw,if=none,id=disk,snapshot=on"),
+        *("-kernel", kernel, "-append", KERNEL_ARGUMENTS, "-serial", "stdio"),
+        *("-drive", f"file=/proc/self/fd/{disk_descriptor},format=raw,if=none,id=disk,cache=unsafe"),
         *("-device", "nvme,drive=disk,serial=root"),
         *("-chardev", f"socket,id=agent,fd={agent_descriptor}"),
         *("-device", "virtio-serial-pci", "-device", "virtserialport,chardev=agent,nr=1"),
@@ -80,14 +70,40 @@ def _qemu_command(image, agent_descriptor):
 
 
 class Guest:
-    """A running guest. It takes one call at a time."""
+    """A guest and its QEMU process. It takes one call at a time."""
 
-    def __init__(self, release, channel, console):
+    def __init__(self, release, kernel, disk, console):
         self.release = release
-        self._channel = channel
+        self._kernel = kernel
+        self._disk = disk
         self._console = console
+        self._qemu = None
+        self._channel = None
         self._received = bytearray()
         self._ids = itertools.count()
+
+    def power_on(self):
+        """Boot, and wait until start-up has finished. QEMU dies with the calling thread."""
+        self._received.clear()
+        self._channel, theirs = socket.socketpair()
+        with theirs:
+            descriptors = (self._disk.fileno(), theirs.fileno())
+            self._qemu = subprocess.Popen(
+                _qemu_command(self._kernel, *descriptors),
+                stdin=subprocess.DEVNULL,
+                stdout=self._console,
+                stderr=self._console,
+                pass_fds=descriptors,
+            )
+        self._receive("ready", BOOT_TIMEOUT)
+        # A test may boot with a unit that is meant to fail, so "degraded" will do.
+        self.run("systemctl is-system-running --wait", check=False, timeout=BOOT_TIMEOUT)
+
+    def power_off(self):
+        if self._qemu is not None:
+            self._qemu.kill()
+            self._qemu.wait()
+            self._channel.close()
 
     def run(self, script, check=True, timeout=120):
         """Run a script with `bash -e` as root. Background children live on, unless it times out."""
@@ -109,12 +125,13 @@ class Guest:
         """Shut down cleanly, boot from the same disk, and wait until start-up has finished."""
         # The shutdown can end the agent before it replies.
         self._send("run", script="systemctl reboot", timeout=BOOT_TIMEOUT)
-        self.wait_for_boot()
-
-    def wait_for_boot(self):
-        self._receive("ready", BOOT_TIMEOUT)
-        # A test may boot with a unit that is meant to fail, so "degraded" will do.
-        self.run("systemctl is-system-running --wait", check=False, timeout=BOOT_TIMEOUT)
+        try:
+            self._qemu.wait(BOOT_TIMEOUT)
+        except subprocess.TimeoutExpired:
+            raise self._machine_error("the shutdown did not finish") from None
+        # A new QEMU boots several times faster than one that was reset.
+        self.power_off()
+        self.power_on()
 
     def journal(self, lines=40):
         """Return the tail of this boot's journal."""
@@ -139,15 +156,14 @@ class Guest:
     def _receive(self, wanted, patience):
         deadline = time.monotonic() + patience
         while True:
-            try:
-                message = json.loads(self._read_line(deadline))
-            except ValueError:
-                # A reboot can cut a reply short. The agent starts each message with a newline for that reason.
+            line = self._read_line(deadline)
+            if not line:
                 continue
+            message = json.loads(line)
             if message["id"] == wanted:
                 return message
             if message["id"] == "ready":
-                raise self._machine_error("the guest or its agent restarted during a command")
+                raise self._machine_error("the agent restarted during a command")
 
     def _read_line(self, deadline):
         while (end := self._received.find(b"\n")) < 0:
@@ -169,5 +185,6 @@ class Guest:
         return GuestError(f"debian{self.release}: the script {what}{details}")
 
     def _machine_error(self, what):
-        console = self._console.read_text(errors="replace")
+        self._console.seek(0)
+        console = self._console.read().decode(errors="replace")
         return GuestError(f"debian{self.release}: {what}\n--- console\n{console[-4000:]}")
