@@ -6,10 +6,11 @@ It never refuses. What it is not sure of, it leaves whole to the reader of singl
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import compress, repeat
 from operator import add, and_, contains, itemgetter, ne, not_
 from socket import inet_pton
+from typing import Literal
 
 from alfwrapper.policy.lists.entries import HOST_BITS, AddressList
 from alfwrapper.policy.prefixes import BITS, FAMILY, MAPPED
@@ -70,7 +71,7 @@ def _codes(version: int, texts: list[str]) -> tuple[list[int], list[int]]:
     family, joined = repeat(FAMILY[version]), "/".join(texts)
     if joined.count("/") == len(texts) - 1:
         packed = map(add, map(inet_pton, family, texts), repeat(LENGTHS[version][""]))
-        written = codes = list(map(int.from_bytes, packed, repeat("big")))
+        written = codes = _numbers(packed)
     else:
         if "//" in joined or joined.endswith("/"):
             raise ValueError("no length after a slash")
@@ -78,8 +79,13 @@ def _codes(version: int, texts: list[str]) -> tuple[list[int], list[int]]:
         lengths = list(map(itemgetter(2), parts))
         addresses = map(inet_pton, family, map(itemgetter(0), parts))
         packed = map(add, addresses, map(LENGTHS[version].__getitem__, lengths))
-        written = list(map(int.from_bytes, packed, repeat("big")))
+        written = _numbers(packed)
         codes = list(map(and_, written, map(KEEP[version].__getitem__, lengths)))
     if version == 6 and min(written) >> 40 <= MAPPED and any(code >> 40 == MAPPED for code in written):
         raise ValueError("IPv4 in disguise")
     return written, codes
+
+
+def _numbers(packed: Iterable[bytes]) -> list[int]:
+    order: Iterable[Literal["big"]] = repeat("big")
+    return list(map(int.from_bytes, packed, order))

@@ -40,6 +40,10 @@ NAMES = {
     Role.NOTE: r"(?:.*_)?(?:notes?|comments?|remarks?|description|reason|score|hits|attacks|reports|confidence|port"
     r"|asn|id|rank|gateway|next_?hop|dns|version|url|hostname|requester|(?:client|your|request)_ip)",
 }
+SIDES = {
+    "allow": r"allow|white_?list|permit|trusted|safe_?list",
+    "deny": r"den[yi]|(?:black|block)_?list|blocked|banned",
+}
 SETTLED = 100
 USUAL_LENGTHS = {4: (16, 24), 6: (48, 56, 64)}
 
@@ -54,6 +58,12 @@ def role_of(name: str) -> Role:
     # Cut short, as the patterns backtrack on long runs of their own words.
     plain = plain_name(name)[:40]
     return next((role for role, pattern in NAMES.items() if re.fullmatch(pattern, plain)), Role.UNKNOWN)
+
+
+@lru_cache(maxsize=1024)
+def side_of(name: str) -> str:
+    """The verdict that a name such as "whitelist" gives its addresses, if any."""
+    return next((side for side, pattern in SIDES.items() if re.search(pattern, plain_name(name))), "")
 
 
 class Numbers:

@@ -4,39 +4,39 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from itertools import zip_longest
-from typing import NamedTuple
 
 from alfwrapper.policy.lists.columns import Role, role_of
 from alfwrapper.policy.lists.entries import Refusal, shown
 from alfwrapper.policy.lists.records import Cell
-from alfwrapper.policy.lists.values import ADDRESS_LIKE, split_words
+from alfwrapper.policy.lists.values import ADDRESS_LIKE, not_an_address, split_words
 
 DELIMITERS = "\t;,|"
 COMMENT = re.compile(r"#|(?<=\s)//")
 QUOTED = re.compile(r'"[^"]*"')
+ONE_NAME = re.compile(r"\w+ (?:address|range|network|prefix|block|list)(?:e?s)?", re.I)
+MAX_HEADER = 10_000
 HOLDS_ADDRESSES = (Role.ADDRESS, Role.START)
 
 
-class Header(NamedTuple):
-    delimiter: str
-    names: list[str]
-
-    @property
-    def roles(self) -> list[Role]:
-        return [role_of(name) for name in self.names]
-
-    @property
-    def names_addresses(self) -> bool:
-        return any(role in HOLDS_ADDRESSES for role in self.roles)
+class Header:
+    def __init__(self, row: str) -> None:
+        if len(row) > MAX_HEADER:
+            raise not_an_address(row)
+        unquoted = QUOTED.sub("", row)
+        self.delimiter = max(DELIMITERS, key=unquoted.count)
+        if self.delimiter not in unquoted:
+            # "IP address" is one name, and "start end" is two.
+            self.delimiter = "," if ONE_NAME.fullmatch(row.strip()) else " "
+        self.names = split_row(row, self.delimiter) or [""]
+        self.roles = [role_of(name) for name in self.names]
+        self.labels = [shown(name) if name else f"column {index}" for index, name in enumerate(self.names, 1)]
+        self.names_addresses = any(role in HOLDS_ADDRESSES for role in self.roles)
 
     def cells(self, row: str) -> list[Cell]:
         texts = split_row(row, self.delimiter)
-        cells = []
-        for index, (name, text) in enumerate(zip_longest(self.names, texts, fillvalue="")):
-            role = role_of(name)
-            cells.append(Cell(shown(name) if name else f"column {index + 1}", role, text))
-        return cells
+        texts += [""] * (len(self.names) - len(texts))
+        cells = list(map(Cell, self.labels, self.roles, texts))
+        return cells + [Cell(f"column {i + 1}", Role.UNKNOWN, texts[i]) for i in range(len(cells), len(texts))]
 
     def fits(self, row: str) -> bool:
         """Whether the row has these columns, with an address under a name for one."""
@@ -45,22 +45,13 @@ class Header(NamedTuple):
         return len(texts) == len(self.names) and any(map(ADDRESS_LIKE.search, under))
 
 
-def as_header(row: str) -> Header:
-    unquoted = QUOTED.sub("", row)
-    delimiter = max(DELIMITERS, key=unquoted.count)
-    if delimiter not in unquoted:
-        # "IP address" is one name, and "start end" is two.
-        delimiter = "," if role_of(row) is Role.ADDRESS and len(row.split()) <= 2 else " "
-    return Header(delimiter, split_row(row, delimiter))
-
-
 def header_in_comments(comments: Iterable[str], row: str) -> Header | None:
     """Many feeds name their columns in a comment above the first row."""
     for comment in comments:
         # The # may itself be the name of a column of row numbers.
         for text in comment.lstrip("#;/ "), comment.replace("#", "id", 1):
-            if len(text) < 1000 and text.count('"') % 2 == 0 and not ADDRESS_LIKE.search(text):
-                header = as_header(text)
+            if len(text) < MAX_HEADER and text.count('"') % 2 == 0 and not ADDRESS_LIKE.search(text):
+                header = Header(text)
                 if len(header.names) > 1 and header.fits(row):
                     return header
     return None

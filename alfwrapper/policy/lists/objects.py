@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any
 
-from alfwrapper.policy.lists.columns import Role, plain_name, role_of
+from alfwrapper.policy.lists.columns import Role, role_of, side_of
 from alfwrapper.policy.lists.entries import AddressList, Refusal, shown
 from alfwrapper.policy.lists.records import Cell, Records, has_verdict, own_verdict, switches
 from alfwrapper.policy.lists.values import ADDRESS_LIKE, not_an_address, parse_value, split_words
@@ -16,17 +16,18 @@ MAX_VALUES = 10_000_000  # A parsed value takes up to 100 bytes, however short i
 
 STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
 NOT_SPACE = re.compile(r"\S")
-SIDES = {"allow": r"allow|white_?list|permit|trust|safe", "deny": r"den[yi]|black_?list|block_?list|blocked|banned"}
 # An object arrives as a tuple of pairs, which keeps repeated keys. Numbers arrive as bytes, unconverted.
 DECODER = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str.encode, parse_float=str.encode)
 
 
 def read_objects(text: str, entries: AddressList) -> None:
-    if sum(map(text.count, ",[{\n" if text.count("\n{") else ",[{")) > MAX_VALUES:
+    if sum(map(text.count, ",[{")) > MAX_VALUES:
         raise Refusal(f"the JSON holds more than {MAX_VALUES:,} values; convert it to a prefix per line")
     walk = Walk(text, entries)
     end = 0
     while start := NOT_SPACE.search(text, end):
+        if start[0] not in "[{":
+            raise Refusal("text follows the JSON; remove it", text.count("\n", 0, start.start()) + 1)
         try:
             document, end = DECODER.raw_decode(text, start.start())
             walk.array([document], Cell("the document", Role.UNKNOWN, ""), 0)
@@ -60,7 +61,6 @@ class Walk:
         self._text = text
         self._strings = STRING.finditer(text)
         self._position = 0
-        self._sides: set[str] = set()
         self._address_keys: set[str] = set()
 
     def array(self, items: list[Any], key: Cell, depth: int, is_row: bool = False) -> bool:
@@ -124,6 +124,7 @@ class Walk:
 
     def _entry(self, text: str) -> bool:
         if re.fullmatch(r"[0-9a-fA-F:./]+", text):
+            self.records.check_side("")
             self.records.add(parse_value(text), self.line)
             return True
         return bool(self.records.read([Cell("the text", Role.UNKNOWN, text)], self.line))
@@ -138,13 +139,15 @@ class Walk:
         return bool(self.records.read([Cell("the key", Role.UNKNOWN, address), *cells], self.line))
 
     def _nested(self, value: Any, key: Cell, depth: int) -> bool:
-        line = self.line
-        if not (self.object(value, depth + 1) if isinstance(value, tuple) else self.array(value, key, depth + 1)):
+        line, outer = self.line, self.records.within
+        self.records.within = key.name if side_of(key.name) else outer
+        found = self.object(value, depth + 1) if isinstance(value, tuple) else self.array(value, key, depth + 1)
+        self.records.within = outer
+        if not found:
             return False
         if key.role in (Role.START, Role.END, Role.LENGTH):
             raise Refusal(f"{key.name} holds more than a plain value; write ranges like 192.0.2.1-192.0.2.9", line)
-        self._sides.update(side for side, pattern in SIDES.items() if re.search(pattern, plain_name(key.name)))
-        if key.role in (Role.EXCEPTION, Role.VERDICT) or len(self._sides) > 1:
+        if key.role in (Role.EXCEPTION, Role.VERDICT):
             raise own_verdict(key.name).at(line)
         return True
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from alfwrapper.policy.lists.columns import Numbers, Role
+from alfwrapper.policy.lists.columns import Numbers, Role, side_of
 from alfwrapper.policy.lists.entries import HOST_BITS, AddressList, Refusal, shown
 from alfwrapper.policy.lists.values import (
     ADDRESS_LIKE,
@@ -67,6 +67,8 @@ class Records:
     def __init__(self, entries: AddressList) -> None:
         self.entries = entries
         self.numbers = Numbers()
+        self.within = ""  # The nearest key around the record that takes a side.
+        self._first_side: tuple[str, str] | None = None
 
     def read(self, cells: Iterable[Cell], line: int) -> list[Cell]:
         """Add the record's addresses, and return the cells that held them."""
@@ -88,11 +90,16 @@ class Records:
         for cell in found + others:
             if switches(cell):
                 raise own_verdict(cell.name)
+        for cell in found:
+            self.check_side(cell.name)
         values = _values(found, others)
-        if lengths and len(values) > 1:
+        if len(values) > 1 and any(cell.text for cell in lengths):
             raise Refusal("a mask or length beside several addresses; write one prefix per row, like 192.0.2.0/24")
         for cell in lengths:
-            values = [with_length(values[0], cell.text)]
+            if cell.text:
+                values = [with_length(values[0], cell.text)]
+        if lengths and values[0].bare:
+            raise Refusal(f"{lengths[0].name} is empty; fill it in, with 32 or 128 for one address")
         if values[0].bare and found[0].role is Role.START:
             raise Refusal("the range has no end; give both ends, or write a prefix")
         for value in values:
@@ -106,6 +113,13 @@ class Records:
             self.entries.warn(HOST_BITS, line)
         for prefix in cover(value.version, value.first, value.last):
             self.entries.add(prefix, line)
+
+    def check_side(self, name: str) -> None:
+        """A file may call all its addresses a whitelist, but not some of them."""
+        name = name if side_of(name) else self.within
+        self._first_side = side, first_name = self._first_side or (side_of(name), name)
+        if side_of(name) != side:
+            raise own_verdict(name or first_name)
 
     def _check_alone(self, address: Value, others: list[Cell], line: int) -> None:
         """Refuse if another cell may make this address the first of many."""
@@ -125,10 +139,10 @@ class Records:
 
 
 def _words(cells: Iterable[Cell]) -> Iterator[Cell]:
-    """Drop empty cells, and take apart those that hold an address and more."""
+    """Drop empty cells, but not a missing length, and take apart those that hold an address and more."""
     for cell in cells:
         if cell.role is Role.NOTE or not ADDRESS_LIKE.search(cell.text):
-            if cell.text:
+            if cell.text or cell.role is Role.LENGTH:
                 yield cell
             continue
         words = split_words(cell.text)
@@ -173,7 +187,7 @@ def _values(found: list[Cell], others: list[Cell]) -> list[Value]:
             return [whole]
     if len(found) == 1:
         for cell in others:
-            if cell.role is Role.END and roles == [Role.START]:
+            if {cell.role, *roles} == {Role.START, Role.END}:
                 raise not_an_address(cell.text)
         if roles == [Role.END]:
             raise Refusal("the range has no start; give both ends")

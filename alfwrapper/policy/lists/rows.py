@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from alfwrapper.policy.lists import bulk
 from alfwrapper.policy.lists.columns import Role
 from alfwrapper.policy.lists.entries import AddressList, Refusal, shown
-from alfwrapper.policy.lists.header import Header, as_header, header_in_comments, loose_cells, uncommented
+from alfwrapper.policy.lists.header import HOLDS_ADDRESSES, Header, header_in_comments, loose_cells, uncommented
 from alfwrapper.policy.lists.records import Records, has_verdict, own_verdict
 from alfwrapper.policy.lists.values import ADDRESS_LIKE, not_an_address
 from alfwrapper.policy.prefixes import NAMED
@@ -20,6 +20,7 @@ MAX_TITLES = 20
 MAX_CELL_LINES = 100
 
 OTHER_FORMATS = [
+    (r'\{|\[\s*(?:["{]|$)', "JSON starts here, after other text; remove what comes before it"),
     (r"<", "this is an HTML page or XML, not an address list; check the address that it was downloaded from"),
     (
         r"(?:[\d.]+\|)?(?:afrinic|apnic|arin|iana|lacnic|ripencc|nro)\|",
@@ -30,6 +31,8 @@ OTHER_FORMATS = [
 OTHER_FORMAT = re.compile("|".join(f"({pattern})" for pattern, _ in OTHER_FORMATS))
 # Above the header, this is a mistyped entry and no title.
 MISTYPED = re.compile(r"[\d\W]*\d[\d\W]*|[\w-]+(?:\.[\w-]+)+(?:/\d+)?")
+OPENS_QUOTE = re.compile(r'(?:^|[\t;,|]) ?"[^"]*$')
+CLOSES_QUOTE = re.compile(r'[^"]*(?:""[^"]*)*" *(?:[\t;,|]|$)')
 EMPTY = ' \t,;|"\x1a'
 
 
@@ -79,10 +82,10 @@ class Rows:
             tag = rf"[\t,;|]|[ ]+;[ ]*|[ ]+)(?:{bulk.TAG}"
             delimiters = [r"[\t,;|]"] * are_scores("column 2") + ["[ ]+"] * are_scores("word 2 of column 1")
             return "|".join([f"(?:{tag})", *(delimiter + bulk.SCORE for delimiter in delimiters)])
-        first, second, *_ = self.header.cells("") * 2
-        if first.role is not Role.ADDRESS:
+        first, *others = self.header.roles
+        if first is not Role.ADDRESS or Role.ADDRESS in others or Role.LENGTH in others:
             return None
-        if second.role is Role.NOTE or (second.role is Role.UNKNOWN and are_scores(second.name)):
+        if others and (others[0] is Role.NOTE or (others[0] is Role.UNKNOWN and are_scores(self.header.labels[1]))):
             return f"{re.escape(self.header.delimiter)}(?:{bulk.TAG}|{bulk.SCORE})"
         return ""
 
@@ -98,25 +101,33 @@ class Rows:
 
     def finish(self) -> None:
         if self.unclosed:
-            raise Refusal("a quote is never closed; close it, or remove it", self.unclosed[0][0])
-        if not self.started and self.titles and not as_header(self.titles[-1][1]).names_addresses:
+            raise self._never_closed()
+        if not self.started and self.titles and not self.header:
             raise not_an_address(self.titles[0][1]).at(self.titles[0][0])
+        if self.semicolon_line and (self.semicolon_cells or not self.started):
+            raise self._comment_or_row()
         self.records.numbers.check()
 
     def _read(self, row: str, line: int) -> None:
-        if not self.unclosed and self._skips(row.strip(), line):
-            return
-        if not self.started and not self._starts(row, line):
-            return
-        if self.unclosed or self._opens_quote(row):
+        if self.unclosed:
             self.unclosed.append((line, row))
-            if len(self.unclosed) > MAX_CELL_LINES:
-                self.finish()
-            if len(self.unclosed) == 1 or row.count('"') % 2 == 0:
+            still_open = row.count('"') % 2 == 0
+            if len(self.unclosed) > MAX_CELL_LINES or not (still_open or CLOSES_QUOTE.match(row)):
+                raise self._never_closed()
+            if still_open:
                 return
             line, row = self.unclosed[0][0], " ".join(text for _, text in self.unclosed)
             self.unclosed = []
-        self._read_record(row, line)
+        elif self._skips(row.strip(), line):
+            return
+        elif row.count('"') % 2 and '"' in uncommented(row) and OPENS_QUOTE.search(row.replace('""', "")):
+            self.unclosed = [(line, row)]
+            return
+        if self.started or self._starts(row, line):
+            self._read_record(row, line)
+
+    def _never_closed(self) -> Refusal:
+        return Refusal("a quote is never closed; close it, or remove it", self.unclosed[0][0])
 
     def _skips(self, row: str, line: int) -> bool:
         if not row.strip(EMPTY):
@@ -125,48 +136,49 @@ class Rows:
             self.comments.appendleft(row)
             return True
         other = OTHER_FORMAT.match(row)
-        if other and other.lastindex:
+        if other and other.lastindex and not self.header:
             raise Refusal(OTHER_FORMATS[other.lastindex - 1][1])
         return False
 
     def _is_semicolon_row(self, row: str, line: int) -> bool:
-        if not self.started and self.titles:
-            header = as_header(self.titles[-1][1])
-            return header.delimiter == ";" and header.roles[0] is not Role.ADDRESS and header.names_addresses
-        if not self.semicolon_cells and ADDRESS_LIKE.match(row.lstrip(';"')):
+        if not self.semicolon_cells and not row.startswith("; ") and ADDRESS_LIKE.search(row):
             self.semicolon_line = self.semicolon_line or line
         return self.semicolon_cells
 
-    def _opens_quote(self, row: str) -> bool:
-        return (
-            row.count('"') % 2 == 1
-            and bool(re.search(r'(?:^|[\t;,|]) ?"[^"]*(?:""[^"]*)*$', row))
-            and ('"' in uncommented(row))
-        )
+    def _comment_or_row(self) -> Refusal:
+        message = "this may be a comment or a row with an empty first cell; start comments with #, or fill the cell"
+        return Refusal(message, self.semicolon_line)
+
+    def _use(self, header: Header | None) -> None:
+        self.header = header
+        self.semicolon_cells = bool(header and header.delimiter == ";" and header.roles[0] not in HOLDS_ADDRESSES)
 
     def _starts(self, row: str, line: int) -> bool:
         """Keep a row with no address as a title. At the first address, settle the header."""
-        if not ADDRESS_LIKE.search(row if self.titles else uncommented(row)):
-            self.titles.append((line, row))
-            if len(self.titles) > MAX_TITLES:
-                raise not_an_address(self.titles[0][1]).at(self.titles[0][0])
-            return False
-        self.started = True
-        self.header = self._header_in_titles(row) if self.titles else header_in_comments(self.comments, row)
-        if self.header and self.header.delimiter == ";":
-            self.semicolon_cells = self.header.roles[0] not in (Role.ADDRESS, Role.START)
-        return True
-
-    def _header_in_titles(self, row: str) -> Header:
-        for line, title in self.titles:
-            first = next(iter(loose_cells(title)), None)
-            if first and (MISTYPED.fullmatch(first.text) or first.text in NAMED):
-                raise not_an_address(first.text).at(line)
-        line, title = self.titles[-1]
-        header = as_header(title)
+        if ADDRESS_LIKE.search(row if self.titles else uncommented(row)):
+            self.started = True
+            if not self.header:
+                self._use(self._unknown_header(row) if self.titles else header_in_comments(self.comments, row))
+            return True
+        first = next(iter(loose_cells(row)), None)
+        if first and (MISTYPED.fullmatch(first.text) or first.text in NAMED):
+            raise not_an_address(first.text)
+        header = Header(row)
         if header.names_addresses:
-            return header
-        # Names that mean nothing to us pass only in the clear shape of a table's head.
+            self._use(header)  # It may follow a title that looks like one, such as "IP list".
+        elif self.header and len(self.header.names) > 1:
+            self._read_record(row, line)
+        else:
+            self._use(None)
+        self.titles.append((line, row))
+        if len(self.titles) > MAX_TITLES:
+            raise not_an_address(self.titles[0][1]).at(self.titles[0][0])
+        return False
+
+    def _unknown_header(self, row: str) -> Header:
+        """Names that mean nothing to us pass only in the clear shape of a table's head."""
+        line, title = self.titles[-1]
+        header = Header(title)
         wordy = all(re.fullmatch(r"[^\d.:]*", name) for name in header.names)
         if not wordy or header.delimiter == " " or len(header.names) != row.count(header.delimiter) + 1:
             raise (own_verdict(shown(title)) if has_verdict(title) else not_an_address(title)).at(line)
@@ -182,10 +194,9 @@ class Rows:
             texts = [cell.text for cell in cells if cell.text and cell.role is Role.ADDRESS]
             text = texts[0] if texts else uncommented(row).strip()
             raise own_verdict(shown(text)) if any(map(has_verdict, text.split())) else not_an_address(text)
+        if self.header and found[0].role is Role.UNKNOWN and self.header.names_addresses:
+            raise Refusal(
+                f"the address is in {found[0].name}, not where the header says; move it, or correct the header"
+            )
         if not self.header and found[0].name != "column 1" and ";" in row.partition(found[0].text)[0]:
             self.semicolon_cells = True
-            if self.semicolon_line:
-                raise Refusal(
-                    "this may be a comment or a row with an empty first cell; start comments with #, or add a header",
-                    self.semicolon_line,
-                )

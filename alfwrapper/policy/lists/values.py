@@ -49,7 +49,7 @@ def split_words(text: str) -> list[str]:
 
 def parse_value(text: str) -> Value:
     ends = DASH.split(text, 1)
-    if len(ends) == 1 or not ADDRESS_LIKE.search(ends[0]) or ends[1].isdigit() and text.count(".") > 3:
+    if len(ends) == 1 or not ADDRESS_LIKE.search(ends[0]):
         return _single(text)
     if not ADDRESS_LIKE.search(ends[1]):
         raise Refusal(f"{shown(text)}: not a whole range; write both ends in full, like 192.0.2.1-192.0.2.9")
