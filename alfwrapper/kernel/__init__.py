@@ -1,0 +1,1 @@
+"""System calls. Knows nothing of rules."""

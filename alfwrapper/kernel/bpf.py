@@ -1,0 +1,210 @@
+"""bpf(2): the commands that alfwrapper needs."""
+
+from __future__ import annotations
+
+import errno
+import mmap
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from .libc import address, buffer, syscall
+
+_MAP_CREATE, _LOOKUP, _UPDATE, _DELETE, _NEXT_KEY, _PROG_LOAD = range(6)
+_TEST_RUN, _PROG_NEXT_ID, _MAP_NEXT_ID, _PROG_BY_ID, _MAP_BY_ID, _INFO = range(10, 16)
+_FREEZE, _LINK_CREATE, _BIND_MAP = 22, 28, 35
+
+HASH, ARRAY, PERCPU_HASH, PERCPU_ARRAY, LRU_HASH, LRU_PERCPU_HASH, LPM_TRIE = 1, 2, 5, 6, 9, 10, 11
+ARRAY_OF_MAPS, RINGBUF = 12, 27
+PER_CPU = (PERCPU_HASH, PERCPU_ARRAY, LRU_PERCPU_HASH)
+MMAPABLE, INNER_MAP = 1 << 10, 1 << 12
+SOCKET_FILTER, XDP, SK_LOOKUP = 1, 6, 30
+_ATTACH_SK_LOOKUP = 36
+INSTRUCTION = struct.Struct("<BBhi")
+
+
+def _bpf(command: int, layout: str, *fields: int | bytes) -> int:
+    attributes = buffer(struct.pack("=" + layout, *fields))
+    return syscall("bpf", command, attributes, len(attributes))
+
+
+def _info(fd: int, request: bytes) -> bytes:
+    info = buffer(request)
+    _bpf(_INFO, "IIQ", fd, len(info), address(info))
+    return info.raw
+
+
+def _ids(command: int) -> Iterator[int]:
+    attributes = buffer(12)
+    with suppress(FileNotFoundError):
+        while True:
+            syscall("bpf", command, attributes, len(attributes))
+            attributes.raw = attributes.raw[4:8] + bytes(8)
+            yield int.from_bytes(attributes.raw[:4], "little")
+
+
+def possible_cpus() -> int:
+    try:
+        with open("/sys/devices/system/cpu/possible") as file:
+            return int(file.read().replace(",", "-").split("-")[-1]) + 1
+    except OSError:
+        return 8192  # The kernel's own limit. Too much room is harmless.
+
+
+class Descriptor:
+    """Closes with its last reference."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def __del__(self, close: object = os.close) -> None:
+        assert callable(close)  # Bound early: at exit the os module may be gone.
+        close(self.fd)
+
+
+class Shape(NamedTuple):
+    type: int
+    key_size: int
+    value_size: int
+    entries: int
+    flags: int = 0
+
+    @property
+    def memory(self) -> int:
+        """About the most kernel memory that such a map can take."""
+        value = (self.value_size + 7) // 8 * 8 * (possible_cpus() if self.type in PER_CPU else 1)
+        if self.type == RINGBUF:
+            return self.entries + 3 * mmap.PAGESIZE
+        if self.type in (ARRAY, PERCPU_ARRAY, ARRAY_OF_MAPS):
+            return self.entries * value + mmap.PAGESIZE
+        return self.entries * (self.key_size + value + 72) * (2 if self.type == LPM_TRIE else 1)
+
+
+class Map(Descriptor):
+    def __init__(self, fd: int) -> None:
+        super().__init__(fd)
+        kind, self.id, *sizes, name = struct.unpack("=6I16s", _info(fd, bytes(40)))
+        self.shape = Shape(kind, *sizes)
+        self.name: str = name.rstrip(b"\0").decode()
+
+    @classmethod
+    def create(cls, name: str, shape: Shape, template: Map | None = None) -> Map:
+        return cls(_bpf(_MAP_CREATE, "7I15sx", *shape, template.fd if template else 0, 0, name.encode()))
+
+    @classmethod
+    def by_id(cls, number: int) -> Map:
+        return cls(_bpf(_MAP_BY_ID, "3I", number, 0, 0))
+
+    @classmethod
+    def every(cls) -> Iterator[Map]:
+        for number in _ids(_MAP_NEXT_ID):
+            with suppress(FileNotFoundError):
+                yield cls.by_id(number)
+
+    def _value_size(self) -> int:
+        size = self.shape.value_size
+        return (size + 7) // 8 * 8 * possible_cpus() if self.shape.type in PER_CPU else size
+
+    def _element(self, command: int, key: bytes, value: int = 0) -> None:
+        assert len(key) == self.shape.key_size
+        held = buffer(key)
+        _bpf(command, "I4xQQQ", self.fd, address(held), value, 0)
+
+    def get(self, key: bytes) -> bytes | None:
+        """A per-CPU map gives every CPU's value, each padded to 8 bytes."""
+        value = buffer(self._value_size())
+        try:
+            self._element(_LOOKUP, key, address(value))
+        except FileNotFoundError:
+            return None
+        return value.raw
+
+    def put(self, key: bytes, value: bytes) -> None:
+        assert len(value) == self.shape.value_size
+        if self.shape.type in PER_CPU:
+            value = value.ljust((len(value) + 7) // 8 * 8, b"\0") * possible_cpus()
+        held = buffer(value)
+        self._element(_UPDATE, key, address(held))
+
+    def delete(self, key: bytes) -> None:
+        with suppress(FileNotFoundError):
+            self._element(_DELETE, key)
+
+    def items(self) -> dict[bytes, bytes]:
+        found = {}
+        key = buffer(self.shape.key_size)
+        previous = 0
+        # The walk starts over when its place is deleted, so it needs an end of its own.
+        for _ in range(4 * self.shape.entries):
+            try:
+                _bpf(_NEXT_KEY, "I4xQQ", self.fd, previous, address(key))
+            except FileNotFoundError:
+                break
+            previous = address(key)
+            if (value := self.get(key.raw)) is not None:
+                found[key.raw] = value
+        return found
+
+    def freeze(self) -> None:
+        _bpf(_FREEZE, "I", self.fd)
+
+    def memory(self, access: int = mmap.ACCESS_WRITE) -> mmap.mmap:
+        """The values of an MMAPABLE array."""
+        return mmap.mmap(self.fd, self.shape.value_size * self.shape.entries, access=access)
+
+
+class Rejected(Exception):
+    """The verifier refused a program. The message is the end of its log."""
+
+
+class Program(Descriptor):
+    def __init__(self, fd: int) -> None:
+        super().__init__(fd)
+        self.id, self.size, name = struct.unpack("=4xI12xI40x16s", _info(fd, bytes(80)))
+        self.name: str = name.rstrip(b"\0").decode()
+
+    @classmethod
+    def load(cls, name: str, kind: int, code: bytes) -> Program:
+        instructions, licence = buffer(code), buffer(b"GPL\0")
+        start = (kind, len(code) // 8, address(instructions), address(licence))
+        end = (0, 0, name.encode(), 0, _ATTACH_SK_LOOKUP if kind == SK_LOOKUP else 0)
+        layout = "IIQQ IIQ II15sxII"
+        try:
+            return cls(_bpf(_PROG_LOAD, layout, *start, 0, 0, 0, *end))
+        except OSError as error:
+            if error.errno in (errno.EPERM, errno.ENOMEM, errno.EMFILE):
+                raise
+            log = buffer(16 << 20)
+            with suppress(OSError):
+                return cls(_bpf(_PROG_LOAD, layout, *start, 1, len(log), address(log), *end))
+            raise Rejected(log.value.decode(errors="replace") or error.strerror) from None
+
+    @classmethod
+    def every(cls) -> Iterator[Program]:
+        for number in _ids(_PROG_NEXT_ID):
+            with suppress(FileNotFoundError):
+                yield cls(_bpf(_PROG_BY_ID, "3I", number, 0, 0))
+
+    def maps(self) -> list[Map]:
+        ids = buffer(4 * 128)
+        (count,) = struct.unpack_from("=I", _info(self.fd, struct.pack("=52xIQ", 128, address(ids))), 52)
+        return [Map.by_id(number) for number in struct.unpack_from(f"={min(count, 128)}I", ids)]
+
+    def bind(self, held: Map) -> None:
+        """Keep a map alive, and findable, for as long as the program lives."""
+        _bpf(_BIND_MAP, "3I", self.fd, held.fd, 0)
+
+    def watch_lookups(self) -> Descriptor:
+        """Run an SK_LOOKUP program in this network namespace while the result is open."""
+        namespace = Descriptor(os.open("/proc/thread-self/ns/net", os.O_RDONLY))
+        return Descriptor(_bpf(_LINK_CREATE, "4I", self.fd, namespace.fd, _ATTACH_SK_LOOKUP, 0))
+
+    def test_run(self, frame: bytes, repeat: int = 1) -> tuple[int, int]:
+        """Judge an Ethernet frame without sending it. Gives the result and nanoseconds per run."""
+        data = buffer(frame)
+        attributes = buffer(struct.pack("=4IQQII", self.fd, 0, len(frame), 0, address(data), 0, repeat, 0))
+        syscall("bpf", _TEST_RUN, attributes, len(attributes))
+        result, nanoseconds = struct.unpack("=4xI28xI", attributes.raw)
+        return result, nanoseconds

@@ -1,0 +1,70 @@
+"""Network interfaces, and the XDP programs on them."""
+
+from __future__ import annotations
+
+import socket
+import struct
+from typing import NamedTuple
+
+from . import netlink
+
+ETHERNET = 1
+XDP_MODES = {"native": 4, "generic": 2}
+_GET_LINK, _SET_LINK, _GET_ROUTE = 18, 19, 26
+_NAME, _XDP, _NESTED, _DESTINATION, _OUTPUT = 3, 43, 0x8000, 1, 4
+_XDP_FD, _XDP_FLAGS, _XDP_EXPECTED_FD = 1, 3, 8
+_XDP_IDS = {5: "native", 6: "generic", 7: "offloaded"}
+_IF_NONE, _REPLACE = 1, 16
+_LINK = struct.Struct("=BxHiII")
+
+
+class Link(NamedTuple):
+    ifindex: int
+    name: str
+    type: int
+    xdp: dict[int, str]  # The mode of each attached program, by its id.
+
+
+def every() -> list[Link]:
+    links = []
+    for reply in netlink.request(netlink.ROUTE, _GET_LINK, bytes(_LINK.size), dump=True):
+        _, kind, ifindex, _, _ = _LINK.unpack_from(reply)
+        found = netlink.attributes(reply[_LINK.size :])
+        xdp = netlink.attributes(found.get(_XDP, b""))
+        programs = {int.from_bytes(xdp[key], "little"): mode for key, mode in _XDP_IDS.items() if key in xdp}
+        links.append(Link(ifindex, found[_NAME].rstrip(b"\0").decode(errors="surrogateescape"), kind, programs))
+    return links
+
+
+def changes() -> socket.socket:
+    """A socket that becomes readable when an interface comes, goes or is renamed."""
+    channel = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, netlink.ROUTE)
+    channel.bind((0, 1))
+    return channel
+
+
+def towards(packed: bytes) -> str | None:
+    """The interface that the routing table picks for an address."""
+    family = socket.AF_INET if len(packed) == 4 else socket.AF_INET6
+    body = struct.pack("=BB10x", family, len(packed) * 8) + netlink.attribute(_DESTINATION, packed)
+    try:
+        found = netlink.attributes(netlink.request(netlink.ROUTE, _GET_ROUTE, body)[0][12:])
+        return socket.if_indextoname(int.from_bytes(found[_OUTPUT], "little"))
+    except (OSError, KeyError):
+        return None
+
+
+def _set_xdp(ifindex: int, settings: dict[int, int]) -> None:
+    nested = b"".join(netlink.attribute(key, struct.pack("=i", value)) for key, value in settings.items())
+    body = _LINK.pack(0, 0, ifindex, 0, 0) + netlink.attribute(_XDP | _NESTED, nested)
+    netlink.request(netlink.ROUTE, _SET_LINK, body)
+
+
+def attach_xdp(ifindex: int, program: int, mode: str) -> None:
+    """Fails when the interface has a program."""
+    _set_xdp(ifindex, {_XDP_FD: program, _XDP_FLAGS: XDP_MODES[mode] | _IF_NONE})
+
+
+def detach_xdp(ifindex: int, program: int, mode: str) -> None:
+    """Fails when the attached program is another."""
+    _set_xdp(ifindex, {_XDP_FD: -1, _XDP_FLAGS: XDP_MODES[mode] | _REPLACE, _XDP_EXPECTED_FD: program})

@@ -1,0 +1,39 @@
+/* Interface= and MAC=. */
+#pragma once
+#include "table.h"
+
+#if ALF_INTERFACES
+/* Every interface's index, and a hash of its name. The keeper follows the changes. */
+BPF_F_TABLE("hash", u32, u64, links, 16384, BPF_F_NO_PREALLOC);
+
+ALF_INLINE bool alf_interface_matches(const struct alf_table *table, u32 ifindex)
+{
+    if (!table->rules->interfaces.count)
+        return true;
+    const u64 *name = links.lookup(&ifindex);
+    return name && alf_find(table, &table->rules->interfaces, *name) >= 0;
+}
+#else
+#define alf_interface_matches(table, ifindex) true
+#endif
+
+#if ALF_MACS
+ALF_INLINE bool alf_mac_matches(const struct alf_table *table, struct __sk_buff *skb)
+{
+    struct { u16 mac[3], type; } link = {};
+    u64 here = 0, network = 0, behind = 0;
+
+    if (!table->rules->macs.count)
+        return true;
+    /* On tun the link header is the IP header, whose bytes the sender picks. In a tunnel it is the
+     * carrier's. So the IP header must come right behind an Ethernet header. */
+    if (bpf_skb_load_bytes_relative(skb, 0, &here, 8, BPF_HDR_START_MAC) ||
+        bpf_skb_load_bytes_relative(skb, 0, &network, 8, BPF_HDR_START_NET) || here == network ||
+        bpf_skb_load_bytes_relative(skb, 14, &behind, 8, BPF_HDR_START_MAC) || behind != network ||
+        bpf_skb_load_bytes_relative(skb, 6, &link, 8, BPF_HDR_START_MAC) || link.type != skb->protocol)
+        return false;
+    return alf_find(table, &table->rules->macs, link.mac[0] | (u64)link.mac[1] << 16 | (u64)link.mac[2] << 32) >= 0;
+}
+#else
+#define alf_mac_matches(table, skb) true
+#endif

@@ -1,0 +1,56 @@
+/* Counters for `status` and events for `watch`.
+ * The ALF_R_* reasons come from alfwrapper/loading/layout.py. */
+#pragma once
+#include "table.h"
+
+struct alf_event {
+    struct alf_address source;
+    u32 ifindex;
+    u64 grantor;
+    s64 clock_ahead_ms;
+    u64 reason, time;
+};
+_Static_assert(sizeof(struct alf_event) == 56, "EVENT in layout.py");
+
+struct alf_watch {
+    u64 until; /* `watch` keeps pushing this ahead, so events stop however it ends. */
+    u64 second, sent, left_out;
+};
+
+BPF_PERCPU_ARRAY(counters, u64, ALF_REASONS);
+BPF_ARRAY(watch, struct alf_watch, 1);
+BPF_RINGBUF_OUTPUT(events, 16);
+
+ALF_INLINE void alf_count(u32 reason)
+{
+    u64 *counter = counters.lookup(&reason);
+
+    if (counter)
+        *counter += 1;
+}
+
+ALF_INLINE void alf_report(struct alf_event *event, u64 reason)
+{
+    int first = 0;
+
+    alf_count(reason);
+    if (reason <= ALF_R_UNPARSED)
+        return;
+    struct alf_watch *watcher = watch.lookup(&first);
+    if (!watcher || !watcher->until)
+        return;
+    event->time = bpf_ktime_get_boot_ns();
+    if (event->time > watcher->until) {
+        watcher->until = 0;
+        return;
+    }
+    if (event->time / ALF_SECOND != watcher->second) {
+        watcher->second = event->time / ALF_SECOND;
+        watcher->sent = 0;
+    }
+    event->reason = reason;
+    /* A flood of drops must not hide a grant. */
+    if ((watcher->sent++ >= ALF_EVENTS_PER_SECOND && reason != ALF_R_GRANTED) ||
+        events.ringbuf_output(event, sizeof(*event), 0))
+        __sync_fetch_and_add(&watcher->left_out, 1);
+}

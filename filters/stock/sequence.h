@@ -1,0 +1,55 @@
+/* Follows each source through a sequence of distinct ports. */
+#pragma once
+#include "table.h"
+
+struct alf_knocker {
+    struct alf_address address;
+    u32 grantor;
+};
+
+struct alf_progress {
+    u64 until;
+    u32 heard, strays;
+};
+
+BPF_TABLE("lru_hash", struct alf_knocker, struct alf_progress, steps, 65536);
+
+/* A port's place in the sequence, from 1. 0 when it has none. */
+ALF_INLINE u64 alf_place(const struct alf_sequence *sequence, u32 port)
+{
+    u64 place = 0;
+
+    /* No early exit: each one would make the verifier walk the rest of the program again. */
+#pragma nounroll
+    for (u64 i = 1; i <= ALF_MAX_KNOCKS; i++)
+        place |= i & alf_at_most(sequence->port[i] ^ port, 0);
+    return place;
+}
+
+/* Notes a packet at that place. True when it finishes the sequence. */
+ALF_INLINE bool alf_step(const struct alf_table *table, const struct alf_sequence *sequence,
+                         const struct alf_address *source, u32 grantor, u64 place)
+{
+    struct alf_knocker knocker = {*source, grantor};
+    struct alf_progress *progress = steps.lookup(&knocker);
+
+    if (place == 1) {
+        struct alf_progress first = {bpf_ktime_get_boot_ns() + table->rules->timeout_ns, 1, 0};
+
+        if (sequence->count > 1)
+            steps.update(&knocker, &first);
+        return sequence->count == 1;
+    }
+    if (!progress || place == progress->heard)
+        return false;
+    if (!place && ++progress->strays <= ALF_MAX_STRAYS)
+        return false;
+    bool next = place == progress->heard + 1 && bpf_ktime_get_boot_ns() < progress->until;
+    if (next && place < sequence->count) {
+        progress->heard = place;
+        progress->strays = 0;
+        return false;
+    }
+    steps.delete(&knocker);
+    return next;
+}

@@ -1,0 +1,102 @@
+/* The configured rules: one block of memory, swapped whole on a reload.
+ * alfwrapper/loading/table.py writes it. Fields that end in _at are offsets into it. */
+#pragma once
+#include "../alfwrapper.h"
+
+#define ALF_PAGE 4096
+#define ALF_SECOND 1000000000ULL
+
+/* Hides a value from the optimiser, which would drop a mask that the verifier
+ * needs, or turn arithmetic back into a branch. */
+#define ALF_OPAQUE(value) asm volatile("" : "+r"(value))
+
+struct alf_ranges {
+    u64 base;
+    u32 shift, last_bucket, buckets_at, starts_at, tags_at, unused;
+};
+
+struct alf_set {
+    u32 values_at, count;
+};
+
+struct alf_sequence {
+    u32 count, port[ALF_MAX_KNOCKS + 1];
+};
+
+struct alf_rules {
+    u32 notes_at, notes_size;
+    u8 dry_run, closed, wide, unused;
+    u32 ports_at;
+    struct alf_ranges v4, v6;
+    struct alf_set interfaces, macs, grantors;
+    u64 keys_at, open_ns, timeout_ns, skew_ms, rate_interval_ns, rate_period_ns;
+    struct alf_sequence source_ports, sequence;
+};
+_Static_assert(sizeof(struct alf_rules) == 296, "the header in table.py");
+
+struct alf_page {
+    u8 byte[ALF_PAGE];
+};
+
+BPF_ARRAY(template, struct alf_page, 1);
+BPF_ARRAY_OF_MAPS(rules, "template", 1);
+
+/* Taken once per packet, so that a packet never sees two sets of rules. */
+struct alf_table {
+    void *pages;
+    const struct alf_rules *rules;
+};
+
+ALF_INLINE bool alf_open(struct alf_table *table)
+{
+    int first = 0;
+
+    table->pages = rules.lookup(&first);
+    if (!table->pages)
+        return false;
+    table->rules = bpf_map_lookup_elem(table->pages, &first);
+    return table->rules;
+}
+
+/* An item whose size is a power of two. It is aligned, so it lies within one page. */
+ALF_INLINE const void *alf_item(const struct alf_table *table, u64 offset, u64 size)
+{
+    u32 number = offset / ALF_PAGE;
+    const u8 *page = bpf_map_lookup_elem(table->pages, &number);
+
+    if (!page)
+        return NULL;
+    ALF_OPAQUE(offset);
+    return page + (offset & (ALF_PAGE - size));
+}
+
+/* All ones when a <= b, for values below 2^63. A branch here would be mispredicted half the time. */
+ALF_INLINE u64 alf_at_most(u64 a, u64 b)
+{
+    s64 difference = a - b - 1;
+
+    ALF_OPAQUE(difference);
+    return difference >> 63;
+}
+
+/* The position of a value in a sorted set, or -1. */
+ALF_INLINE s64 alf_find(const struct alf_table *table, const struct alf_set *set, u64 value)
+{
+    u64 at = 0, left = set->count;
+
+    if (!left)
+        return -1;
+#pragma nounroll
+    for (u64 step = 0; step <= ALF_SET_BITS; step++) {
+        u64 half = left / 2;
+        const u64 *probe = alf_item(table, set->values_at + (at + half) * 8, 8);
+
+        if (!probe)
+            break;
+        if (!half)
+            return *probe == value ? at : -1;
+        at += half & alf_at_most(*probe, value);
+        left -= half;
+    }
+    return -1;
+}

@@ -1,0 +1,95 @@
+/* Signed knocks. docs/protocol.md defines the token. */
+#pragma once
+#include "blake2s.h"
+#include "grants.h"
+#include "report.h"
+
+struct alf_tag {
+    u32 word[4];
+};
+
+struct alf_token {
+    u32 magic;
+    u8 version, family;
+    u16 port;
+    u32 key_id, nonce[3];
+    u64 time_ms;
+    u32 admit[4];
+    struct alf_tag tag;
+};
+_Static_assert(sizeof(struct alf_token) == 64, "docs/protocol.md");
+
+struct alf_clock {
+    u64 started_ns;
+    s64 tai_ahead_ms;
+    s64 last_skew_ms;
+};
+
+struct alf_spent {
+    struct alf_tag tag;
+    u64 time_ms;
+};
+
+BPF_ARRAY(clock, struct alf_clock, 1);
+BPF_TABLE("lru_hash", struct alf_tag, struct alf_address, seen, 16384);
+BPF_RINGBUF_OUTPUT(spent, 16); /* The keeper writes these down for the next start. */
+
+static u64 (*const alf_tai_ns)(void) = (void *)208; /* bpf_ktime_get_tai_ns, which older BCC lacks */
+
+/* True when the packet's payload has a token's size and first bytes. */
+ALF_INLINE bool alf_read_token(struct __sk_buff *skb, struct alf_token *token)
+{
+    u32 payload = ALF_TCP ? load_byte(skb, ALF_TRANSPORT + 12) >> 4 << 2 : 8;
+
+    return skb->len == payload + sizeof(*token) && !bpf_skb_load_bytes(skb, payload, token, sizeof(*token)) &&
+           token->magic == __builtin_bswap32(0x414c464b) && alf_opening(skb);
+}
+
+/* Grants, or gives the reason why not. */
+ALF_INLINE u64 alf_redeem(const struct alf_table *table, struct __sk_buff *skb, const struct alf_token *token,
+                          struct alf_event *event)
+{
+    int first = 0;
+    u64 key_id = __builtin_bswap32(token->key_id);
+    s64 key = alf_find(table, &table->rules->grantors, key_id);
+
+    if (key < 0)
+        return ALF_R_UNKNOWN_KEY;
+    event->grantor = key_id;
+    const u32 *keyed = alf_item(table, table->rules->keys_at + key * 32, 32);
+    if (!keyed || !alf_authentic(keyed, (const u32 *)token, token->tag.word))
+        return ALF_R_FORGED;
+    struct alf_clock *times = clock.lookup(&first);
+    if (!times || token->version != 1 || (token->family && token->family != 4 && token->family != 6))
+        return ALF_R_MALFORMED;
+    if (__builtin_bswap16(token->port) != load_half(skb, ALF_TRANSPORT + 2))
+        return ALF_R_WRONG_PORT;
+
+    struct alf_spent used = {token->tag, __builtin_bswap64(token->time_ms)};
+    s64 ahead = used.time_ms - (alf_tai_ns() / 1000000 - times->tai_ahead_ms), skew = table->rules->skew_ms;
+    event->clock_ahead_ms = ahead;
+    if (ahead > skew || ahead < -skew) {
+        times->last_skew_ms = ahead;
+        return ALF_R_CLOCK_SKEW;
+    }
+    /* An earlier filter may have taken it. Ages are compared, so a step of the clock locks no one out. */
+    if (-ahead >= (s64)((bpf_ktime_get_boot_ns() - times->started_ns) / 1000000))
+        return ALF_R_BEFORE_START;
+
+    if (seen.insert(&used.tag, &event->source)) {
+        const struct alf_address *sender = seen.lookup(&used.tag);
+        bool same = sender && sender->version == event->source.version;
+
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            same = same && sender->word[i] == event->source.word[i];
+        /* A client sends each token twice: in a SYN and in a datagram. */
+        return same ? ALF_R_KNOCK : ALF_R_REPLAYED;
+    }
+    spent.ringbuf_output(&used, sizeof(used), 0);
+    if (token->family)
+        event->source = (struct alf_address){
+            token->family, {token->admit[0], token->admit[1], token->admit[2], token->admit[3]}};
+    alf_grant(table, &event->source, key_id);
+    return ALF_R_GRANTED;
+}
