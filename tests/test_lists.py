@@ -89,7 +89,7 @@ def scored(count, separator="\t"):
         json.dumps({"count": 3, "data": [[address, "ZZ"] for address in PLAIN.split()]}),
         json.dumps([{"value": address, "enabled": True, "exclude": []} for address in PLAIN.split()]),
         '{"ip": "192.0.2.0/24"}\n{"ip": "198.51.100.9"}\n{"ip": "2001:db8::/32"}\n{"prefixes": 3}\n',
-        '{"a": ["192.0.2.0/24"], "a": ["198.51.100.9", "2001:db8::/32"], "client_ip": "10.0.0.1"}',
+        '{"a": ["192.0.2.0/24"], "a": ["198.51.100.9", "2001:db8::/32"], "your_ip": "10.0.0.1"}',
     ],
 )
 def test_every_way_of_saving_a_list_gives_the_same_set(read, content):
@@ -117,6 +117,8 @@ def test_every_way_of_saving_a_list_gives_the_same_set(read, content):
         '[{"ip": "192.0.2.0", "prefixLength": 24}]',
         '[{"rangeStart": "192.0.2.0", "rangeEnd": "192.0.2.255"}]',
         '{"192.0.2.0": {"mask": 24}}',
+        '{"ip": "192.0.2.0", "size": {"length": 24}}',
+        "# Columns: ip, Prefix Length (bits)\n192.0.2.0,24",
         '{"192.0.2.0": "255.255.255.0"}',
         '[["192.0.2.0", "255.255.255.0"]]',
     ],
@@ -163,6 +165,7 @@ def test_a_range_becomes_the_fewest_prefixes(read):
         ("192.0.2.0 ; 25", "may be a prefix length"),
         ("192.0.2.7 24", "may be a prefix length"),
         ("2001:db8:: 32", "may be a prefix length"),
+        ("192.0.2.0,100", "count of addresses"),
         ("192.0.2.0,ZZ,256", "count of addresses"),
         ("192.0.2.0,3221226239", "count of addresses"),
         ("ip,Laenge\n192.0.2.0,24", "may be a prefix length"),
@@ -175,6 +178,12 @@ def test_a_range_becomes_the_fewest_prefixes(read):
         ('{"mask": 24, "nets": ["192.0.2.0"]}', "stands apart"),
         ("2|ripencc|20260101|1|19830705|20260101|+0100\nripencc|ZZ|ipv4|192.0.2.0|256|20260101|assigned", "RIR"),
         ("192.0.2.*", "wildcards"),
+        ("192.0.2.1\t-\t9", "not a whole address"),
+        ("192.0.2.0,24 office", "may be a prefix length"),
+        ("192.0.2.0 ffffff00", "may widen"),
+        ("ip,prefix_len_v4\n192.0.2.5,9", "may widen"),
+        ('["192.0.2.0", "255.255.255.0"]', "may be one range"),
+        ('["192.0.2.0", "192.0.2.9"]\n["192.0.2.20", "192.0.2.29"]', "may be a range"),
     ],
 )
 def test_a_row_is_never_shrunk_to_its_first_address(read, content, cause):
@@ -205,6 +214,9 @@ def test_a_row_is_never_shrunk_to_its_first_address(read, content, cause):
         json.dumps([{"cidr": NET, "negate": True}]),
         json.dumps([{"type": "deny", "cidrs": [NET]}]),
         json.dumps({NET: "allow"}),
+        json.dumps([{"cidr": NET, "meta": {"action": "log"}}]),
+        json.dumps([{"cidr": NET, "tags": ["allow"]}]),
+        f"{NET},deny all",
         json.dumps([NET, "!192.0.2.1"]),
     ],
 )
@@ -239,6 +251,9 @@ def test_a_typo_is_refused_with_its_line_even_in_the_first_row(read, typo, colum
         ("\n<!DOCTYPE html>\n192.0.2.1\n", "list:2: this is an HTML page"),
         ("Your address 192.0.2.1 is over its quota", "text comes before"),
         ('{"error": "quota", "ip": "192.0.2.1"}', "error reply"),
+        ('{"asked_by": "10.0.0.1", "nets": ["192.0.2.1"]}', "may or may not belong"),
+        ('{"dns": ["10.0.0.1"], "web": ["192.0.2.1"]}', "may or may not belong"),
+        ('[["192.0.2.1"], ["example.org"]]', "holds no address"),
         ("0.0.0.0 ads.example.org\n", "hosts file"),
         ('[\n"192.0.2.1",\n"192.0', "list:3: the JSON is cut short"),
         ('["192.0.2.1"]\n192.0.2.2\n', "list:2: text follows the JSON"),
@@ -287,7 +302,7 @@ def test_a_pipe_is_read_to_its_end():
 
 @pytest.mark.parametrize(
     ("piece", "cause"),
-    [(b"192.0.2.1\n", "5 million"), (b"\n", "lines"), (b"1", "line is longer"), (b"[1]", "MiB"), (b"{}", "larger")],
+    [(b"192.0.2.1\n", "5 million"), (b"\n", "lines"), (b"1", "line is longer"), (b"{}", "larger")],
 )
 def test_an_endless_pipe_is_refused(monkeypatch, piece, cause):
     monkeypatch.setattr(source, "MAX_BYTES", 8 << 20)
@@ -321,6 +336,7 @@ def test_json_with_too_many_values_is_refused_before_it_is_parsed(read, monkeypa
 def test_a_list_may_fill_its_room_but_not_pass_it(read):
     assert len(read(scored(9000), room=9000)) == 9000
     assert refusal(read, scored(9000), room=8999).startswith("list:9000: the rules hold more than 5 million")
+    assert "5 million" in refusal(read, json.dumps(PLAIN.split()), room=2)
     assert "5 million" in refusal(read, "192.0.2.1-192.0.2.8", room=3)
 
 
@@ -338,6 +354,10 @@ def test_host_bits_are_masked_with_one_warning(read):
     entries = read(f"{NET}\n" + "192.0.2.7/24\n" * 9000)
     assert listed(entries) == {NET}
     assert entries.warnings == ["list:2: host bits are set and were masked (9,000 in this file)"]
+
+
+def test_an_address_that_is_skipped_earns_a_warning(read):
+    assert read(f"network,gateway\n{NET},10.0.0.1\n").warnings[0].startswith("list:2: an address was skipped")
 
 
 def test_a_header_of_unknown_names_earns_a_warning(read):

@@ -15,7 +15,8 @@ from typing import Literal
 from alfwrapper.policy.lists.entries import HOST_BITS, AddressList
 from alfwrapper.policy.prefixes import BITS, FAMILY, MAPPED
 
-ONLY_PREFIXES = re.compile(r"[0-9a-fA-F:./\n]*")
+SPELLING = "0-9a-fA-F:./"
+TO_SPACES = str.maketrans(",;|", "   ")
 # A country code or a reference such as AS64496.
 TAG = r"[A-Z]{2}|[A-Z]{1,9}[0-9]{1,9}"
 SCORE = r"[0-9]{1,9}"
@@ -31,13 +32,10 @@ KEEP = {
 
 
 def read_block(block: str, line: int, column: str, entries: AddressList) -> bool:
-    """Add all of a block's rows, or none. `column` is a pattern for what may follow the address."""
-    if ONLY_PREFIXES.fullmatch(block):
-        texts = block.split("\n")
-    else:
-        texts = re.findall(rf"^(?:([0-9a-fA-F:./]+)(?:{column})?)?(?:(?:^|[ \t]+)(?:#.*)?)?$", block, re.M)
-        if len(texts) != block.count("\n") + 1:
-            return False
+    """Add all of a block's rows, or none. `column` is a pattern for a delimiter and one word to ignore."""
+    texts = _first_column(block, column)
+    if len(texts) != block.count("\n") + 1:
+        return False
     lines: Sequence[int] = range(line, line + len(texts))
     if "" in texts:
         lines, texts = list(compress(lines, texts)), list(filter(None, texts))
@@ -55,6 +53,15 @@ def read_block(block: str, line: int, column: str, entries: AddressList) -> bool
     return True
 
 
+def _first_column(block: str, column: str) -> list[str]:
+    """A text for each plain row, empty for a blank or a comment. The quickest way is tried first."""
+    if re.fullmatch(rf"[{SPELLING}\n]*", block):
+        return block.split("\n")
+    if column and re.fullmatch(rf"(?:[{SPELLING}]+(?:{column})\n)*", block + "\n"):
+        return block.translate(TO_SPACES).split()[::2]
+    return re.findall(rf"^(?:([{SPELLING}]+)(?:{column})?|)[ \t]*(?:#.*)?$", block, re.M)
+
+
 def _by_family(texts: list[str], lines: Sequence[int]) -> list[tuple[int, list[str], Sequence[int]]]:
     joined = "".join(texts)
     if ":" not in joined:
@@ -68,12 +75,12 @@ def _by_family(texts: list[str], lines: Sequence[int]) -> list[tuple[int, list[s
 
 def _codes(version: int, texts: list[str]) -> tuple[list[int], list[int]]:
     """The codes as written, and with their host bits masked."""
-    family, joined = repeat(FAMILY[version]), "/".join(texts)
-    if joined.count("/") == len(texts) - 1:
+    family, joined = repeat(FAMILY[version]), "\n".join(texts)
+    if "/" not in joined:
         packed = map(add, map(inet_pton, family, texts), repeat(LENGTHS[version][""]))
         written = codes = _numbers(packed)
     else:
-        if "//" in joined or joined.endswith("/"):
+        if "/\n" in joined or joined.endswith("/"):
             raise ValueError("no length after a slash")
         parts = list(map(str.partition, texts, repeat("/")))
         lengths = list(map(itemgetter(2), parts))

@@ -24,7 +24,7 @@ class Role(Enum):
 
 
 NET = r"(?:ips?|v[46]|inet6?|addr|add?ress(?:es?|en)?|net|netz|network|subnet|prefix|pfx|cidr|range|netblock|host)"
-LISTED = r"(?:src|source|dst|destination|remote|public|allowed|blocked|banned|denied)"
+LISTED = r"(?:src|source|client|dst|destination|remote|public|allowed|blocked|banned|denied)"
 # Tried in this order, on the name in lower case with _ between its words.
 NAMES = {
     Role.EXCEPTION: r"(?:.*_)?(?:excl|except|exempt|no_?match|negat|invert|ignor|omit|skip|bypass|unless|remove"
@@ -33,19 +33,20 @@ NAMES = {
     r"|(?:is_)?(?:allow(?:ed)?|deny|denied|permit|accept|block(?:ed)?|drop|reject|enabled|active)",
     Role.START: rf"(?:{NET}_?)*(?:start|starting|first|from|begin|low|min)(?:_?{NET})*",
     Role.END: rf"(?:{NET}_?)*(?:end|ending|last|to|stop|high|max)(?:_?{NET})*",
-    Role.LENGTH: rf"(?:{NET}_?)*(?:mask|mask_?(?:len|length|bits)|p?len|length|bits|slash)|(?:prefix|cidr|mask)_?size",
+    Role.LENGTH: rf"(?:{NET}_?)*(?:mask(?:_?(?:len|length|bits))?|p?len|lengths?|bits|slash)"
+    r"|(?:prefix|cidr|mask)_?size",
     Role.EXTENT: rf".*(?:wildcard|inverse|host_?mask).*|(?:{NET}_?)*(?:count|size|num|amount)"
-    rf"|(?:n|num|number|count|total)_?(?:of_)?{NET}s?|hosts",
+    rf"|(?:n|num|number|count|total)_?(?:of_)?{NET}s?|hosts|(?:.*_)?(?:\w*masks?|(?:prefix|pfx)?len(?:gth)?)(?:_.*)?",
     Role.ADDRESS: rf"(?:{LISTED}_?)?{NET}(?:_?{NET})*(?:e?s)?(?:_?(?:list|blocks?))?",
     Role.NOTE: r"(?:.*_)?(?:notes?|comments?|remarks?|description|reason|score|hits|attacks|reports|confidence|port"
-    r"|asn|id|rank|gateway|next_?hop|dns|version|url|hostname|requester|(?:client|your|request)_ip)",
+    r"|asn|id|rank|gateway|next_?hop|dns|version|url|hostname|requester|(?:your|request)_ip)",
 }
 SIDES = {
     "allow": r"allow|white_?list|permit|trusted|safe_?list",
     "deny": r"den[yi]|(?:black|block)_?list|blocked|banned",
 }
 SETTLED = 100
-USUAL_LENGTHS = {4: (16, 24), 6: (48, 56, 64)}
+USUAL_LENGTHS = {4: range(16, 31), 6: (48, 56, 64)}
 
 
 def plain_name(name: str) -> str:
@@ -55,8 +56,8 @@ def plain_name(name: str) -> str:
 
 @lru_cache(maxsize=1024)
 def role_of(name: str) -> Role:
-    # Cut short, as the patterns backtrack on long runs of their own words.
-    plain = plain_name(name)[:40]
+    # A remark in brackets is dropped. The patterns backtrack on long names.
+    plain = plain_name(re.sub(r" \((?:bits|dotted|decimal|cidr|ipv[46])\)", "", name, flags=re.I))[:40]
     return next((role for role, pattern in NAMES.items() if re.fullmatch(pattern, plain)), Role.UNKNOWN)
 
 
@@ -104,6 +105,6 @@ def _widens(address: Value, number: int) -> bool:
     bits, start = BITS[address.version], address.first
     as_length = 4 <= number < bits and start % (1 << bits - number) == 0
     as_count = number >= 8 and start % number == 0 and number & number - 1 == 0
-    as_blocks = number > 0 and number % 256 == 0 and start % 256 == 0
+    as_blocks = number > 1 and start % 256 == 0  # Counts need not be powers of two.
     as_end = 0 < number - start < 1 << 24 < start
     return as_length or as_count or as_blocks or as_end or number in USUAL_LENGTHS[address.version]

@@ -62,14 +62,17 @@ class AddressList:
         return len(self) + count <= self._room
 
     def add(self, prefix: Prefix, line: int) -> None:
-        if not self.has_room(1):
+        self.need_room(1, line)
+        self.codes[prefix.version].append(prefix.code)
+        self._lines[prefix.version].append(line)
+
+    def need_room(self, count: int, line: int) -> None:
+        if not self.has_room(count):
             raise Refusal(
                 f"the rules hold more than 5 million entries ({MAX_ENTRIES:,} is the limit); "
                 "merge neighbouring prefixes, or use fewer lists",
                 line,
             )
-        self.codes[prefix.version].append(prefix.code)
-        self._lines[prefix.version].append(line)
 
     def extend(self, version: int, codes: list[int], lines: Iterable[int]) -> None:
         """Add many at once. The caller has asked has_room()."""

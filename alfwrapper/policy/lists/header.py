@@ -8,10 +8,11 @@ from collections.abc import Iterable
 from alfwrapper.policy.lists.columns import Role, role_of
 from alfwrapper.policy.lists.entries import Refusal, shown
 from alfwrapper.policy.lists.records import Cell
-from alfwrapper.policy.lists.values import ADDRESS_LIKE, not_an_address, split_words
+from alfwrapper.policy.lists.values import looks_like_address, not_an_address, split_words
 
 DELIMITERS = "\t;,|"
 COMMENT = re.compile(r"#|(?<=\s)//")
+COMMENT_LEAD = re.compile(r"^[#;/ ]*(?:(?:columns|fields|format): *)?", re.I)
 QUOTED = re.compile(r'"[^"]*"')
 ONE_NAME = re.compile(r"\w+ (?:address|range|network|prefix|block|list)(?:e?s)?", re.I)
 MAX_HEADER = 10_000
@@ -42,15 +43,15 @@ class Header:
         """Whether the row has these columns, with an address under a name for one."""
         texts = split_row(row, self.delimiter)
         under = (text for role, text in zip(self.roles, texts) if role in HOLDS_ADDRESSES)
-        return len(texts) == len(self.names) and any(map(ADDRESS_LIKE.search, under))
+        return len(texts) == len(self.names) and any(map(looks_like_address, under))
 
 
 def header_in_comments(comments: Iterable[str], row: str) -> Header | None:
     """Many feeds name their columns in a comment above the first row."""
     for comment in comments:
         # The # may itself be the name of a column of row numbers.
-        for text in comment.lstrip("#;/ "), comment.replace("#", "id", 1):
-            if len(text) < MAX_HEADER and text.count('"') % 2 == 0 and not ADDRESS_LIKE.search(text):
+        for text in COMMENT_LEAD.sub("", comment), comment.replace("#", "id", 1):
+            if len(text) < MAX_HEADER and text.count('"') % 2 == 0 and not looks_like_address(text):
                 header = Header(text)
                 if len(header.names) > 1 and header.fits(row):
                     return header
@@ -79,4 +80,4 @@ def loose_cells(row: str) -> list[Cell]:
 
 
 def uncommented(text: str) -> str:
-    return COMMENT.split(text, 1)[0]
+    return COMMENT.split(text, maxsplit=1)[0] if "#" in text or "//" in text else text

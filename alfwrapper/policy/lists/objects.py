@@ -9,7 +9,14 @@ from typing import Any
 from alfwrapper.policy.lists.columns import Role, role_of, side_of
 from alfwrapper.policy.lists.entries import AddressList, Refusal, shown
 from alfwrapper.policy.lists.records import Cell, Records, has_verdict, own_verdict, switches
-from alfwrapper.policy.lists.values import ADDRESS_LIKE, not_an_address, parse_value, split_words
+from alfwrapper.policy.lists.values import (
+    MASK_LIKE,
+    ONE_WORD,
+    looks_like_address,
+    not_an_address,
+    parse_value,
+    split_words,
+)
 
 MAX_DEPTH = 32
 MAX_VALUES = 10_000_000  # A parsed value takes up to 100 bytes, however short its text.
@@ -29,8 +36,9 @@ def read_objects(text: str, entries: AddressList) -> None:
         if start[0] not in "[{":
             raise Refusal("text follows the JSON; remove it", text.count("\n", 0, start.start()) + 1)
         try:
+            several = end > 0
             document, end = DECODER.raw_decode(text, start.start())
-            walk.array([document], Cell("the document", Role.UNKNOWN, ""), 0)
+            walk.document(document, several or bool(NOT_SPACE.search(text, end)))
         except json.JSONDecodeError as error:
             cut = error.msg.startswith("Unterminated") or not text[error.pos :].strip()
             cause = "is cut short; download it again" if cut else f"is broken at column {error.colno}; correct it"
@@ -62,30 +70,53 @@ class Walk:
         self._strings = STRING.finditer(text)
         self._position = 0
         self._address_keys: set[str] = set()
+        self._telling: list[Cell] = []  # Lengths and verdicts from nested values that hold no address.
 
-    def array(self, items: list[Any], key: Cell, depth: int, is_row: bool = False) -> bool:
+    def document(self, value: Any, one_of_several: bool) -> None:
+        key = Cell("the document", Role.UNKNOWN, "")
+        if isinstance(value, tuple):
+            self.object(value, 1)
+        elif not one_of_several:
+            self.array(value, key, 1)
+        elif value and not self.row(value, key, 1):
+            raise Refusal("this array holds no address; remove it")
+
+    def array(self, items: list[Any], key: Cell, depth: int) -> bool:
+        """Entries, objects or rows. Either all of its plain items and rows hold addresses, or none."""
         if depth > MAX_DEPTH:
             raise _too_deep()
         found = False
-        row: list[Cell] = []
         stray: Refusal | None = None
         for item in items:
             if isinstance(item, tuple):
                 found |= self.object(item, depth + 1)
             elif isinstance(item, list):
-                found |= self.array(item, key, depth + 1, is_row=depth > 0)
-            elif text := self._scalar(item):
-                if is_row:
-                    row.append(Cell(f"item {len(row) + 1}", Role.UNKNOWN, text))
-                elif key.role is not Role.NOTE and ADDRESS_LIKE.search(text):
-                    found = self._entry(text)
-                elif stray is None:
-                    stray = (own_verdict(shown(text)) if has_verdict(text) else not_an_address(text)).at(self.line)
+                if self.row(item, key, depth + 1):
+                    found = True
+                elif item and stray is None:
+                    stray = Refusal("this array holds no address, unlike the others; remove it", self.line)
+            elif looks_like_address(text := self._scalar(item)):
+                if not found:  # Spares an overlong array the walk.
+                    self.records.entries.need_room(len(items) - items.count("") - items.count(None), self.line)
+                found = self._entry(text)
+            elif text and has_verdict(text):
+                self._tell([key._replace(text=text)])
+                stray = stray or own_verdict(shown(text)).at(self.line)
+            elif text and stray is None:
+                stray = not_an_address(text).at(self.line)
         if stray and (found or key.role is Role.ADDRESS):
             raise stray
-        if found and "range" in key.name.lower() and len(items) == 2 and all(map(_is_bare, items)):
+        pair = len(items) == 2 and all(map(_is_bare, items))
+        if found and pair and ("range" in key.name.lower() or MASK_LIKE.fullmatch(items[1])):
             raise Refusal(f"{key.name} may be one range or two addresses; join a range with a dash, or add /32")
-        return bool(row and self.records.read(row, self.line)) or found
+        return found
+
+    def row(self, items: list[Any], key: Cell, depth: int) -> bool:
+        """An array within an array is a row of a table with no header."""
+        if depth > MAX_DEPTH or any(isinstance(item, (tuple, list)) for item in items):
+            return self.array(items, key, depth)
+        cells = [Cell(f"item {index}", Role.UNKNOWN, self._scalar(item)) for index, item in enumerate(items, 1)]
+        return bool(self.records.read(cells, self.line))
 
     def object(self, pairs: tuple[tuple[str, Any], ...], depth: int, named_by: str = "") -> bool:
         """`named_by` is the key above, if that is an address."""
@@ -94,9 +125,10 @@ class Walk:
         cells = [Cell("the key", Role.ADDRESS, named_by)] if named_by else []
         lines = {"the key": self.line}
         nested = False
+        outer, self._telling = self._telling, []
         for name, value in pairs:
             self._scalar(name)
-            if ADDRESS_LIKE.search(name):
+            if looks_like_address(name):
                 nested = self._keyed_by_address(name, value, depth)
                 continue
             cell = Cell(shown(name), role_of(name), "")
@@ -109,10 +141,19 @@ class Walk:
                     cells.append(cell._replace(text="[...]"))
             else:
                 cells.append(cell._replace(text=self._scalar(value)))
+        cells += self._telling
+        lines = {**{cell.name: self.line for cell in self._telling}, **lines}
+        self._telling = outer
         found = self._record(cells, lines)
         if nested:
             _check_around(cells, lines)
+        elif not found:
+            self._tell([cell for cell in cells if cell.text and (cell.role is Role.LENGTH or _is_verdict(cell))])
         return found or nested
+
+    def _tell(self, cells: list[Cell]) -> None:
+        """Pass cells up to the object around them. A few are enough to decide it."""
+        self._telling += cells[: 8 - len(self._telling)]
 
     def _scalar(self, value: Any) -> str:
         """The parser keeps no positions, so follow its strings through the text."""
@@ -123,7 +164,7 @@ class Walk:
         return _text(value)
 
     def _entry(self, text: str) -> bool:
-        if re.fullmatch(r"[0-9a-fA-F:./]+", text):
+        if ONE_WORD.fullmatch(text):
             self.records.check_side("")
             self.records.add(parse_value(text), self.line)
             return True
@@ -147,12 +188,14 @@ class Walk:
             return False
         if key.role in (Role.START, Role.END, Role.LENGTH):
             raise Refusal(f"{key.name} holds more than a plain value; write ranges like 192.0.2.1-192.0.2.9", line)
+        if key.role is Role.NOTE:
+            raise _unclear(key).at(line)
         if key.role in (Role.EXCEPTION, Role.VERDICT):
             raise own_verdict(key.name).at(line)
         return True
 
     def _record(self, cells: list[Cell], lines: dict[str, int]) -> bool:
-        line = next((lines[cell.name] for cell in cells if ADDRESS_LIKE.search(cell.text)), self.line)
+        line = next((lines[cell.name] for cell in cells if looks_like_address(cell.text)), self.line)
         try:
             found = self.records.read(cells, line)
         except Refusal as refusal:
@@ -170,12 +213,22 @@ def _is_bare(item: Any) -> bool:
     return isinstance(item, str) and len(split_words(item)) == 1 and not re.search("[/-]", item)
 
 
+def _is_verdict(cell: Cell) -> bool:
+    return switches(cell) or (cell.role is not Role.NOTE and has_verdict(cell.text))
+
+
+def _unclear(key: Cell) -> Refusal:
+    return Refusal(f"{key.name} holds an address that may or may not belong to the list; remove it, or rename the key")
+
+
 def _check_around(cells: list[Cell], lines: dict[str, int]) -> None:
     """An object's plain values may speak for all the addresses nested in it."""
     for cell in cells:
-        if cell.text and (switches(cell) or (cell.role is not Role.NOTE and has_verdict(cell.text))):
+        if cell.role is Role.UNKNOWN and looks_like_address(cell.text):
+            raise _unclear(cell).at(lines[cell.name])
+        if cell.text and _is_verdict(cell):
             raise own_verdict(cell.name).at(lines[cell.name])
-        if cell.text and cell.role is Role.LENGTH and cell.name != "'length'":
+        if cell.text and cell.role is Role.LENGTH:
             raise Refusal(
                 f"{cell.name} stands apart from its addresses; write prefixes like 192.0.2.0/24", lines[cell.name]
             )

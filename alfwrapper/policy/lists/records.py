@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from alfwrapper.policy.lists.columns import Numbers, Role, side_of
 from alfwrapper.policy.lists.entries import HOST_BITS, AddressList, Refusal, shown
 from alfwrapper.policy.lists.values import (
-    ADDRESS_LIKE,
     MASK_LIKE,
     Value,
     between,
+    looks_like_address,
     not_an_address,
     parse_value,
     split_words,
@@ -22,18 +23,18 @@ from alfwrapper.policy.prefixes import cover
 
 EXCEPTION = re.compile(r"^(?:!|(?:not|but|minus|without)$)|\b(?:except|excl|exclud\w+|nomatch|unless)\b", re.I)
 VERDICT = re.compile(
-    r"(?:\w+[=:] ?)?(?:allow(?:ed)?|deny|denied|permit|accept|drop|reject|(?:un)?block(?:ed)?|pass|dunno|ignore"
-    r"|exempt|disabled|inactive|(?:white|black|allow|deny)list(?:ed)?)",
+    r"(?:\w+[=:] ?)?(?:allow(?:ed)?|deny|denied|permit(?:ted)?|accept|drop|reject|(?:un)?block(?:ed)?|pass|dunno|ignore"
+    r"|exempt|disabled|inactive|expired|(?:white|black|allow|deny)list(?:ed)?)(?: (?:all|any|in|out|from)\b.*)?",
     re.I,
 )
-NUMBER = re.compile(r"\(?([0-9]{1,39})(?:\.0+)?\)?")
+NUMBER = re.compile(r"[(\[]?([0-9]{1,39})(?:\.0+)?[)\]]?(?: \D.*)?")
 # A note that says how far the address reaches: +255, -9, len=24, 256 hosts.
 EXTENT = re.compile(
-    r"\+\d+$|.*\b(?:\w{0,9}(?:len|length|mask)|cidr|prefix|subnet|size)[=: ]+/?\d|\d+ ?(?:bits|hosts|addresses|ips)\b"
-    r"|.*(?<![\w/])/\d{1,3}\b",
+    r"[+.]\d+$|f{4}[0-9a-f]{4}$|.*\b(?:\w{0,9}(?:len|length|mask)|cidr|prefix|subnet|size)[=: ]+/?\d"
+    r"|\d+ ?(?:bits|hosts|addresses|ips)\b|.*(?<![\w/])/\d{1,3}\b",
     re.I,
 )
-DANGLING = {"-", "/", "..", "to", "~", "\u2013"}
+DANGLING = {"-", "/", "..", "to", "through", "thru", "~", "\u2013"}
 NO = {"false", "no", "0", "none", "-"}
 YES = {"true", "yes", "1"}
 
@@ -78,10 +79,13 @@ class Records:
         for cell in _words(cells):
             if _is_length(cell, bool(found)):
                 lengths.append(cell)
-            elif cell.role is not Role.NOTE and ADDRESS_LIKE.search(cell.text):
-                found.append(cell)
-            else:
+            elif not looks_like_address(cell.text):
                 others.append(cell)
+            elif cell.role is Role.NOTE:
+                others.append(cell)
+                self._skip(cell, line)
+            else:
+                found.append(cell)
         if not found:
             return []
         for cell in others:
@@ -121,18 +125,24 @@ class Records:
         if side_of(name) != side:
             raise own_verdict(name or first_name)
 
+    def _skip(self, note: Cell, line: int) -> None:
+        with suppress(Refusal):
+            parse_value(note.text)
+            self.entries.warn("an address was skipped, as its column or key is named like a note or a gateway", line)
+
     def _check_alone(self, address: Value, others: list[Cell], line: int) -> None:
         """Refuse if another cell may make this address the first of many."""
-        for cell in others:
-            number = NUMBER.fullmatch(cell.text)
+        for before, cell in zip([None, *others], others):
             if cell.role is Role.NOTE:
                 continue
+            number = NUMBER.fullmatch(cell.text)
             if (cell.role is Role.EXTENT and cell.text != "1") or EXTENT.match(cell.text):
                 raise Refusal(
                     f"{shown(cell.text)} in {cell.name} may widen the address, and is not read; "
                     "write a prefix or a range, or name the column score or note"
                 )
-            if cell.role is Role.END and number and len(cell.text) <= 3:
+            after_dash = before and before.text in DANGLING and before.name.startswith(("word", "column"))
+            if (cell.role is Role.END or after_dash) and number and len(cell.text) <= 3:
                 raise Refusal(f"{cell.name} is not a whole address; write the end of the range in full")
             if number:
                 self.numbers.see(cell.name, address, int(number[1]), line)
@@ -141,7 +151,7 @@ class Records:
 def _words(cells: Iterable[Cell]) -> Iterator[Cell]:
     """Drop empty cells, but not a missing length, and take apart those that hold an address and more."""
     for cell in cells:
-        if cell.role is Role.NOTE or not ADDRESS_LIKE.search(cell.text):
+        if cell.role is Role.NOTE or not looks_like_address(cell.text):
             if cell.text or cell.role is Role.LENGTH:
                 yield cell
             continue
@@ -150,14 +160,14 @@ def _words(cells: Iterable[Cell]) -> Iterator[Cell]:
             yield cell
             continue
         first = next((word for word in words if not word.isdigit()), cell.text)
-        if not ADDRESS_LIKE.search(first):
+        if not looks_like_address(first):
             if any(map(has_verdict, words)):
                 raise own_verdict(shown(cell.text))
             raise Refusal(f"{shown(cell.text)}: text comes before the address; put the address first, or notes after #")
         if words[-1] in DANGLING:
             raise Refusal(f"{shown(cell.text)} breaks off; complete the range or prefix")
         for index, word in enumerate(words):
-            if ADDRESS_LIKE.search(word):
+            if looks_like_address(word):
                 yield cell._replace(text=word)
             else:
                 yield Cell(f"word {index + 1} of {cell.name}", Role.UNKNOWN, word)
@@ -175,6 +185,8 @@ def _is_length(cell: Cell, after_address: bool) -> bool:
 def _values(found: list[Cell], others: list[Cell]) -> list[Value]:
     values = [parse_value(cell.text) for cell in found]
     roles = [cell.role for cell in found]
+    if len(found) == 1 and roles[0] not in (Role.START, Role.END):
+        return values
     if Role.EXTENT in roles and len(found) > 1:
         raise Refusal(f"{found[roles.index(Role.EXTENT)].name} is not read; write a prefix, like 192.0.2.0/24")
     if roles.count(Role.END) == 1 and len(found) == 2 and (Role.START in roles or Role.ADDRESS in roles):

@@ -11,7 +11,7 @@ from alfwrapper.policy.lists.columns import Role
 from alfwrapper.policy.lists.entries import AddressList, Refusal, shown
 from alfwrapper.policy.lists.header import HOLDS_ADDRESSES, Header, header_in_comments, loose_cells, uncommented
 from alfwrapper.policy.lists.records import Records, has_verdict, own_verdict
-from alfwrapper.policy.lists.values import ADDRESS_LIKE, not_an_address
+from alfwrapper.policy.lists.values import looks_like_address, not_an_address
 from alfwrapper.policy.prefixes import NAMED
 
 MAX_LINES = 15_000_000
@@ -30,7 +30,7 @@ OTHER_FORMATS = [
 ]
 OTHER_FORMAT = re.compile("|".join(f"({pattern})" for pattern, _ in OTHER_FORMATS))
 # Above the header, this is a mistyped entry and no title.
-MISTYPED = re.compile(r"[\d\W]*\d[\d\W]*|[\w-]+(?:\.[\w-]+)+(?:/\d+)?")
+MISTYPED = re.compile(r"\W*\d[\d\W]*|[\w-]+(?:\.[\w-]+)+(?:/\d+)?")
 OPENS_QUOTE = re.compile(r'(?:^|[\t;,|]) ?"[^"]*$')
 CLOSES_QUOTE = re.compile(r'[^"]*(?:""[^"]*)*" *(?:[\t;,|]|$)')
 EMPTY = ' \t,;|"\x1a'
@@ -79,14 +79,14 @@ class Rows:
             return None
         are_scores = self.records.numbers.are_scores
         if self.header is None:
-            tag = rf"[\t,;|]|[ ]+;[ ]*|[ ]+)(?:{bulk.TAG}"
+            tag = rf"(?:[\t,;|]| +; *| +)(?:{bulk.TAG})"
             delimiters = [r"[\t,;|]"] * are_scores("column 2") + ["[ ]+"] * are_scores("word 2 of column 1")
-            return "|".join([f"(?:{tag})", *(delimiter + bulk.SCORE for delimiter in delimiters)])
+            return "|".join([*(delimiter + bulk.SCORE for delimiter in delimiters), tag])
         first, *others = self.header.roles
         if first is not Role.ADDRESS or Role.ADDRESS in others or Role.LENGTH in others:
             return None
         if others and (others[0] is Role.NOTE or (others[0] is Role.UNKNOWN and are_scores(self.header.labels[1]))):
-            return f"{re.escape(self.header.delimiter)}(?:{bulk.TAG}|{bulk.SCORE})"
+            return f"{re.escape(self.header.delimiter)}(?:{bulk.SCORE}|{bulk.TAG})"
         return ""
 
     def read_block(self, block: str, first_line: int) -> None:
@@ -141,7 +141,7 @@ class Rows:
         return False
 
     def _is_semicolon_row(self, row: str, line: int) -> bool:
-        if not self.semicolon_cells and not row.startswith("; ") and ADDRESS_LIKE.search(row):
+        if not self.semicolon_cells and not row.startswith("; ") and looks_like_address(row):
             self.semicolon_line = self.semicolon_line or line
         return self.semicolon_cells
 
@@ -155,7 +155,7 @@ class Rows:
 
     def _starts(self, row: str, line: int) -> bool:
         """Keep a row with no address as a title. At the first address, settle the header."""
-        if ADDRESS_LIKE.search(row if self.titles else uncommented(row)):
+        if looks_like_address(row if self.titles else uncommented(row)):
             self.started = True
             if not self.header:
                 self._use(self._unknown_header(row) if self.titles else header_in_comments(self.comments, row))

@@ -10,12 +10,13 @@ from alfwrapper.policy.prefixes import BITS, Prefix, parse_prefix
 
 # Text that holds an address, well spelt or not. Dates, times and MAC addresses don't match.
 ADDRESS_LIKE = re.compile(
-    r"\d\.[\w*]{1,6}\.{1,2}[\w*]{1,6}\.{1,2}[\d*x]|\d\.\d{1,3}\.\d{1,3}\.\w|\d\.\*"
+    r"\d{1,3}\.\d{1,3}\.\d{1,3}\.\w|\d\.[\w*]{1,6}\.{1,2}[\w*]{1,6}\.{1,2}[\d*x]|\d\.\*"
     r"|(?<![\w.])(?:\d{3}|[4-9]\d)\.\d{1,3}\.\d{1,6}(?![\w.])|\d\.\d{1,3}\.\d{1,3}/\d"
     r"|(?<!\w)[0-9a-f]{0,5}::|(?<![\w:-])[0-9a-f]{4}:\w{1,5}:|(?:[0-9a-f]{1,4}:){6}",
     re.I,
 )
 MASK_LIKE = re.compile(r"(?:255|0)\.\d+\.\d+\.\d+|ffff:[0-9a-f:]+|0x[f]{2}[0-9a-f]{6}|\(?/\d+\)?", re.I)
+ONE_WORD = re.compile(r"[\w:./-]+")
 DASH = re.compile(r"[-~\u2010-\u2015\u2212]|\.\.")
 BRACKETS = re.compile(r"\[([0-9a-fA-F.]*:[0-9a-fA-F:./]*)\](/\d+)?")
 # The space in "a - b", "a to b" and "a / 24" doesn't part columns.
@@ -41,17 +42,23 @@ class Value(NamedTuple):
     masked: bool = False
 
 
+def looks_like_address(text: str) -> bool:
+    return ("." in text or ":" in text) and bool(ADDRESS_LIKE.search(text))
+
+
 def split_words(text: str) -> list[str]:
+    if ONE_WORD.fullmatch(text):
+        return [text]
     if " " in text:
         text = SPACED_SLASH.sub("/", SPACED_RANGE.sub("-", " ".join(text.split())))
     return [word for word in (word.strip("\"'") for word in re.split(r"[\s,;|]+", text)) if word]
 
 
 def parse_value(text: str) -> Value:
-    ends = DASH.split(text, 1)
-    if len(ends) == 1 or not ADDRESS_LIKE.search(ends[0]):
+    ends = DASH.split(text, maxsplit=1)
+    if len(ends) == 1 or not looks_like_address(ends[0]):
         return _single(text)
-    if not ADDRESS_LIKE.search(ends[1]):
+    if not looks_like_address(ends[1]):
         raise Refusal(f"{shown(text)}: not a whole range; write both ends in full, like 192.0.2.1-192.0.2.9")
     return between(_single(ends[0]), _single(ends[1]))
 
