@@ -20,7 +20,10 @@ _LOAD_64, _MAP_FD = 0x18, 1
 def find_bcc() -> importlib.machinery.ModuleSpec | None:
     """The distribution's BCC, also from a venv or another Python. PyPI's `bcc` is something else."""
     version = f"python{sys.version_info[0]}.{sys.version_info[1]}"
-    for place in ("/usr/lib/python3/dist-packages", *(f"/usr/{lib}/{version}/site-packages" for lib in ("lib", "lib64"))):
+    for place in (
+        "/usr/lib/python3/dist-packages",
+        *(f"/usr/{lib}/{version}/site-packages" for lib in ("lib", "lib64")),
+    ):
         if os.path.exists(f"{place}/bcc/libbcc.py"):
             return importlib.machinery.PathFinder.find_spec("bcc", [place])
     return None
@@ -65,7 +68,9 @@ def main() -> int:
         name = lib.bpf_table_name(module, number)
         fd = lib.bpf_table_fd(module, name)
         names[fd] = name.decode()
-        types = [json.loads(describe(module, name) or '""') for describe in (lib.bpf_table_key_desc, lib.bpf_table_leaf_desc)]
+        types = [
+            json.loads(describe(module, name) or '""') for describe in (lib.bpf_table_key_desc, lib.bpf_table_leaf_desc)
+        ]
         maps[name.decode()] = [Map(os.dup(fd)).shape, *types]
     uses = []
     for at in range(0, len(instructions), 8):

@@ -10,6 +10,15 @@ from .. import shipped
 from ..errors import Error
 
 _MAX_BYTES = 4 << 20
+_EXAMPLES = ("subnets.c", "interfaces.c", "knocking.c")
+
+
+def locate(path: str) -> str:
+    """The shipped filters can be named from anywhere."""
+    folder, name = os.path.split(path)
+    if name in _EXAMPLES and not os.path.lexists(path) and folder in ("", "filters"):
+        return os.path.join(shipped.folder("filters"), name)
+    return path
 
 
 class Source:
@@ -102,7 +111,9 @@ class Source:
 
 def _ends_in_comment(line: str, commented: bool) -> bool:
     if '"' in line or "//" in line:
-        line = re.sub(r'/\*.*?(?:\*/|$)|("(?:\\.|[^"\\])*"|//.*)', lambda m: "" if m[1] else m[0], "/*" * commented + line)
+        line = re.sub(
+            r'/\*.*?(?:\*/|$)|("(?:\\.|[^"\\])*"|//.*)', lambda m: "" if m[1] else m[0], "/*" * commented + line
+        )
         commented = False
     opened, closed = line.rfind("/*"), line.rfind("*/")
     return opened > closed or (commented and closed < 0)

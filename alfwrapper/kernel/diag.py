@@ -9,7 +9,7 @@ from typing import NamedTuple
 from . import netlink
 
 _BY_FAMILY, _DESTROY = 20, 21
-_ESTABLISHED, _TIME_WAIT, _CLOSE, _LISTEN = 1, 6, 7, 10
+_ESTABLISHED, _TIME_WAIT, _CLOSE, _CLOSE_WAIT, _LISTEN = 1, 6, 7, 8, 10
 _REQUEST = struct.Struct("=BBxxI48s")
 
 
@@ -17,7 +17,13 @@ class Entry(NamedTuple):
     family: int
     protocol: int
     identity: bytes  # struct inet_diag_sockid
-    inode: int  # 0 for a connection that nobody has accepted.
+    inode: int
+    state: int
+
+    @property
+    def is_queued(self) -> bool:
+        """No file stands for it, and nobody has closed this end: so it waits to be accepted."""
+        return not self.inode and self.state in (_ESTABLISHED, _CLOSE_WAIT)
 
     @property
     def port(self) -> int:
@@ -39,7 +45,7 @@ class Entry(NamedTuple):
 def _dump(family: int, protocol: int, states: int, port: int = 0) -> list[Entry]:
     body = _REQUEST.pack(family, protocol, states, port.to_bytes(2, "big"))
     replies = netlink.request(netlink.SOCK_DIAG, _BY_FAMILY, body, dump=True)
-    return [Entry(family, protocol, reply[4:52], int.from_bytes(reply[68:72], "little")) for reply in replies]
+    return [Entry(family, protocol, reply[4:52], int.from_bytes(reply[68:72], "little"), reply[1]) for reply in replies]
 
 
 def listeners(protocols: tuple[int, ...] = (socket.IPPROTO_TCP, socket.IPPROTO_UDP)) -> list[Entry]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import socket
 import struct
 from typing import NamedTuple
@@ -12,6 +13,7 @@ ETHERNET = 1
 XDP_MODES = {"native": 4, "generic": 2}
 _GET_LINK, _SET_LINK, _GET_ROUTE = 18, 19, 26
 _NAME, _XDP, _NESTED, _DESTINATION, _OUTPUT = 3, 43, 0x8000, 1, 4
+_PARENT, _MASTER, _PARENT_ELSEWHERE = 5, 10, 37
 _XDP_FD, _XDP_FLAGS, _XDP_EXPECTED_FD = 1, 3, 8
 _XDP_IDS = {5: "native", 6: "generic", 7: "offloaded"}
 _IF_NONE, _REPLACE = 1, 16
@@ -23,6 +25,8 @@ class Link(NamedTuple):
     name: str
     type: int
     xdp: dict[int, str]  # The mode of each attached program, by its id.
+    master: int
+    parent: int
 
 
 def every() -> list[Link]:
@@ -32,7 +36,9 @@ def every() -> list[Link]:
         found = netlink.attributes(reply[_LINK.size :])
         xdp = netlink.attributes(found.get(_XDP, b""))
         programs = {int.from_bytes(xdp[key], "little"): mode for key, mode in _XDP_IDS.items() if key in xdp}
-        links.append(Link(ifindex, found[_NAME].rstrip(b"\0").decode(errors="surrogateescape"), kind, programs))
+        name = found[_NAME].rstrip(b"\0").decode(errors="surrogateescape")
+        master, parent = (int.from_bytes(found.get(key, b""), "little") for key in (_MASTER, _PARENT))
+        links.append(Link(ifindex, name, kind, programs, master, 0 if _PARENT_ELSEWHERE in found else parent))
     return links
 
 
@@ -41,6 +47,29 @@ def changes() -> socket.socket:
     channel = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, netlink.ROUTE)
     channel.bind((0, 1))
     return channel
+
+
+def drain(channel: socket.socket) -> bool:
+    """Whether anything has changed. An overrun counts, since news was lost."""
+    changed = False
+    while True:
+        try:
+            channel.recv(1)
+        except BlockingIOError:
+            return changed
+        except OSError as error:
+            if error.errno != errno.ENOBUFS:
+                raise
+        changed = True
+
+
+def above(link: Link) -> set[str]:
+    """The names of a link, and of the bridges, bonds and VLANs that receive through it."""
+    known, found = every(), {link.ifindex: link}
+    for _ in range(8):
+        masters = {each.master for each in found.values()}
+        found.update({each.ifindex: each for each in known if each.ifindex in masters or each.parent in found})
+    return {each.name for each in found.values()}
 
 
 def towards(packed: bytes) -> str | None:

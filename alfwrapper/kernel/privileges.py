@@ -11,7 +11,7 @@ from .libc import buffer, syscall
 
 NET_ADMIN, SYS_PTRACE, SYS_ADMIN, PERFMON, BPF = (1 << bit for bit in (12, 19, 21, 38, 39))
 _HEADER = struct.pack("=Ii", 0x20080522, 0)
-_SET_DUMPABLE, _SET_NO_NEW_PRIVS = 4, 38
+_SET_DUMPABLE = 4
 
 
 def capabilities() -> tuple[int, int, int]:
@@ -69,7 +69,6 @@ def become(uid: int, gid: int, groups: list[int]) -> None:
     os.setresuid(uid, uid, uid)
 
 
-def seal() -> None:
-    """Keep other processes of the same user away from this one's descriptors."""
+def hide_memory() -> None:
+    """Keep other processes of the same user away from this one's memory and descriptors."""
     syscall("prctl", _SET_DUMPABLE, 0, 0, 0, 0)
-    syscall("prctl", _SET_NO_NEW_PRIVS, 1, 0, 0, 0)

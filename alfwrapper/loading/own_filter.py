@@ -3,29 +3,18 @@
 from __future__ import annotations
 
 import errno
-import os
 import re
 from hashlib import blake2b
 
-from .. import shipped
 from ..compiler import Compiled, Table, compile_filter
-from ..compiler.source import Source
+from ..compiler.source import Source, locate
 from ..errors import Error
 from ..kernel import bpf
 from ..policy.model import Policy
 from . import typed
 
-_EXAMPLES = ("subnets.c", "interfaces.c", "knocking.c")
 _SETTABLE = (bpf.HASH, bpf.ARRAY, bpf.LRU_HASH, bpf.LPM_TRIE, *bpf.PER_CPU)
 _NEED_A_HOLDER = (3, 4, 12, 13)  # Maps of programs, perf events and maps.
-
-
-def locate(path: str) -> str:
-    """The shipped filters can be named from anywhere."""
-    folder, name = os.path.split(path)
-    if name in _EXAMPLES and not os.path.lexists(path) and folder in ("", "filters"):
-        return os.path.join(shipped.folder("filters"), name)
-    return path
 
 
 def digest(policy: Policy) -> str:
@@ -37,7 +26,9 @@ def digest(policy: Policy) -> str:
 def _entry(table: Table, key: str, value: str) -> tuple[bytes, bytes]:
     if table.shape.type not in _SETTABLE:
         raise ValueError("only hashes, arrays and LPM tries can be set")
-    if typed.type_name(table.value_type) == "index" and typed.type_name(table.key_type) in typed.STRUCTS.keys() - {"index"}:
+    if typed.type_name(table.value_type) == "index" and typed.type_name(table.key_type) in typed.STRUCTS.keys() - {
+        "index"
+    }:
         key, value = value, key  # A set, which is looked up by its members. INDEX only numbers them.
     shape = table.shape
     return typed.encode(key, table.key_type, shape.key_size), typed.encode(value, table.value_type, shape.value_size)
@@ -78,7 +69,9 @@ class OwnFilter:
                 raise Error(f"{rule}: {error}") from None
             except OSError as error:
                 full = error.errno in (errno.E2BIG, errno.ENOSPC)
-                cause = f"{name} holds {self.tables[name].shape.entries} entries; enlarge it" if full else error.strerror
+                cause = (
+                    f"{name} holds {self.tables[name].shape.entries} entries; enlarge it" if full else error.strerror
+                )
                 raise Error(f"{rule}: {cause}") from None
         return filled
 

@@ -134,7 +134,9 @@ def read_notes(table: Map) -> Any:
 
 def read_ranges(table: Map, version: int) -> Ranges:
     with table.memory(mmap.ACCESS_READ) as memory:
-        _, _, last, buckets_at, starts_at, tags_at = _RANGES.unpack_from(memory, _START.size + _RANGES.size * (version == 6))
+        _, _, last, buckets_at, starts_at, tags_at = _RANGES.unpack_from(
+            memory, _START.size + _RANGES.size * (version == 6)
+        )
         count = sum(struct.unpack_from("=II", memory, buckets_at + 8 * last))
         starts = memory[starts_at : starts_at + count * BITS[version] // 8]
         return Ranges(version, starts, memory[tags_at : tags_at + count])

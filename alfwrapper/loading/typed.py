@@ -45,7 +45,9 @@ def _interface(text: str) -> bytes:
     try:
         return struct.pack("=I", socket.if_nametoindex(text))
     except OSError:
-        raise ValueError(f"there is no interface {text}; see `ip link`, or use --interface, which waits for it") from None
+        raise ValueError(
+            f"there is no interface {text}; see `ip link`, or use --interface, which waits for it"
+        ) from None
 
 
 def _integer(text: str, size: int, signed: bool) -> bytes:

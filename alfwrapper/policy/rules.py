@@ -123,7 +123,9 @@ def _set(policy: Policy, setting: Setting) -> str:
 
 
 def _ports(policy: Policy, setting: Setting) -> None:
-    policy.ports += [(slots, quote(setting)) for word in values.words(setting.value) for slots in values.port_range(word)]
+    policy.ports += [
+        (slots, quote(setting)) for word in values.words(setting.value) for slots in values.port_range(word)
+    ]
 
 
 # fmt: off

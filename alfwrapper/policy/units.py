@@ -111,7 +111,8 @@ class Unit:
 
     def settings(self) -> list[Setting]:
         return [
-            Setting(line.key, self.expand(line), line.place, os.path.dirname(line.path)) for line in self.values(SECTION)
+            Setting(line.key, self.expand(line), line.place, os.path.dirname(line.path))
+            for line in self.values(SECTION)
         ]
 
     @property

@@ -18,7 +18,7 @@ struct alf_watch {
 };
 
 BPF_PERCPU_ARRAY(counters, u64, ALF_REASONS);
-BPF_ARRAY(watch, struct alf_watch, 1);
+BPF_F_TABLE("array", int, struct alf_watch, watch, 1, BPF_F_MMAPABLE);
 BPF_RINGBUF_OUTPUT(events, 16);
 
 ALF_INLINE void alf_count(u32 reason)

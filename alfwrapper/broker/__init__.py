@@ -1,0 +1,1 @@
+"""The service that loads stock filters for users without privilege."""

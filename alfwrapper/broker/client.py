@@ -1,0 +1,74 @@
+"""Asks the broker to make and find this user's filters."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Sequence
+
+from ..errors import Error
+from ..kernel import bpf
+from ..loading.loaded import Loaded
+from . import wire
+
+_PATIENCE = 120
+Objects = tuple[list[bpf.Map], list[bpf.Program]]
+
+
+def _connect() -> socket.socket:
+    channel = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    try:
+        # A blocking connect waits for room in the backlog, where one with a timeout fails at once.
+        channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _PATIENCE.to_bytes(16, "little"))
+        channel.connect(wire.PATH)
+    except OSError:
+        channel.close()
+        raise
+    channel.settimeout(_PATIENCE)
+    return channel
+
+
+def _ask(request: wire.Request, held: Sequence[socket.socket] = ()) -> list[Objects]:
+    answers = []
+    try:
+        with _connect() as channel:
+            socket.send_fds(channel, [request.packed()], [sock.fileno() for sock in held])
+            while True:
+                data, fds, _, _ = socket.recv_fds(channel, wire.MAX_REPLY, wire.MAX_FDS)
+                for fd in fds:
+                    os.set_inheritable(fd, False)
+                reply = wire.parse_reply(data)
+                if reply.status == wire.REFUSED:
+                    raise Error(f"the broker refuses: {reply.text}")
+                answers.append((list(map(bpf.Map, fds[: reply.maps])), list(map(bpf.Program, fds[reply.maps :]))))
+                if reply.status == wire.DONE:
+                    return answers
+    except (OSError, ValueError) as error:
+        mend = "try again, or ask an admin to look at `journalctl -u alfwrapper-broker`"
+        raise Error(f"the broker did not answer ({getattr(error, 'strerror', None) or error}); {mend}") from None
+
+
+def is_listening() -> bool:
+    try:
+        _connect().close()
+    except OSError:
+        return False
+    return True
+
+
+class Broker:
+    def create(self, name: str, kinds: list[str], held: Sequence[socket.socket], pages: int) -> Loaded:
+        if len(held) > wire.MAX_FDS:
+            raise Error(f"the broker takes {wire.MAX_FDS} sockets per filter; split them over several")
+        return Loaded(*_ask(wire.Request(wire.CREATE, pages, tuple(kinds), name), held)[0])
+
+    def table(self, pages: int) -> bpf.Map:
+        return _ask(wire.Request(wire.TABLE, pages))[0][0][0]
+
+    def program(self, loaded: Loaded, variant: str) -> bpf.Program:
+        if variant != "tokens":
+            raise Error("Knock= needs CAP_NET_ADMIN, which the broker does not lend; run this as root")
+        return _ask(wire.Request(wire.TOKENS, loaded.id))[0][1][0]
+
+    def every(self) -> list[Loaded]:
+        return [Loaded(*objects) for objects in _ask(wire.Request(wire.LIST))[:-1]]

@@ -1,0 +1,112 @@
+"""Answers one request, in a process of its own."""
+
+from __future__ import annotations
+
+import fcntl
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from ..compiler.cache import Cache
+from ..errors import Error
+from ..kernel import bpf, privileges, sockets
+from ..loading.loaded import Loaded, kernel_name, owner_of
+from ..loading.loader import Loader, table_shape, variants_for
+from . import wire
+
+_PROGRAM_MEMORY = 128 << 10
+_TIME_TO_ASK = 5
+
+
+class Settings(NamedTuple):
+    filters: int
+    memory: int
+    store: Cache
+    locks: int  # A file whose byte at each uid is that user's lock.
+
+
+@contextmanager
+def _as_loader() -> Iterator[None]:
+    """With CAP_BPF alone the kernel hardens programs against speculation, and users write what ours read."""
+    effective, permitted, inheritable = privileges.capabilities()
+    privileges.set_capabilities(privileges.BPF & permitted, permitted, inheritable)
+    try:
+        yield
+    finally:
+        privileges.set_capabilities(effective, permitted, inheritable)
+
+
+class Session:
+    def __init__(self, channel: socket.socket, uid: int, settings: Settings) -> None:
+        self._channel, self._uid, self._settings = channel, uid, settings
+        self._loader = Loader(uid, settings.store)
+
+    def serve(self) -> None:
+        self._channel.settimeout(_TIME_TO_ASK)
+        data, fds, flags, _ = socket.recv_fds(self._channel, wire.REQUEST.size + 1, wire.MAX_FDS)
+        if not data:
+            return
+        try:
+            request = wire.parse_request(data)
+            if flags & socket.MSG_CTRUNC or bool(fds) != (request.operation == wire.CREATE):
+                raise ValueError(f"a new filter takes 1 to {wire.MAX_FDS} sockets, and other requests none")
+            if self._uid == 0:
+                raise ValueError("root loads its own filters; give the process CAP_BPF")
+            self._answer(request, fds)
+        except (ValueError, Error, OSError) as error:
+            self._channel.send(wire.Reply(wire.REFUSED, text=str(error)).packed())
+
+    def _send(self, status: int, maps: Sequence[bpf.Map] = (), programs: Sequence[bpf.Program] = ()) -> None:
+        socket.send_fds(
+            self._channel, [wire.Reply(status, len(maps)).packed()], [each.fd for each in (*maps, *programs)]
+        )
+
+    def _send_filter(self, status: int, loaded: Loaded) -> None:
+        self._send(status, list(loaded.maps.values()), list(loaded.programs.values()))
+
+    def _answer(self, request: wire.Request, fds: list[int]) -> None:
+        if request.operation == wire.LIST:
+            for loaded in self._loader.every():
+                self._send_filter(wire.MORE, loaded)
+            self._send(wire.DONE)
+        elif request.operation == wire.TABLE:
+            with self._within_quota(0, table_shape(request.number).memory):
+                table = self._loader.table(request.number)
+            self._send(wire.DONE, [table])
+        elif request.operation == wire.TOKENS:
+            own = [each for each in self._loader.every() if each.id == request.number and "keys" in each.label.kinds]
+            if not own:
+                raise ValueError("you have no such filter")
+            own[0].require_known_format()
+            with self._within_quota(0, _PROGRAM_MEMORY):
+                program = self._loader.program(own[0], "tokens")
+            self._send(wire.DONE, [], [program])
+        else:
+            self._create(request, [socket.socket(fileno=fd) for fd in fds])
+
+    def _create(self, request: wire.Request, held: list[socket.socket]) -> None:
+        if not all(map(sockets.is_plain, held)):
+            raise ValueError("only TCP and UDP sockets can be filtered")
+        kinds, variants = list(request.kinds), variants_for(held)
+        shapes = [*self._loader.shapes(kinds, variants).values(), table_shape(request.number)]
+        with self._within_quota(1, sum(shape.memory for shape in shapes) + len(variants) * _PROGRAM_MEMORY):
+            loaded = self._loader.create(request.name, kinds, held, request.number)
+        self._send_filter(wire.DONE, loaded)
+
+    @contextmanager
+    def _within_quota(self, filters: int, memory: int) -> Iterator[None]:
+        """Use is counted in the kernel, so it outlasts the broker, and covers whatever a user keeps open."""
+        fcntl.lockf(self._settings.locks, fcntl.LOCK_EX, 1, self._uid)  # Until this process ends.
+        for held in bpf.Map.every():
+            if owner_of(held) == self._uid:
+                filters += held.name == kernel_name(self._uid, "label")
+                memory += held.shape.memory
+        memory += _PROGRAM_MEMORY * sum(owner_of(program) == self._uid for program in bpf.Program.every())
+        mend = "close a filtered socket and its connections, or ask an admin for more"
+        if filters > self._settings.filters:
+            raise ValueError(f"your quota is {self._settings.filters} filters; {mend}")
+        if memory > self._settings.memory:
+            raise ValueError(f"your quota is {self._settings.memory >> 20} MiB of kernel memory; {mend}")
+        with _as_loader():
+            yield

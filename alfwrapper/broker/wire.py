@@ -1,0 +1,66 @@
+"""The broker's messages. A connection carries one request, and docs/without-root.md gives the layout."""
+
+from __future__ import annotations
+
+import struct
+from typing import NamedTuple
+
+from ..policy import values
+
+PATH = "/run/alfwrapper-broker.sock"
+VERSION = 1
+CREATE, TABLE, TOKENS, LIST = range(1, 5)
+DONE, MORE, REFUSED = range(3)
+KINDS = ("interfaces", "macs", "source_ports", "keys", "rate")
+MAX_FDS = 64
+MAX_PAGES = 65536
+
+_MAGIC = b"ALFB"
+REQUEST = struct.Struct("<4sBBBBI64s")
+_REPLY = struct.Struct("<4sBBB")
+MAX_REPLY = 1024
+
+
+class Request(NamedTuple):
+    operation: int
+    number: int = 0  # Pages for CREATE and TABLE. A filter's id for TOKENS.
+    kinds: tuple[str, ...] = ()
+    name: str = ""
+
+    def packed(self) -> bytes:
+        bits = sum(1 << KINDS.index(kind) for kind in self.kinds)
+        return REQUEST.pack(_MAGIC, VERSION, self.operation, bits, 0, self.number, self.name.encode())
+
+
+def parse_request(data: bytes) -> Request:
+    """Raises ValueError for all but the one spelling of a valid request."""
+    if data[:4] == _MAGIC and data[4:5] != bytes([VERSION]):
+        raise ValueError(f"it speaks version {VERSION}; use the alfwrapper that the admin installed")
+    if len(data) != REQUEST.size:
+        raise ValueError("not a request")
+    _, _, operation, bits, _, number, name = REQUEST.unpack(data)
+    request = Request(operation, 0 if operation == LIST else number)
+    if operation == CREATE:
+        kinds = tuple(kind for place, kind in enumerate(KINDS) if bits >> place & 1)
+        request = Request(operation, number, kinds, values.name(name.rstrip(b"\0").decode("latin-1")))
+    if operation not in (CREATE, TABLE, TOKENS, LIST) or request.packed() != data:
+        raise ValueError("not a request")
+    if operation in (CREATE, TABLE) and not 0 < number <= MAX_PAGES:
+        raise ValueError(f"a table has 1 to {MAX_PAGES} pages")
+    return request
+
+
+class Reply(NamedTuple):
+    status: int
+    maps: int = 0  # How many of its descriptors are maps. Programs follow them.
+    text: str = ""
+
+    def packed(self) -> bytes:
+        return (_REPLY.pack(_MAGIC, VERSION, self.status, self.maps) + self.text.encode(errors="replace"))[:MAX_REPLY]
+
+
+def parse_reply(data: bytes) -> Reply:
+    if len(data) < _REPLY.size or data[:4] != _MAGIC:
+        raise ValueError("it hung up")
+    _, _, status, maps = _REPLY.unpack_from(data)
+    return Reply(status, maps, data[_REPLY.size :].decode(errors="replace"))

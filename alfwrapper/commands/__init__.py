@@ -1,0 +1,1 @@
+"""A file per verb: arguments and printing. Each has arguments(parser) and execute(options)."""

@@ -1,0 +1,62 @@
+from __future__ import annotations
+
+import argparse
+
+from ..enforcing import enforce, processes
+from ..errors import Error, say
+from ..kernel import diag, sockets
+from ..policy import units, values
+from ..system import manager
+from . import options as shared
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s --unit UNIT [--verify]\n       %(prog)s --pid PID --port PORT [--name NAME] RULES"
+    add = parser.add_argument
+    add("--unit", type=shared.filled, metavar="UNIT", help="a socket unit with an [X-Alfwrapper] section")
+    add("--verify", action="store_true", help="attach nothing, and fail unless the unit's sockets are filtered")
+    add("--pid", type=shared.typed(lambda text: values.number(text, 1, 2**22, "a PID")), metavar="PID",
+        help="a running program")  # fmt: skip
+    add("--port", type=shared.typed(values.port), metavar="PORT", help="the port that it listens on")
+    add(
+        "--name", type=shared.typed(values.name), metavar="NAME", help="the filter's name (the unit's or the program's)"
+    )
+    shared.add_rules(parser)
+
+
+def _unit(options: argparse.Namespace) -> None:
+    unit = manager.Shown(units.full_name(options.unit))
+    if options.verify:
+        manager.verify(unit)
+        return
+    origin = unit.origin()
+    name = options.name or values.as_name(unit.name.removesuffix(".socket"))
+    job = enforce.Job(shared.read(origin), origin, name, bool(options.name), unit.name)
+    enforce.adopt(job, manager.unit_sockets(unit))
+
+
+def _process(options: argparse.Namespace) -> None:
+    origin = shared.origin(options)
+    policy = shared.read(origin)
+    held = processes.listeners(options.pid, options.port)
+    with open(f"/proc/{options.pid}/comm", errors="replace") as file:
+        name = options.name or values.as_name(file.read().strip())
+    earlier = {
+        entry.cookie
+        for where in map(sockets.endpoint, held)
+        for entry in (diag.connections(where.family, where.packed, where.port) if where.tcp else ())
+        if entry.inode
+    }
+    enforce.adopt(enforce.Job(policy, origin, name, bool(options.name)), held)
+    print(f"filtered {len(held)} socket{'s' * (len(held) > 1)} on port {options.port}, until the program closes them")
+    if earlier:
+        say(f"{len(earlier)} earlier connections stay open; `alfwrapper deny --kill` ends a source's")
+
+
+def execute(options: argparse.Namespace) -> None:
+    if options.unit and not (options.pid or options.port or options.flags):
+        _unit(options)
+    elif options.pid and options.port and not (options.unit or options.verify):
+        _process(options)
+    else:
+        raise Error("give --unit alone, whose rules are in the unit, or --pid and --port with rules")

@@ -1,0 +1,51 @@
+"""What allow, deny and forget share."""
+
+from __future__ import annotations
+
+import argparse
+
+from ..errors import Error, warn
+from ..policy import rules, values
+from ..policy.prefixes import Prefix
+from ..state import files, live, running
+from ..state.judge import Judge
+from . import options as shared
+
+
+def arguments(parser: argparse.ArgumentParser, timed: bool) -> None:
+    shared.add_filter_name(parser)
+    add = parser.add_argument
+    add("prefixes", nargs="*", type=shared.typed(lambda text: rules.parse_prefixes(text, warn)), metavar="PREFIX",
+        help="addresses, prefixes, or words such as private")  # fmt: skip
+    add("--port", action="extend", type=shared.typed(values.port_range), default=[], metavar="PORTS",
+        help="for XDP: destination ports, like 23 or 6000-6063:tcp")  # fmt: skip
+    if timed:
+        add(
+            "--for",
+            dest="time",
+            type=shared.typed(values.duration),
+            metavar="TIME",
+            help="how long it lasts (for good)",
+        )
+
+
+def prefixes(options: argparse.Namespace) -> list[Prefix]:
+    return [prefix for group in options.prefixes for prefix in group]
+
+
+def change(options: argparse.Namespace, target: running.Running, listing: int) -> live.Entries:
+    """Gives the entries as they were."""
+    targets: list[live.Target] = [*prefixes(options), *(slot for slots in options.port for slot in slots)]
+    if not targets:
+        raise Error("give a prefix, or for XDP a --port")
+    if options.port and not target.link:
+        raise Error(f"--port: {target.name} filters a socket, and only XDP has port rules; give a prefix")
+    with files.locked(target.loaded):
+        before = live.read(target.loaded)
+        after = live.changed(before, targets, listing, getattr(options, "time", None))
+        if target.link and not getattr(options, "force", True):
+            from ..system import lockout
+
+            lockout.check_link(target.link, Judge(target.loaded, after))
+        live.write(target.loaded, before, after)
+    return before

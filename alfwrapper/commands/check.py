@@ -1,0 +1,31 @@
+from __future__ import annotations
+
+import argparse
+
+from ..errors import Error, printable, warn
+from ..policy import review
+from . import options as shared
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s ([--xdp] RULES | --unit UNIT)"
+    parser.add_argument("--unit", type=shared.filled, metavar="UNIT", help="a socket unit's name, or its file's path")
+    parser.add_argument("--xdp", action="store_true", help="the rules are for `xdp attach`")
+    shared.add_rules(parser, xdp=True)
+
+
+def execute(options: argparse.Namespace) -> None:
+    if options.unit and (options.flags or options.xdp):
+        raise Error("give rules or --unit, not both")
+    origin = shared.origin(options, options.xdp)
+    policy = shared.read(origin)
+    if options.unit:
+        review.require_enforced(origin.read_unit())
+    if policy.filter:
+        from ..compiler.source import Source, locate
+
+        Source(locate(policy.filter), {})
+    for surprise in review.surprises(policy):
+        warn(surprise)
+    print("\n".join(map(printable, policy.summary)))
+    print("ok" + "; the C filter and Set= are checked when they are loaded" * bool(policy.filter))

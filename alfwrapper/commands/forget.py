@@ -1,0 +1,23 @@
+from __future__ import annotations
+
+import argparse
+
+from ..errors import warn
+from ..policy.model import NOT_LISTED
+from ..state import live, running
+from . import changing
+from . import options as shared
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s NAME PREFIX... [--port PORTS] [--force]"
+    changing.arguments(parser, timed=False)
+    shared.add_force(parser)
+
+
+def execute(options: argparse.Namespace) -> None:
+    target = running.find(options.name)
+    before = changing.change(options, target, NOT_LISTED)
+    for prefix in changing.prefixes(options):
+        if not live.forget_grant(target.loaded, prefix) and prefix not in before:
+            warn(f"{prefix} had no live entry or grant; a configured rule goes by editing it, then `reload`")

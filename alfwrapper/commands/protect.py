@@ -1,0 +1,30 @@
+from __future__ import annotations
+
+import argparse
+
+from ..errors import Error
+from ..policy.units import full_name
+from ..system import drop_ins
+from ..system.protect import Pair
+from . import options as shared
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s UNIT [--force] RULES\n       %(prog)s --undo UNIT"
+    parser.add_argument("socket", metavar="UNIT", help="a socket unit, such as ssh.socket")
+    parser.add_argument("--undo", action="store_true", help="take back all that protect did")
+    shared.add_force(parser)
+    shared.add_rules(parser)
+
+
+def execute(options: argparse.Namespace) -> None:
+    if options.undo and options.flags:
+        raise Error("--undo takes no rules; leave them out")
+    pair = Pair(full_name(options.socket))
+    name = pair.socket.name
+    if options.undo:
+        pair.undo()
+        print(f"{name} is as it was before `protect`")
+    else:
+        pair.protect(shared.origin(options), options.force)
+        print(f"{name} is filtered; its rules are in {drop_ins.socket_path(name)}")

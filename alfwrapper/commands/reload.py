@@ -1,0 +1,22 @@
+from __future__ import annotations
+
+import argparse
+
+from ..errors import printable, warn
+from ..state import running
+from ..system.reloading import reload
+from . import options as shared
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s NAME [--force]"
+    shared.add_filter_name(parser)
+    shared.add_force(parser)
+
+
+def execute(options: argparse.Namespace) -> None:
+    target = running.find(options.name)
+    policy = reload(target, options.force)
+    for warning in policy.warnings:
+        warn(warning)
+    print(printable(f"{target.name}: reloaded, with {policy.entries} address entries"))

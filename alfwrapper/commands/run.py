@@ -1,0 +1,95 @@
+from __future__ import annotations
+
+import argparse
+import os
+import socket
+from typing import NoReturn
+
+from ..enforcing import enforce, listening
+from ..enforcing.launch import Launch
+from ..errors import Error
+from ..kernel import privileges, sockets
+from ..policy import listen, values
+from ..system import own_unit
+from . import options as shared
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [--listen ADDRESS]... [--name NAME] [--user USER] [--inetd] RULES -- PROGRAM [ARG...]"
+    add = parser.add_argument
+    add("--listen", action="append", type=shared.typed(listen.parse), default=[], metavar="ADDRESS",
+        help="4242, 127.0.0.1:4242 or [::]:4242, with udp: in front for UDP. Without it, systemd's sockets are taken; "
+        "with no rules either, they must be filtered already")  # fmt: skip
+    add(
+        "--name", type=shared.typed(values.name), metavar="NAME", help="the filter's name (the unit's or the program's)"
+    )
+    add("--user", type=shared.filled, metavar="USER", help="run the program as this user")
+    add("--inetd", action="store_true", help="run the program once per connection, on standard input and output")
+    add("program", nargs=argparse.REMAINDER, metavar="PROGRAM", help="the program and its arguments")
+    shared.add_rules(parser)
+
+
+def execute(options: argparse.Namespace) -> NoReturn:
+    first, *program = options.program or [""]
+    if first != "--" or not program:
+        raise Error(f"{first + ': ' if first else ''}end the rules with -- and then give the program")
+    start(options, program)
+
+
+def _job(options: argparse.Namespace, program: str) -> enforce.Job:
+    origin, unit = shared.origin(options), own_unit.name()
+    name = options.name or values.as_name(unit.removesuffix(".service") or os.path.basename(program))
+    return enforce.Job(shared.read(origin), origin, name, bool(options.name), unit)
+
+
+def _guard(held: list[socket.socket]) -> None:
+    for sock in held:
+        if not sockets.is_filtered(sock):
+            mend = "add ExecStartPost=+alfwrapper attach --unit %n to the socket unit, or give rules here"
+            raise Error(f"{sockets.endpoint(sock)} has no filter, so the program is not started; {mend}")
+
+
+def _take_over(options: argparse.Namespace, program: str, count: int) -> list[socket.socket]:
+    held = listening.passed(range(listening.FIRST_FD, listening.FIRST_FD + count) if count else range(1))
+    if not held:
+        raise Error("no IP socket was passed, so the program is not started; give --listen, or start the socket unit")
+    _check_inetd(options, all(map(sockets.is_tcp, held)) and len(held) >= count)
+    if not options.flags:
+        _guard(held)
+        return held
+    job = _job(options, program)
+    for connection in filter(sockets.is_connection, held):
+        enforce.admit(job.policy, connection)
+    if listeners := [sock for sock in held if not sockets.is_connection(sock)]:
+        enforce.adopt(job, listeners)
+    return held
+
+
+def _check_inetd(options: argparse.Namespace, all_tcp: bool) -> None:
+    if options.inetd and not all_tcp:
+        raise Error("--inetd serves TCP connections only; leave it out, and read the sockets from LISTEN_FDS")
+
+
+def start(options: argparse.Namespace, program: list[str]) -> NoReturn:
+    launch, count = Launch(program, options.user), listening.passed_count()
+    if options.listen:
+        if count:
+            raise Error("systemd has passed sockets too; leave out --listen to filter those")
+        _check_inetd(options, all(address.tcp for address in options.listen))
+        job = _job(options, program[0])
+        held, name = enforce.listen(job, list(map(listening.endpoint, options.listen))), job.name
+        del job  # With --inetd this process stays, and the lists need not.
+    else:
+        held = _take_over(options, program[0], count)
+    # A guard has used no capability, so those that the unit gave are the program's.
+    launch.drop_privileges(-1 if options.flags else privileges.BPF)
+    if options.inetd:
+        from ..enforcing import inetd
+
+        if sockets.is_connection(held[0]):
+            inetd.serve_one(launch, held[0])
+        inetd.serve(launch, held)
+    fds = [sock.detach() for sock in held]
+    if options.listen:
+        launch.with_sockets(fds, name)
+    launch.execute(count)

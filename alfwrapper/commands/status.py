@@ -1,0 +1,27 @@
+from __future__ import annotations
+
+import argparse
+import json
+
+from ..kernel import diag
+from ..state import formats, report, running
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [NAME] [--json | --prometheus]"
+    parser.add_argument("name", nargs="?", metavar="NAME", help="show this filter only, and all of it")
+    forms = parser.add_mutually_exclusive_group()
+    forms.add_argument("--json", action="store_true", help="print JSON")
+    forms.add_argument("--prometheus", action="store_true", help="print Prometheus metrics")
+
+
+def execute(options: argparse.Namespace) -> None:
+    filters = running.every() if options.name is None else [running.find(options.name)]
+    listeners = diag.listeners()
+    reports = [report.of(each, listeners) for each in filters]
+    if options.json:
+        print(json.dumps({"version": 1, "filters": reports}, indent=2))
+    elif options.prometheus:
+        print(formats.prometheus(reports))
+    else:
+        print(formats.table(reports, bool(options.name)) if reports else "no filters in this network namespace")

@@ -1,0 +1,41 @@
+from __future__ import annotations
+
+import argparse
+from functools import partial
+
+from ..enforcing import xdp
+from ..enforcing.enforce import Job
+from ..errors import Error, printable
+from ..kernel.links import XDP_MODES
+from ..policy import values
+from ..state import judge
+from ..system import lockout, own_unit
+from . import options as shared
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "%(prog)s attach INTERFACE [--name NAME] [--mode MODE] [--force] RULES\n       %(prog)s detach INTERFACE"
+    )
+    add = parser.add_argument
+    add("action", choices=("attach", "detach"), metavar="attach|detach", help="what to do")
+    add("link", metavar="INTERFACE", help="an Ethernet interface")
+    add("--name", type=shared.typed(values.name), metavar="NAME", help="the filter's name (the interface's)")
+    add("--mode", choices=XDP_MODES, metavar="MODE", help="native or generic (native where the driver has it)")
+    shared.add_force(parser)
+    shared.add_rules(parser, sockets=False, xdp=True)
+
+
+def execute(options: argparse.Namespace) -> None:
+    if options.action == "detach":
+        if options.flags or options.name or options.mode:
+            raise Error("`xdp detach` takes only the interface; leave out the rest")
+        print(printable(f"{xdp.detach(xdp.find_link(options.link))}: detached from {options.link}"))
+        return
+    origin = shared.origin(options, xdp=True)
+    policy, link = shared.read(origin), xdp.find_link(options.link)
+    if not options.force:
+        lockout.check_link(link, partial(judge.under, policy, {}))
+    job = Job(policy, origin, options.name or values.as_name(link.name), bool(options.name), own_unit.name())
+    name, mode = xdp.attach(job, link, [options.mode] if options.mode else list(XDP_MODES))
+    print(printable(f"{name}: attached to {link.name} in {mode} mode"))

@@ -1,0 +1,1 @@
+"""From a loaded filter to a socket or an interface, and on to the program."""

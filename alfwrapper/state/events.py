@@ -1,0 +1,53 @@
+"""Drops and grants as they happen."""
+
+from __future__ import annotations
+
+import select
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..kernel.ring import Ring
+from ..loading import layout
+from ..loading.loaded import Loaded, now
+from ..policy.prefixes import Prefix
+from ..policy.values import SECOND
+
+_LEASE = 5 * SECOND
+_NAP = 0.2
+
+
+class Event(NamedTuple):
+    source: Prefix
+    ifindex: int
+    grantor: int
+    clock_ahead_ms: int
+    reason: str
+    time: int
+
+
+def _lease(loaded: Loaded, until: int) -> int:
+    """Ask for events until then. Gives the count of those left out so far."""
+    with loaded["watch"].memory() as memory:
+        memoryview(memory).cast("Q")[0] = until
+        return int(layout.WATCH.unpack_from(memory)[3])
+
+
+def batches(loaded: Loaded) -> Iterator[tuple[list[Event], int]]:
+    """A few times a second: the new events, and how many more there were."""
+    ring = Ring(loaded["events"])
+    for _ in ring.read():  # Left by an earlier watcher.
+        pass
+    counted = _lease(loaded, now() + _LEASE)
+    try:
+        yield [], 0
+        while True:
+            select.select([ring], [], [], _NAP)
+            events = []
+            for record in ring.read():
+                source, ifindex, grantor, ahead, reason, time = layout.EVENT.unpack(record)
+                events.append(Event(layout.address_of(source), ifindex, grantor, ahead, layout.REASONS[reason], time))
+            total = _lease(loaded, now() + _LEASE)
+            yield events, total - counted
+            counted = total
+    finally:
+        _lease(loaded, 0)

@@ -1,0 +1,47 @@
+"""The few files beside the kernel's state: locks, and the folder for what outlasts a filter."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..errors import Error
+from ..loading.loaded import Loaded
+
+
+def lasting_folder() -> str:
+    if os.geteuid() == 0:
+        return "/var/lib/alfwrapper"
+    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return os.environ.get("STATE_DIRECTORY", "").partition(":")[0] or f"{home}/alfwrapper"
+
+
+def _lock_folder() -> str:
+    """Not XDG_RUNTIME_DIR, which a user's cron jobs and logins do not agree on."""
+    return "/run/alfwrapper" if os.geteuid() == 0 else lasting_folder()
+
+
+def open_private(folder: str, name: str) -> int:
+    try:
+        os.makedirs(folder, 0o755, exist_ok=True)
+        return os.open(f"{folder}/{name}", os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
+    except OSError as error:
+        mend = "make it writable; in a unit, StateDirectory=alfwrapper does"
+        raise Error(f"{folder}/{name}: {error.strerror}; {mend}") from None
+
+
+@contextmanager
+def locked(loaded: Loaded, purpose: str = "write", busy: str = "") -> Iterator[None]:
+    """Waits for its turn, or fails with the message `busy`. The lock ends with the process."""
+    name = loaded.label.name if purpose == "write" else loaded.id
+    fd = open_private(_lock_folder(), f"{loaded.owner}-{name}.{purpose}".replace("/", "_"))
+    try:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | (fcntl.LOCK_NB if busy else 0))
+        except BlockingIOError:
+            raise Error(busy) from None
+        yield
+    finally:
+        os.close(fd)

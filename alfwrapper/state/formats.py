@@ -1,0 +1,96 @@
+"""Reports as text for people, and as Prometheus metrics."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Callable
+
+from ..errors import printable
+from .report import Report
+
+_FEW = 8
+
+
+def columns(rows: Sequence[Sequence[object]]) -> list[str]:
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in cells]
+
+
+def skew(seconds: float) -> str:
+    return f"{abs(seconds):.0f}s {'ahead' if seconds > 0 else 'behind'}"
+
+
+def _time_left(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    size, unit = next(
+        (s, u) for s, u in ((86400, "d"), (3600, "h"), (60, "min"), (1, "s")) if seconds >= 2 * s or s == 1
+    )
+    return f" ({seconds / size:.0f}{unit} left)"
+
+
+def _details(report: Report, whole: bool) -> Iterator[tuple[str, str]]:
+    if report["dry_run"]:
+        yield "DRY RUN", "nothing is dropped; the counts say what would be"
+    lists = {
+        "rule": report["rules"],
+        "live": [
+            f"{e['action']} {e.get('prefix') or e['ports']}{_time_left(e['seconds_left'])}" for e in report["live"]
+        ],
+        "grant": [f"{g['prefix']} by {g['by']}{_time_left(g['seconds_left'])}" for g in report["grants"]],
+    }
+    for title, items in lists.items():
+        yield from ((title, item) for item in items[: None if whole else _FEW])
+        if not whole and len(items) > _FEW:
+            yield title, f"and {len(items) - _FEW} more: `alfwrapper status {report['name']}`"
+    if drops := [f"{reason} {count}" for reason, count in report["dropped"].items() if count]:
+        yield "drops", ", ".join(drops)
+    if report["unparsed"]:
+        yield "unparsed", f"{report['unparsed']} frames passed unread"
+    if report["last_clock_skew_seconds"] is not None:
+        yield "clock", f"a client with a good key was {skew(report['last_clock_skew_seconds'])}; set its clock"
+    yield from (("PROBLEM", problem) for problem in report["problems"])
+
+
+def table(reports: list[Report], whole: bool) -> str:
+    rows: list[list[object]] = [["NAME", "UNIT", "WHERE", "PASSED", "DROPPED"]]
+    for report in reports:
+        where = " ".join(report["addresses"]) or f"xdp:{report['interface']} ({report['mode']})"
+        rows.append([report["name"], report["unit"] or "-", where, report["passed"], sum(report["dropped"].values())])
+    header, *lines = columns(rows)
+    text = [header]
+    for line, report in zip(lines, reports):
+        text += [line, *(f"  {title:8} {printable(detail)}" for title, detail in _details(report, whole))]
+    return "\n".join(text)
+
+
+def _labels(**labels: str) -> str:
+    escaped = {key: printable(value).replace("\\", "\\\\").replace('"', '\\"') for key, value in labels.items()}
+    return ",".join(f'{key}="{value}"' for key, value in escaped.items())
+
+
+def prometheus(reports: list[Report]) -> str:
+    metrics: dict[str, tuple[str, Callable[[Report], dict[str, int]]]] = {
+        "passed_packets_total": ("Packets judged and passed.", lambda r: {"": r["passed"]}),
+        "dropped_packets_total": ("Packets dropped, or in a dry run to be dropped.", lambda r: r["dropped"]),
+        "unparsed_packets_total": ("Frames that XDP passed unread.", lambda r: {"": r["unparsed"]}),
+        "granted_knocks_total": ("Knocks that made or renewed a grant.", lambda r: {"": r["granted"]}),
+        "live_entries": ("Live entries in force.", lambda r: {"": len(r["live"])}),
+        "grants": ("Knock grants in force.", lambda r: {"": len(r["grants"])}),
+        "dry_run": ("1 when the filter only counts.", lambda r: {"": int(r["dry_run"])}),
+        "problems": ("Problems that status names.", lambda r: {"": len(r["problems"])}),
+    }
+    lines = []
+    for metric, (meaning, samples) in metrics.items():
+        kind = "counter" if metric.endswith("_total") else "gauge"
+        lines += [f"# HELP alfwrapper_{metric} {meaning}", f"# TYPE alfwrapper_{metric} {kind}"]
+        sums: dict[str, int] = {}  # A series may stand only once, even when two filters share a name.
+        for report in reports:
+            for reason, value in samples(report).items():
+                labels = _labels(
+                    name=report["name"], unit=report["unit"] or "", **({"reason": reason} if reason else {})
+                )
+                sums[labels] = sums.get(labels, 0) + value
+        lines += [f"alfwrapper_{metric}{{{labels}}} {value}" for labels, value in sums.items()]
+    return "\n".join(lines)

@@ -1,0 +1,48 @@
+"""A running filter's verdict, worked out from its state."""
+
+from __future__ import annotations
+
+from ..loading import table
+from ..loading.loaded import Loaded
+from ..policy import verdict
+from ..policy.model import DENY, Policy
+from ..policy.prefixes import Prefix
+from ..policy.ranges import Ranges
+from ..policy.verdict import Finding, Outline, Verdict
+from . import live, notes
+
+
+class Judge:
+    """`entries` stand in for the live ones, to try a change before it is made."""
+
+    def __init__(self, loaded: Loaded, entries: live.Entries | None = None) -> None:
+        self._loaded = loaded
+        self._notes = notes.read(loaded)
+        self._entries = live.read(loaded) if entries is None else entries
+        self._grants = live.grants(loaded, self._notes)
+        self._ranges: dict[int, Ranges] = {}
+
+    def listed(self, address: Prefix) -> Finding:
+        if found := live.finding(self._entries, address):
+            return found
+        if address.version not in self._ranges:
+            self._ranges[address.version] = table.read_ranges(self._loaded["table"], address.version)
+        listing, number = divmod(self._ranges[address.version].find(address.network), 64)
+        rules = self._notes.address_rules
+        return Finding(listing, rules[number] if number < len(rules) else "a configured rule")
+
+    def _port(self, slot: int) -> Finding | None:
+        configured = (Finding(DENY, rule) for start, stop, rule in self._notes.port_rules if start <= slot < stop)
+        return live.finding(self._entries, slot) or next(configured, None)
+
+    def __call__(self, address: Prefix, slot: int | None = None, via: str = "") -> Verdict:
+        grant = next((f"a knock grant ({each.by})" for each in self._grants if each.prefix.covers(address)), "")
+        port = None if slot is None else self._port(slot)
+        return verdict.decide(self._notes.outline, self.listed(address), via, grant, port)
+
+
+def under(policy: Policy, entries: live.Entries, address: Prefix, slot: int | None = None, via: str = "") -> Verdict:
+    """The verdict of rules that are not in force yet."""
+    port = None if slot is None else live.finding(entries, slot) or verdict.configured_port(policy, slot)
+    listed = live.finding(entries, address) or verdict.configured(policy, address)
+    return verdict.decide(Outline.of(policy), listed, via, "", port)

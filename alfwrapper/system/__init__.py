@@ -1,0 +1,1 @@
+"""The machine around a filter: systemd, SSH sessions, installed files."""

@@ -1,0 +1,115 @@
+"""Puts rules on an installed socket unit, all or nothing."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+from contextlib import suppress
+from typing import NamedTuple
+
+from ..errors import Error, warn
+from ..policy import rules, unit_syntax
+from ..policy.origin import Origin
+from ..policy.units import Unit
+from . import drop_ins, lockout, manager, own_command
+from .manager import Shown, systemctl
+
+
+class _State(NamedTuple):
+    socket_text: str | None
+    service_text: str | None
+    socket_runs: bool
+    service_runs: bool
+
+
+class Pair:
+    """A socket unit and its service."""
+
+    def __init__(self, name: str) -> None:
+        if os.geteuid() != 0:
+            raise Error("`protect` changes system units; run it as root")
+        if not name.endswith(".socket"):
+            raise Error(f"{name}: rules go on a socket unit; give {name.rpartition('.')[0]}.socket")
+        self._shown = Shown(name)
+        self.socket = self._shown.origin().read_unit()
+        shown = None if self.socket.accepts else Shown(self.socket.service)
+        self._service = shown.origin().read_unit() if shown else Unit(self.socket.service, user=False)
+        self._paths = (
+            drop_ins.socket_path(self.socket.name),
+            drop_ins.service_path(self.socket.name, self._service.name),
+        )
+        texts = [drop_ins.read(path) for path in self._paths]
+        self._before = _State(texts[0], texts[1], self._shown.active, bool(shown and shown.active))
+
+    def _enter(self, state: _State) -> None:
+        units = [self.socket.name] + [self._service.name] * (not self.socket.accepts)
+        for path, text in zip(self._paths, state[:2]):
+            drop_ins.write(path, text)
+        systemctl("daemon-reload")
+        systemctl("stop", "--", *units)
+        with suppress(Error):  # It fails for a unit that is no longer loaded.
+            systemctl("reset-failed", "--", *units)
+        for unit, runs in zip(units, state[2:]):
+            if runs:
+                systemctl("start", "--", unit)
+
+    def _change(self, state: _State) -> None:
+        # Losing the terminal halfway must not leave sshd stopped.
+        for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+        try:
+            self._enter(state)
+            if state.socket_text:
+                manager.verify(Shown(self.socket.name))
+        except (Error, OSError) as error:
+            cause = f"{error}{self._hook_said()}"
+            try:
+                self._enter(self._before)
+            except (Error, OSError) as second:
+                raise Error(f"{cause}; the old files are back, but then {second}") from None
+            raise Error(f"{cause}; all is back as it was") from None
+
+    def _hook_said(self) -> str:
+        command = ["journalctl", "-q", "-o", "cat", "--since", "-30s", "-t", "alfwrapper", "-n", "1"]
+        with suppress(OSError):
+            if said := subprocess.run(command, capture_output=True, text=True, errors="replace").stdout.strip():
+                return f" ({said})"
+        return ""
+
+    def protect(self, origin: Origin, force: bool) -> None:
+        """The new rules replace those of an earlier `protect`, and add to the unit's own."""
+        origin.read()
+        added = origin.settings()
+        command = own_command.for_units()
+        was_stopped = (
+            drop_ins.WAS_STOPPED in self._before.socket_text
+            if self._before.socket_text
+            else not self._before.socket_runs
+        )
+        socket_text = drop_ins.for_socket(command, added, was_stopped)
+
+        # Judge what the hook will read, with the other drop-ins before and after ours.
+        ours, unit = self._paths[0], self.socket
+        lines = [line for line in unit.lines if line.path != ours] + unit_syntax.parse(socket_text, ours)
+        unit.lines = sorted(lines, key=lambda line: "" if line.path == unit.paths[0] else os.path.basename(line.path))
+        policy = rules.build(unit.settings(), False, f"a later drop-in of {unit.name} clears these rules; remove it")
+        for warning in policy.warnings:
+            warn(warning)
+        ports = {address.port for address in self._shown.addresses() if address.tcp}
+        if not force:
+            lockout.check_socket(policy, ports)
+        service_text = drop_ins.for_service(command, unit, self._service)
+        self._change(_State(socket_text, service_text, True, self._before.service_runs))
+
+    def undo(self) -> None:
+        before = self._before
+        if before.socket_text is None and before.service_text is None:
+            raise Error(f"{self.socket.name} has no drop-in from `protect`; there is nothing to undo")
+        was_stopped = drop_ins.WAS_STOPPED in (before.socket_text or "")
+        # With the socket stopped again, a service that ran by itself must do so once more.
+        by_itself = was_stopped and not self.socket.accepts and self._is_enabled()
+        self._change(_State(None, None, not was_stopped, before.service_runs or by_itself))
+
+    def _is_enabled(self) -> bool:
+        return systemctl("show", "--value", "-p", "UnitFileState", "--", self._service.name).strip() == "enabled"

@@ -1,0 +1,73 @@
+"""Reads a running filter's rules again."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from functools import partial
+
+from ..enforcing import listening
+from ..enforcing.replace import replace
+from ..errors import Error
+from ..policy import review, rules
+from ..policy.model import Policy
+from ..policy.origin import Origin
+from ..state import files, judge, live, notes, report
+from ..state.running import Running
+from . import lockout
+
+_TRIES = 5
+
+
+def _versions(origin: Origin) -> list[object]:
+    found: list[object] = []
+    for setting in origin.settings():
+        found.append(setting)
+        with suppress(OSError, ValueError):
+            if setting.key in rules.PATHS:
+                status = os.stat(rules.path_of(setting))
+                found.append((status.st_ino, status.st_size, status.st_mtime_ns))
+    return found
+
+
+def _reload(target: Running, known: notes.Notes, force: bool) -> Policy:
+    """A path unit misses what changes while it reloads, so this goes on until the files hold still."""
+    policy = None
+    for _ in range(_TRIES):
+        versions = _versions(known.origin)
+        candidate = known.origin.read()
+        image = notes.image(candidate, known.origin, known.unit)
+        if _versions(known.origin) != versions:
+            continue
+        if target.link and not force:
+            lockout.check_link(target.link, partial(judge.under, candidate, live.read(target.loaded)))
+        replace(target, policy := candidate, image)
+        if _versions(known.origin) == versions:
+            break
+    if policy is None:
+        raise Error("the files keep changing; write a new list beside the old one, then rename it")
+    return policy
+
+
+def _moved_sockets(target: Running, origin: Origin) -> bool:
+    with suppress(Error):
+        wanted = {(w.tcp, w.packed, w.port) for w in map(listening.endpoint, review.addresses(origin.read_unit()))}
+        return wanted != {(w.tcp, w.packed, w.port) for w in map(report.endpoint, target.sockets)}
+    return False
+
+
+def reload(target: Running, force: bool) -> Policy:
+    if not target.is_own:
+        raise Error(f"{target.name}: root does not read files that another user names; reload it as that user")
+    with files.locked(target.loaded):
+        target = target.again()
+        known = notes.read(target.loaded)
+        in_force = target.loaded["table"].id
+        try:
+            policy = _reload(target, known, force)
+        except Error as error:
+            kept = "the old" if target.loaded["table"].id == in_force else "the last good"
+            raise Error(f"{error}; {kept} rules stay in force") from None
+    if known.origin.unit and _moved_sockets(target, known.origin):
+        policy.warnings.append(f"a change to the Listen lines needs `systemctl restart {known.unit}`")
+    return policy

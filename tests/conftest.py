@@ -1,0 +1,19 @@
+import pytest
+from hypothesis import HealthCheck, settings
+from lab import Lab, private_files
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def public_copy():
+    with private_files() as copy:
+        yield copy
+
+
+@pytest.fixture
+def lab(public_copy):
+    """A new network namespace, with Debian 12's limit on a filter's size."""
+    with Lab(public_copy) as made:
+        yield made

@@ -1,0 +1,268 @@
+"""A private network namespace with real services in it. Nothing is sent outside it."""
+
+import contextlib
+import ctypes
+import json
+import os
+import select
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+PYTHON = "/usr/bin/python3"
+PORT = 4242
+NOBODY = 65534
+_NEW_NET, _NEW_MOUNTS = 0x40000000, 0x20000
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _call(result):
+    if result:
+        raise OSError(ctypes.get_errno(), "the tests need root, to make namespaces")
+
+
+def sh(script):
+    return subprocess.run(["sh", "-ec", script], check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+@contextlib.contextmanager
+def private_files():
+    """Hides the machine's own state, and gives a copy of the product that any user can read."""
+    _call(_libc.unshare(_NEW_MOUNTS))
+    sh("mount --make-rprivate /")
+    for folder in ("/run", "/var/cache/alfwrapper", "/var/lib/alfwrapper"):
+        sh(f"mkdir -p {folder}; mount -t tmpfs -o mode=755 tmpfs {folder}")
+    copy = Path("/run/product")
+    for name in ("alfwrapper", "filters", "units", "examples"):
+        shutil.copytree(ROOT / name, copy / name)
+    shutil.copy(ROOT / "tests/echo_service.py", copy)
+    sh(f"{PYTHON} -m compileall -q {copy}/alfwrapper; chmod -R a+rX,go-w {copy}")
+    yield copy
+
+
+class Namespace:
+    def __init__(self):
+        with self._returning():
+            _call(_libc.unshare(_NEW_NET))
+            self.fd = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+            self.path = f"/proc/{os.getpid()}/fd/{self.fd}"
+            sh("ip link set lo up; echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad")
+
+    @staticmethod
+    @contextlib.contextmanager
+    def _returning():
+        with open("/proc/thread-self/ns/net") as home:
+            try:
+                yield
+            finally:
+                _call(_libc.setns(home.fileno(), _NEW_NET))
+
+    @contextlib.contextmanager
+    def entered(self):
+        with self._returning():
+            _call(_libc.setns(self.fd, _NEW_NET))
+            yield
+
+
+def eventually(condition, timeout=15):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def client(source, udp=False, source_port=0):
+    sock = socket.socket(socket.AF_INET6 if ":" in source else socket.AF_INET, socket.SOCK_DGRAM if udp else socket.SOCK_STREAM)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    sock.bind((source, source_port))
+    return sock
+
+
+def loopback(source):
+    return "::1" if ":" in source else "127.0.0.1"
+
+
+def connect(source, port=PORT, to=None, wait=5):
+    sock = client(source)
+    sock.settimeout(wait)
+    try:
+        sock.connect((to or loopback(source), port))
+    except OSError:
+        sock.close()
+        raise
+    sock.settimeout(5)
+    return sock
+
+
+def echoes(sock):
+    sock.send(b"ping")
+    return sock.recv(100) == b"ping"
+
+
+def served(source, port=PORT, udp=False, to=None, wait=5):
+    """False only for silence. A refusal is an error, so that a dead service cannot pass for a drop."""
+    try:
+        if not udp:
+            with connect(source, port, to, wait) as sock:
+                return echoes(sock)
+        with client(source, udp=True) as sock:
+            sock.settimeout(wait)
+            sock.connect((to or loopback(source), port))
+            return echoes(sock)
+    except socket.timeout:
+        return False
+
+
+def dropped(source, port=PORT, udp=False, to=None):
+    return not served(source, port, udp, to, wait=0.1)
+
+
+def tap(source, port=PORT, udp=False, source_port=0, data=b"\0"):
+    """One SYN or one datagram."""
+    with client(source, udp, source_port) as sock:
+        sock.setblocking(False)
+        if udp:
+            sock.sendto(data, (loopback(source), port))
+        else:
+            sock.connect_ex((loopback(source), port))
+
+
+def as_user(uid, *capabilities):
+    kept = ",".join(f"+{name}" for name in capabilities) or "-all"
+    return ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups", f"--inh-caps={kept}", f"--ambient-caps={kept}"]
+
+
+def passing(sockets):
+    """A command prefix and Popen arguments that pass sockets as systemd does."""
+    fds = [sock.fileno() for sock in sockets]
+    script = (
+        f"import fcntl, os, sys; copies = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 500) for fd in {fds}]\n"
+        "for place, fd in enumerate(copies, 3): os.dup2(fd, place)\n"
+        "os.environ.update(LISTEN_PID=str(os.getpid()), LISTEN_FDS=str(len(copies)))\n"
+        "os.execvp(sys.argv[1], sys.argv[1:])"
+    )
+    return [PYTHON, "-c", script], fds
+
+
+class Service:
+    def __init__(self, process, log, errors):
+        self.process, self._log, self._errors = process, log, errors
+
+    def seen(self):
+        return [(peer, bytes.fromhex(data)) for peer, data in (row.split(" ") for row in self._log.read_text().splitlines())]
+
+    def peers(self):
+        return {peer for peer, _ in self.seen()}
+
+    def said(self):
+        return self._errors.read_text()
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Lab(contextlib.ExitStack):
+    """All of 127.0.0.0/8 and 2001:db8::/32 can be used as sources."""
+
+    def __init__(self, product):
+        super().__init__()
+        self.product = product
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/run")))
+        self.folder.chmod(0o755)
+        self.enter_context(self.namespace().entered())
+        sh("ip -6 route add local 2001:db8::/32 dev lo; echo 1 >/proc/sys/net/ipv6/ip_nonlocal_bind")
+        # Only where the setting is the namespace's own. Older kernels have no such file here.
+        with contextlib.suppress(FileNotFoundError):
+            Path("/proc/sys/net/core/optmem_max").write_text("20480")
+        (self.folder / "state").mkdir()
+        (self.folder / "state").chmod(0o1777)
+        self.environment = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "PYTHONPATH": str(product), "HOME": "/nonexistent"}
+        self._logs = 0
+
+    def namespace(self):
+        made = Namespace()
+        self.callback(os.close, made.fd)
+        return made
+
+    def neighbour(self, name="veth0", number=1):
+        """Another host behind a veth: it is 10.N.0.2, 10.N.0.3, fd0N::2 and fd0N::3, and we are .1 and ::1."""
+        other = self.namespace()
+        sh(f"ip link add {name} address 02:00:00:00:0{number}:01 type veth peer eth0 netns {other.path}")
+        sh(f"ip addr add 10.{number}.0.1/24 dev {name}; ip addr add fd0{number}::1/64 dev {name}; ip link set {name} up")
+        with other.entered():
+            sh(f"ip link set eth0 address 02:00:00:00:0{number}:02 up")
+            for host in (2, 3):
+                sh(f"ip addr add 10.{number}.0.{host}/24 dev eth0; ip addr add fd0{number}::{host}/64 dev eth0")
+            eventually(lambda: "state UP" in sh("ip link show eth0"))
+        eventually(lambda: "state UP" in sh(f"ip link show {name}"))
+        return other
+
+    def write(self, name, text, mode=0o644):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name("draft")
+        draft.write_bytes(text if isinstance(text, bytes) else text.encode())
+        draft.chmod(mode)
+        return draft.rename(path)
+
+    def popen(self, command, env=(), **how):
+        process = subprocess.Popen(list(map(str, command)), cwd=self.folder, env={**self.environment, **dict(env)}, text=True, **how)
+        self.enter_context(process)
+        self.callback(process.kill)
+        return process
+
+    def spawn(self, *words, user=None, caps=(), sockets=(), before=(), env=(), **how):
+        prefix, fds = passing(sockets) if sockets else ([], ())
+        if user:
+            prefix, env = prefix + as_user(user, *caps), {"XDG_STATE_HOME": f"{self.folder}/state/{user}", **dict(env)}
+        how = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **how}
+        return self.popen([*before, *prefix, PYTHON, "-m", "alfwrapper", *words], env, pass_fds=fds, **how)
+
+    def run(self, *words, **how):
+        process = self.spawn(*words, **how)
+        out, err = process.communicate(timeout=120)
+        return subprocess.CompletedProcess(words, process.returncode, out, err)
+
+    def ok(self, *words, **how):
+        done = self.run(*words, **how)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def fails(self, *words, **how):
+        """Gives the one line that it said."""
+        done = self.run(*words, **how)
+        lines = [line for line in done.stderr.splitlines() if "so the broker loads" not in line]
+        assert (done.returncode, done.stdout, len(lines)) == (2, "", 1), (done.stdout, done.stderr)
+        return lines[0]
+
+    def start(self, *words, **how):
+        """Runs alfwrapper with the echo service as its program."""
+        self._logs += 1
+        log, errors = self.write(f"log{self._logs}", "", 0o666), self.folder / f"errors{self._logs}"
+        with errors.open("w") as file:
+            process = self.spawn(*words, PYTHON, self.product / "echo_service.py", log, stderr=file, **how)
+        assert select.select([process.stdout], [], [], 120)[0] and process.stdout.readline() == "ready\n", errors.read_text()
+        return Service(process, log, errors)
+
+    def serve(self, *rules, name="web", port=PORT, **how):
+        """TCP and UDP, both families."""
+        return self.start("run", "--listen", port, "--listen", f"udp:{port}", "--name", name, *rules, "--", **how)
+
+    def status(self, name="web", **how):
+        return json.loads(self.ok("status", name, "--json", **how))["filters"][0]
+
+    def drops(self, name="web"):
+        return {reason: count for reason, count in self.status(name)["dropped"].items() if count}
+
+    def key(self, name="laptop", user=None):
+        self.ok("keygen", f"{name}.key")
+        os.chown(self.folder / f"{name}.key", user or 0, 0)
+        return self.folder / f"{name}.key"
+
+

@@ -1,0 +1,146 @@
+"""Users' C, and the form of the command line that starts with it."""
+
+import pytest
+from lab import PORT, connect, dropped, echoes, served, sh, tap
+
+EVEN_PORTS = """
+#include "alfwrapper.h"
+int filter(struct __sk_buff *skb) { return alf_source_port(skb) % 2 ? ALF_DROP : ALF_PASS; }
+"""
+
+TYPED = """
+#include <bcc/proto.h>
+#include "parts/types.h"
+#include "parts/types.h"
+/*
+#include "nowhere.h"
+*/
+int filter(struct __sk_buff *skb)
+{
+    u8 *cursor = (u8 *)-0x200000;
+    struct ethernet_t *ethernet = cursor_advance(cursor, sizeof(*ethernet));
+    if (ethernet->type != 0x86dd) {
+        struct address4 from = {load_word(skb, -0x100000 + 12)};
+        int *credit = credits.lookup(&from);
+        return credit && *credit == -5 ? -1 : 0;
+    }
+    struct ip6_t *ip = cursor_advance(cursor, sizeof(*ip));
+    struct index first = {0};
+    struct subnet6 *subnet = subnets.lookup(&first);
+    return subnet && subnet->prefix == 64 && subnet->address.high == ip->src_hi && !subnet->address.low ? -1 : 0;
+}
+"""
+TYPES = """#pragma once
+struct index { u32 n; } __attribute__((packed));
+struct address4 { u32 n; } __attribute__((packed));
+struct address6 { u64 high, low; } __attribute__((packed));
+struct subnet6 { struct address6 address; u8 prefix; } __attribute__((packed));
+BPF_HASH(subnets, struct index, struct subnet6);
+BPF_HASH(credits, struct address4, int, 2);
+"""
+
+
+def test_subnets_filter_takes_more_than_23(lab):
+    sets = [f"--set=allow6,{n},2001:db8:{n:x}::/48" for n in range(300)]
+    lab.start(*sets, "--set", "allow4,7,127.0.1.0/24", "--", "filters/subnets.c")
+    assert served("2001:db8:12b::1") and served("2001:db8::1") and served("127.0.1.5")
+    assert dropped("2001:db8:12c::") and dropped("127.0.2.5")
+
+
+def test_interfaces_filter_takes_more_than_106(lab):
+    sh("for n in $(seq 60); do echo link add a$n type veth peer b$n; done | ip -batch -")
+    other = lab.neighbour()
+    names = [f"{side}{n}" for n in range(1, 61) for side in "ab"] + ["veth0"]
+    sets = [f"--set=interfaces,{index},{name}" for index, name in enumerate(names)]
+    lab.start("--address=0.0.0.0", "--port", 53, "--type", "SOCK_DGRAM", *sets, "interfaces.c", "--")
+    assert dropped("127.0.0.1", 53, udp=True)
+    with other.entered():
+        assert served("10.1.0.2", 53, udp=True, to="10.1.0.1")
+
+
+@pytest.mark.parametrize("source", ["127.0.0.2", "2001:db8::2"])
+def test_knocking_filter_opens_to_the_right_order_only(lab, source):
+    lab.start("--set", "ports,0,7000", "--set", "ports,1,9000", "--set", "ports,2,8000", "knocking.c")
+    for port in (7000, 8000, 9000):
+        tap(source, source_port=port)
+    assert dropped(source)
+    for port in (7000, 7000, 9000, 9000, 8000):
+        tap(source, source_port=port)
+    assert served(source) and dropped("127.0.0.3")
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("knocking.c", "sequence is missing"),
+        ("--set ports,1,7000 knocking.c", "has a gap"),
+        ("--set ports,0,7000 --set ports,0,7001 knocking.c", "set twice"),
+        ("--set ports,0,70000 knocking.c", "1 to 65535"),
+        ("--set allow,0,::1 subnets.c", "no map allow; it has"),
+        ("--set allow6,0,10.0.0.0/8 subnets.c", "takes IPv6"),
+        ("--set allow6,0 subnets.c", "MAP,KEY,VALUE"),
+        ("--set interfaces,0,nosuch0 interfaces.c", "no interface nosuch0"),
+        ("--type SOCK_RAW subnets.c", "invalid choice"),
+        ("missing.c", "No such file"),
+    ],
+)
+def test_bad_input_gets_one_line_and_no_program(lab, words, cause):
+    assert cause in lab.fails(*words.split(), "echo", "started")
+
+
+def test_set_parses_by_c_type_with_includes_and_proto_h(lab):
+    lab.write("own/parts/types.h", TYPES)
+    path = lab.write("own/typed.c", TYPED)
+    lab.start("--set", "subnets,0,2001:db8:0:7::/64", "--set", "credits,127.0.0.2,-5", path)
+    assert served("2001:db8:0:7::9") and served("127.0.0.2")
+    assert dropped("2001:db8:0:8::9") and dropped("127.0.0.3")
+    assert "32-bit" in lab.fails("--set", "credits,127.0.0.2,4000000000", path, "true")
+    assert "holds 2 entries" in lab.fails(*(f"--set=credits,127.0.0.{n},1" for n in range(3)), path, "true")
+
+
+def test_change_to_an_included_file_is_not_hidden_by_the_cache(lab):
+    path = lab.write("own.c", '#include "verdict.h"\nint filter(struct __sk_buff *skb) { return VERDICT; }')
+    for port, verdict in ((1001, -1), (1002, 0)):
+        lab.write("verdict.h", f"#define VERDICT {verdict}")
+        lab.start("--port", port, path)
+    assert served("::1", 1001) and dropped("::1", 1002)
+
+
+def test_own_filter_runs_last_and_on_every_packet(lab):
+    text = "int filter(struct __sk_buff *skb) { return load_byte(skb, skb->len - 1) == '!' ? 0 : -1; }"
+    service = lab.serve("--allow", "127.0.0.2", "--filter", lab.write("own.c", text))
+    assert dropped("127.0.0.3")
+    with connect("127.0.0.2") as sock:
+        assert echoes(sock)
+        sock.send(b"stop!")
+        assert served("127.0.0.2", udp=True)
+        assert b"stop!" not in [data for _, data in service.seen()] and lab.drops().keys() == {"unlisted", "filter"}
+
+
+def test_dry_run_covers_the_own_filter(lab):
+    lab.serve("--dry-run", "--filter", lab.write("own.c", "int filter(struct __sk_buff *skb) { return 0; }"))
+    assert served("::1", udp=True) and lab.drops() == {"filter": 1}
+
+
+def test_compiler_error_names_the_included_file_and_line(lab):
+    lab.write("part.h", "\n\nstatic int broken(void) { return nope; }\n")
+    lab.write("own.c", '#include "part.h"\n' + EVEN_PORTS)
+    assert "part.h:3:34: use of undeclared identifier 'nope'" in lab.fails("own.c", "echo", "started")
+    lab.write("own.c", "int other(struct __sk_buff *skb) { return 0; }")
+    assert "no entry function" in lab.fails("own.c", "echo", "started")
+
+
+def test_verifier_error_names_the_file_and_line(lab):
+    text = '#include "alfwrapper.h"\nBPF_HASH(m, u32, u32);\nint filter(struct __sk_buff *skb) {\n'
+    lab.write("own.c", text + "  u32 key = 0;\n  u32 *value = m.lookup(&key);\n  return *value;\n}\n")
+    done = lab.run("own.c", "echo", "started")
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 2)
+    assert "own.c:6: " in done.stderr and "against NULL" in done.stderr
+
+
+def test_filter_too_large_to_attach_gets_its_mend(lab):
+    steps = "".join(f"x = x * {2 * n + 3} ^ x >> 7;" for n in range(900))
+    lab.write("own.c", f"int filter(struct __sk_buff *skb) {{ u64 x = skb->len; {steps} return x | 1 << 30; }}")
+    sh(lab.fails("own.c", "echo", "started").split("`")[1])
+    lab.start("own.c")
+    assert served("::1", PORT)
