@@ -41,7 +41,10 @@ ALF_INLINE bool alf_read_token(struct __sk_buff *skb, struct alf_token *token)
 {
     u32 payload = ALF_TCP ? load_byte(skb, ALF_TRANSPORT + 12) >> 4 << 2 : 8;
 
-    return skb->len == payload + sizeof(*token) && !bpf_skb_load_bytes(skb, payload, token, sizeof(*token)) &&
+    if (skb->len != payload + sizeof(*token))
+        return false;
+    *token = (struct alf_token){}; /* With CAP_BPF alone, the verifier wants it written first. */
+    return !bpf_skb_load_bytes(skb, payload, token, sizeof(*token)) &&
            token->magic == __builtin_bswap32(0x414c464b) && alf_opening(skb);
 }
 
