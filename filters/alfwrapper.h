@@ -18,13 +18,16 @@
 
 /* In network order. IPv4 fills word[0], and the rest is zero. */
 struct alf_address {
-    u32 version; /* 4 or 6 */
-    u32 word[4];
+    u64 version; /* 4 or 6 */
+    union {
+        u32 word[4];
+        u64 half[2];
+    };
 };
 
 ALF_INLINE bool alf_is_mapped(const struct alf_address *a)
 {
-    return !(a->word[0] | a->word[1]) && a->word[2] == __builtin_bswap32(0xffff);
+    return !a->half[0] && a->word[2] == __builtin_bswap32(0xffff);
 }
 
 /* Reads the sender. Drop the packet when this gives false. */

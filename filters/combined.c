@@ -26,7 +26,7 @@ ALF_INLINE u64 alf_unlisted(const struct alf_table *table, struct __sk_buff *skb
     if (sequence->count && alf_opening(skb)) {
         u64 place = alf_place(sequence, ALF_KNOCK_TCP | alf_source_port(skb));
 
-        if (alf_step(table, sequence, &event->source, (u32)ALF_BY_SOURCE_PORTS, place)) {
+        if (alf_step(table, sequence, &event->source, ALF_BY_SOURCE_PORTS, place)) {
             event->grantor = ALF_BY_SOURCE_PORTS;
             alf_grant(table, &event->source, ALF_BY_SOURCE_PORTS);
             return ALF_R_GRANTED;

@@ -7,7 +7,7 @@
 
 int filter(struct bpf_sk_lookup *packet)
 {
-    struct alf_event event = {.source = {4, {packet->remote_ip4}}, .ifindex = packet->ingress_ifindex};
+    struct alf_event event = {.source = {4, .word = {packet->remote_ip4}}, .ifindex = packet->ingress_ifindex};
     struct alf_table table;
 
     if (!alf_open(&table) || !table.rules->sequence.count)
@@ -15,14 +15,14 @@ int filter(struct bpf_sk_lookup *packet)
     if (packet->family == 10) { /* AF_INET6 */
         const volatile u32 *word = packet->remote_ip6;
 
-        event.source = (struct alf_address){6, {word[0], word[1], word[2], word[3]}};
+        event.source = (struct alf_address){6, .word = {word[0], word[1], word[2], word[3]}};
     }
     const struct alf_sequence *sequence = &table.rules->sequence;
     u64 place = alf_place(sequence, (packet->protocol == 6 ? ALF_KNOCK_TCP : ALF_KNOCK_UDP) | packet->local_port);
 
     if (place && !alf_interface_matches(&table, event.ifindex))
         return SK_PASS;
-    if (alf_step(&table, sequence, &event.source, (u32)ALF_BY_SEQUENCE, place) &&
+    if (alf_step(&table, sequence, &event.source, ALF_BY_SEQUENCE, place) &&
         alf_listing(&table, &event.source) != ALF_DENY) {
         event.grantor = ALF_BY_SEQUENCE;
         alf_grant(&table, &event.source, ALF_BY_SEQUENCE);

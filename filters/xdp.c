@@ -35,10 +35,9 @@ ALF_INLINE u64 alf_judge(const struct alf_table *table, struct alf_frame *frame,
 
     u64 protocol = frame->protocol, slot = 0;
     if (protocol == ALF_PROTO_TCP || protocol == ALF_PROTO_UDP || protocol == ALF_ICMPV6) {
-        const u8 *header = frame->at;
+        const u8 *header = alf_peek(frame, 4);
 
-        ALF_OPAQUE(header);
-        if (header + 4 > frame->end)
+        if (!header)
             protocol = ALF_UNREADABLE;
         else if (protocol != ALF_ICMPV6)
             slot = (protocol == ALF_PROTO_UDP) << 16 | ALF_BE16(header, 2);
@@ -61,6 +60,7 @@ int filter(struct xdp_md *packet)
 
     if (!alf_open(&table))
         return XDP_DROP;
+    frame.zero = table.rules->zero;
     u64 reason = alf_judge(&table, &frame, &event.source);
     alf_report(&event, reason);
     return reason <= ALF_R_UNPARSED || table.rules->dry_run ? XDP_PASS : XDP_DROP;

@@ -40,7 +40,7 @@ DEFINES = {
 ENTRY = struct.Struct("=QQQ")  # alf_entry
 PORT_ENTRY = struct.Struct("=QQ")  # alf_port_entry
 GRANT = struct.Struct("=QQ")  # alf_grant
-EVENT = struct.Struct("=20sIQqQQ")  # alf_event
+EVENT = struct.Struct("=24sQQqQQ")  # alf_event
 WATCH = struct.Struct("=QQQQ")  # alf_watch
 CLOCK = struct.Struct("=Qqq")  # alf_clock
 SPENT = struct.Struct("=16sQ")  # alf_spent
@@ -51,12 +51,12 @@ def prefix_key(prefix: Prefix) -> bytes:
     return struct.pack("=II16s", 32 + prefix.length, prefix.version, prefix.packed)
 
 
-def address_of(raw: bytes) -> Prefix:
+def address_of(raw: bytes, version_at: int = 0) -> Prefix:
     """From struct alf_address."""
-    version = 4 if raw[0] == 4 else 6
-    return Prefix(version, int.from_bytes(raw[4 : 4 + BITS[version] // 8], "big"), BITS[version])
+    version = 4 if raw[version_at] == 4 else 6
+    return Prefix(version, int.from_bytes(raw[8 : 8 + BITS[version] // 8], "big"), BITS[version])
 
 
 def prefix_of(key: bytes) -> Prefix:
-    address = address_of(key[4:])
+    address = address_of(key, 4)
     return address.widened(min(max(key[0] - 32, 0), address.length))

@@ -21,7 +21,7 @@ from . import layout
 _START = struct.Struct("=II???xI")
 _RANGES = struct.Struct("=Q5I4x")
 _SEQUENCE = struct.Struct(f"=I4x{values.MAX_KNOCKS}I")
-_HEADER_SIZE = 296
+_HEADER_SIZE = 304
 _MAX_BUCKET_BITS = 18
 _MAX_NOTES = 16 << 20
 
@@ -74,6 +74,7 @@ class Image:
             struct.pack("=2Q", interval, interval * policy.rate.burst if policy.rate else 0),
             _sequence(policy.source_ports),
             _sequence(policy.sequence),
+            bytes(8),
         ]
         ports_at = self._ports(policy)
         text = json.dumps(notes).encode()

@@ -87,7 +87,7 @@ def write(loaded: Loaded, before: Entries, after: Entries) -> None:
         if before.get(target) == entry:
             continue
         if isinstance(target, Prefix):
-            loaded["live"].put(layout.prefix_key(target), layout.ENTRY.pack(*entry, 32 + target.length))
+            loaded["live"].put(layout.prefix_key(target), layout.ENTRY.pack(*entry, target.length))
         else:
             loaded["ports"].put(target.to_bytes(4, "little"), layout.PORT_ENTRY.pack(*entry))
 

@@ -5,12 +5,14 @@
 enum alf_listing { ALF_NOT_LISTED, ALF_ALLOW, ALF_DENY };
 
 struct alf_prefix {
-    u32 bits; /* 32 for the version, plus the prefix's length */
-    struct alf_address address;
+    u64 head, half[2];
 };
 
+/* An LPM trie takes 32 bits of length, and then matches the rest: the version, and the address. */
+#define ALF_HEAD(version, length) ((version) << 32 | (32 + (length)))
+
 struct alf_entry {
-    u64 allow_until, deny_until, bits;
+    u64 allow_until, deny_until, length;
 };
 
 BPF_LPM_TRIE(live, struct alf_prefix, struct alf_entry, ALF_MAX_LIVE);
@@ -24,7 +26,7 @@ ALF_INLINE u64 alf_unexpired(u64 allow_until, u64 deny_until)
 
 ALF_INLINE u64 alf_live(const struct alf_address *address)
 {
-    struct alf_prefix key = {32 + 128, *address};
+    struct alf_prefix key = {ALF_HEAD(address->version, 128), {address->half[0], address->half[1]}};
 
 #pragma nounroll
     for (u64 depth = 0; depth <= ALF_MAX_NESTING; depth++) {
@@ -35,7 +37,8 @@ ALF_INLINE u64 alf_live(const struct alf_address *address)
         u64 listing = alf_unexpired(entry->allow_until, entry->deny_until);
         if (listing)
             return listing;
-        key.bits = entry->bits - 1; /* An expired entry uncovers the one beneath. */
+        /* An expired entry uncovers the one beneath. */
+        key.head = ALF_HEAD(address->version, entry->length - 1);
     }
     return ALF_DENY;
 }
@@ -89,11 +92,6 @@ ALF_INLINE u64 alf_search(const struct alf_table *table, const struct alf_ranges
     return tag ? *tag >> 6 : ALF_DENY; /* The low bits name the rule, for `explain`. */
 }
 
-ALF_INLINE u64 alf_join(const u32 *words)
-{
-    return __builtin_bswap64((u64)words[1] << 32 | words[0]);
-}
-
 ALF_INLINE u64 alf_listing(const struct alf_table *table, const struct alf_address *address)
 {
     u64 listing = alf_live(address);
@@ -102,15 +100,15 @@ ALF_INLINE u64 alf_listing(const struct alf_table *table, const struct alf_addre
         return listing;
     if (address->version == 4)
         return alf_search(table, &table->rules->v4, 4, __builtin_bswap32(address->word[0]), 0);
-    return alf_search(table, &table->rules->v6, 16, alf_join(address->word), alf_join(address->word + 2));
+    return alf_search(table, &table->rules->v6, 16, __builtin_bswap64(address->half[0]),
+                      __builtin_bswap64(address->half[1]));
 }
 
 /* Cuts an IPv6 address to its /64, and an IPv4 one by a mask in host order. */
 ALF_INLINE struct alf_address alf_network(const struct alf_address *address, u32 mask4)
 {
-    struct alf_address network = {address->version, {address->word[0], address->word[1]}};
+    u64 mask = address->version == 4 ? __builtin_bswap32(mask4) : ~0ULL;
 
-    if (address->version == 4)
-        network.word[0] &= __builtin_bswap32(mask4);
-    return network;
+    ALF_OPAQUE(mask);
+    return (struct alf_address){address->version, .half = {address->half[0] & mask}};
 }

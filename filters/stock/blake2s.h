@@ -9,26 +9,42 @@
     v[d] = ALF_ROTATE(v[d] ^ v[a], first);            \
     v[c] += v[d];                                     \
     v[b] = ALF_ROTATE(v[b] ^ v[c], second)
-/* The fence keeps the state in the stack, a mix at a time, rather than in spilled registers. */
+/* The fence puts the state back after each mix, so that the compiler spills none of it. */
 #define ALF_MIX(a, b, c, d, i)                  \
     ALF_HALF_MIX(a, b, c, d, m[i], 16, 12);     \
     ALF_HALF_MIX(a, b, c, d, m[i + 1], 8, 7);   \
-    asm volatile("" : : "r"(v), "r"(m) : "memory")
+    asm volatile("" : : : "memory")
 
-/* Without CAP_PERFMON the stack cannot be indexed by a variable, so each round's order
- * of words is code. A digit of `order` names a word, and those past the message are zero. */
+/* Each round's order of words is code, which spares the verifier an index.
+ * A digit of `order` names a word, and those past the message are zero. */
 #define ALF_WORD(order, i) m[i] = (order >> (60 - 4 * (i)) & 15) < 12 ? message[(order >> (60 - 4 * (i)) & 15) % 12] : 0
 #define ALF_WORDS(order, i) ALF_WORD(order, i); ALF_WORD(order, i + 1); ALF_WORD(order, i + 2); ALF_WORD(order, i + 3)
 #define ALF_ORDER(number, order) \
     case number: ALF_WORDS(order, 0); ALF_WORDS(order, 4); ALF_WORDS(order, 8); ALF_WORDS(order, 12); break
 
+/* Not on the stack, where with CAP_BPF alone each store would get a speculation barrier.
+ * Packets reach a socket filter with softirqs off, so a CPU runs one at a time. */
+struct alf_scratch {
+    u32 state[16], words[16];
+};
+BPF_PERCPU_ARRAY(scratch, struct alf_scratch, 1);
+
 /* Takes the same time wherever the tag differs. */
-ALF_INLINE bool alf_authentic(const u32 *keyed, const volatile u32 *message, const u32 *tag)
+ALF_INLINE bool alf_authentic(const u32 *keyed, const volatile u32 *message, const volatile u32 *tag)
 {
-    u32 v[16] = {keyed[0], keyed[1], keyed[2], keyed[3], keyed[4], keyed[5], keyed[6], keyed[7],
-                 0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a,
-                 0x510e527f ^ (64 + 48), 0x9b05688c, ~0x1f83d9ab, 0x5be0cd19};
-    volatile u32 m[16];
+    u64 first = 0;
+    struct alf_scratch *room = scratch.lookup((void *)&first);
+
+    if (!room)
+        return false;
+    u32 *v = room->state;
+    volatile u32 *m = room->words;
+
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        v[i] = keyed[i];
+    v[8] = 0x6a09e667, v[9] = 0xbb67ae85, v[10] = 0x3c6ef372, v[11] = 0xa54ff53a;
+    v[12] = 0x510e527f ^ (64 + 48), v[13] = 0x9b05688c, v[14] = ~0x1f83d9ab, v[15] = 0x5be0cd19;
 
     /* A loop, because Linux 6.1 attaches about 2,500 instructions. */
 #pragma nounroll

@@ -12,9 +12,11 @@ BPF_TABLE("lru_hash", struct alf_prefix, struct alf_grant, grants, 16384);
 
 ALF_INLINE struct alf_prefix alf_grantee(const struct alf_table *table, const struct alf_address *address)
 {
+    u64 version = address->version;
+
     if (table->rules->wide)
-        return (struct alf_prefix){address->version == 4 ? 32 + 24 : 32 + 64, alf_network(address, 0xffffff00)};
-    return (struct alf_prefix){address->version == 4 ? 32 + 32 : 32 + 128, *address};
+        return (struct alf_prefix){ALF_HEAD(version, version == 4 ? 24 : 64), {alf_network(address, 0xffffff00).half[0]}};
+    return (struct alf_prefix){ALF_HEAD(version, version == 4 ? 32 : 128), {address->half[0], address->half[1]}};
 }
 
 ALF_INLINE void alf_grant(const struct alf_table *table, const struct alf_address *address, u64 grantor)

@@ -6,11 +6,11 @@
 /* Every interface's index, and a hash of its name. The keeper follows the changes. */
 BPF_F_TABLE("hash", u32, u64, links, 16384, BPF_F_NO_PREALLOC);
 
-ALF_INLINE bool alf_interface_matches(const struct alf_table *table, u32 ifindex)
+ALF_INLINE bool alf_interface_matches(const struct alf_table *table, u64 ifindex)
 {
     if (!table->rules->interfaces.count)
         return true;
-    const u64 *name = links.lookup(&ifindex);
+    const u64 *name = links.lookup((void *)&ifindex);
     return name && alf_find(table, &table->rules->interfaces, *name) >= 0;
 }
 #else
@@ -20,8 +20,7 @@ ALF_INLINE bool alf_interface_matches(const struct alf_table *table, u32 ifindex
 #if ALF_MACS
 ALF_INLINE bool alf_mac_matches(const struct alf_table *table, struct __sk_buff *skb)
 {
-    struct { u16 mac[3], type; } link = {};
-    u64 here = 0, network = 0, behind = 0;
+    u64 sender_and_type = 0, here = 0, network = 0, behind = 0;
 
     if (!table->rules->macs.count)
         return true;
@@ -30,9 +29,10 @@ ALF_INLINE bool alf_mac_matches(const struct alf_table *table, struct __sk_buff 
     if (bpf_skb_load_bytes_relative(skb, 0, &here, 8, BPF_HDR_START_MAC) ||
         bpf_skb_load_bytes_relative(skb, 0, &network, 8, BPF_HDR_START_NET) || here == network ||
         bpf_skb_load_bytes_relative(skb, 14, &behind, 8, BPF_HDR_START_MAC) || behind != network ||
-        bpf_skb_load_bytes_relative(skb, 6, &link, 8, BPF_HDR_START_MAC) || link.type != skb->protocol)
+        bpf_skb_load_bytes_relative(skb, 6, &sender_and_type, 8, BPF_HDR_START_MAC) ||
+        sender_and_type >> 48 != skb->protocol)
         return false;
-    return alf_find(table, &table->rules->macs, link.mac[0] | (u64)link.mac[1] << 16 | (u64)link.mac[2] << 32) >= 0;
+    return alf_find(table, &table->rules->macs, sender_and_type << 16 >> 16) >= 0;
 }
 #else
 #define alf_mac_matches(table, skb) true

@@ -5,12 +5,11 @@
 
 struct alf_event {
     struct alf_address source;
-    u32 ifindex;
-    u64 grantor;
+    u64 ifindex, grantor;
     s64 clock_ahead_ms;
     u64 reason, time;
 };
-_Static_assert(sizeof(struct alf_event) == 56, "EVENT in layout.py");
+_Static_assert(sizeof(struct alf_event) == 64, "EVENT in layout.py");
 
 struct alf_watch {
     u64 until; /* `watch` keeps pushing this ahead, so events stop however it ends. */
@@ -21,9 +20,9 @@ BPF_PERCPU_ARRAY(counters, u64, ALF_REASONS);
 BPF_F_TABLE("array", int, struct alf_watch, watch, 1, BPF_F_MMAPABLE);
 BPF_RINGBUF_OUTPUT(events, 16);
 
-ALF_INLINE void alf_count(u32 reason)
+ALF_INLINE void alf_count(u64 reason)
 {
-    u64 *counter = counters.lookup(&reason);
+    u64 *counter = counters.lookup((void *)&reason);
 
     if (counter)
         *counter += 1;
@@ -31,12 +30,12 @@ ALF_INLINE void alf_count(u32 reason)
 
 ALF_INLINE void alf_report(struct alf_event *event, u64 reason)
 {
-    int first = 0;
+    u64 first = 0;
 
     alf_count(reason);
     if (reason <= ALF_R_UNPARSED)
         return;
-    struct alf_watch *watcher = watch.lookup(&first);
+    struct alf_watch *watcher = watch.lookup((void *)&first);
     if (!watcher || !watcher->until)
         return;
     event->time = bpf_ktime_get_boot_ns();

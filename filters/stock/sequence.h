@@ -4,12 +4,11 @@
 
 struct alf_knocker {
     struct alf_address address;
-    u32 grantor;
+    u64 grantor;
 };
 
 struct alf_progress {
-    u64 until;
-    u32 heard, strays;
+    u64 until, heard, strays;
 };
 
 BPF_TABLE("lru_hash", struct alf_knocker, struct alf_progress, steps, 65536);
@@ -28,7 +27,7 @@ ALF_INLINE u64 alf_place(const struct alf_sequence *sequence, u32 port)
 
 /* Notes a packet at that place. True when it finishes the sequence. */
 ALF_INLINE bool alf_step(const struct alf_table *table, const struct alf_sequence *sequence,
-                         const struct alf_address *source, u32 grantor, u64 place)
+                         const struct alf_address *source, u64 grantor, u64 place)
 {
     struct alf_knocker knocker = {*source, grantor};
     struct alf_progress *progress = steps.lookup(&knocker);

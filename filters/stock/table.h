@@ -1,5 +1,8 @@
 /* The configured rules: one block of memory, swapped whole on a reload.
- * alfwrapper/loading/table.py writes it. Fields that end in _at are offsets into it. */
+ * alfwrapper/loading/table.py writes it. Fields that end in _at are offsets into it.
+ *
+ * With CAP_BPF alone, Linux 6.1 refuses a narrow store to a stack slot that holds a
+ * known number. So all that the stock socket filter keeps on its stack is 64 bits wide. */
 #pragma once
 #include "../alfwrapper.h"
 
@@ -31,8 +34,9 @@ struct alf_rules {
     struct alf_set interfaces, macs, grantors;
     u64 keys_at, open_ns, timeout_ns, skew_ms, rate_interval_ns, rate_period_ns;
     struct alf_sequence source_ports, sequence;
+    u64 zero; /* Which the verifier cannot know. */
 };
-_Static_assert(sizeof(struct alf_rules) == 296, "the header in table.py");
+_Static_assert(sizeof(struct alf_rules) == 304, "the header in table.py");
 
 struct alf_page {
     u8 byte[ALF_PAGE];
@@ -49,9 +53,9 @@ struct alf_table {
 
 ALF_INLINE bool alf_open(struct alf_table *table)
 {
-    int first = 0;
+    u64 first = 0;
 
-    table->pages = rules.lookup(&first);
+    table->pages = rules.lookup((void *)&first);
     if (!table->pages)
         return false;
     table->rules = bpf_map_lookup_elem(table->pages, &first);
@@ -61,7 +65,7 @@ ALF_INLINE bool alf_open(struct alf_table *table)
 /* An item whose size is a power of two. It is aligned, so it lies within one page. */
 ALF_INLINE const void *alf_item(const struct alf_table *table, u64 offset, u64 size)
 {
-    u32 number = offset / ALF_PAGE;
+    u64 number = offset / ALF_PAGE;
     const u8 *page = bpf_map_lookup_elem(table->pages, &number);
 
     if (!page)

@@ -5,7 +5,7 @@
 #include "report.h"
 
 struct alf_tag {
-    u32 word[4];
+    u64 half[2];
 };
 
 struct alf_token {
@@ -14,7 +14,7 @@ struct alf_token {
     u16 port;
     u32 key_id, nonce[3];
     u64 time_ms;
-    u32 admit[4];
+    u64 admit[2];
     struct alf_tag tag;
 };
 _Static_assert(sizeof(struct alf_token) == 64, "docs/protocol.md");
@@ -52,7 +52,7 @@ ALF_INLINE bool alf_read_token(struct __sk_buff *skb, struct alf_token *token)
 ALF_INLINE u64 alf_redeem(const struct alf_table *table, struct __sk_buff *skb, const struct alf_token *token,
                           struct alf_event *event)
 {
-    int first = 0;
+    u64 first = 0;
     u64 key_id = __builtin_bswap32(token->key_id);
     s64 key = alf_find(table, &table->rules->grantors, key_id);
 
@@ -60,9 +60,9 @@ ALF_INLINE u64 alf_redeem(const struct alf_table *table, struct __sk_buff *skb, 
         return ALF_R_UNKNOWN_KEY;
     event->grantor = key_id;
     const u32 *keyed = alf_item(table, table->rules->keys_at + key * 32, 32);
-    if (!keyed || !alf_authentic(keyed, (const u32 *)token, token->tag.word))
+    if (!keyed || !alf_authentic(keyed, (const u32 *)token, (const u32 *)token->tag.half))
         return ALF_R_FORGED;
-    struct alf_clock *times = clock.lookup(&first);
+    struct alf_clock *times = clock.lookup((void *)&first);
     if (!times || token->version != 1 || (token->family && token->family != 4 && token->family != 6))
         return ALF_R_MALFORMED;
     if (__builtin_bswap16(token->port) != load_half(skb, ALF_TRANSPORT + 2))
@@ -81,18 +81,15 @@ ALF_INLINE u64 alf_redeem(const struct alf_table *table, struct __sk_buff *skb, 
 
     if (seen.insert(&used.tag, &event->source)) {
         const struct alf_address *sender = seen.lookup(&used.tag);
-        bool same = sender && sender->version == event->source.version;
+        bool same = sender && sender->version == event->source.version && sender->half[0] == event->source.half[0] &&
+                    sender->half[1] == event->source.half[1];
 
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            same = same && sender->word[i] == event->source.word[i];
         /* A client sends each token twice: in a SYN and in a datagram. */
         return same ? ALF_R_KNOCK : ALF_R_REPLAYED;
     }
     spent.ringbuf_output(&used, sizeof(used), 0);
     if (token->family)
-        event->source = (struct alf_address){
-            token->family, {token->admit[0], token->admit[1], token->admit[2], token->admit[3]}};
+        event->source = (struct alf_address){token->family, .half = {token->admit[0], token->admit[1]}};
     alf_grant(table, &event->source, key_id);
     return ALF_R_GRANTED;
 }
