@@ -1,6 +1,9 @@
+import contextlib
+
 import pytest
 from guest_image import GUESTS
 from guest_machine import booted, build_package
+from guest_scene import Scene, prepare
 
 
 @pytest.fixture(scope="session")
@@ -13,4 +16,25 @@ def debian_package(tmp_path_factory):
 def guest(request, debian_package):
     """One guest per release, shared by all tests: each must clean up what would disturb the next."""
     with booted(GUESTS[request.param], debian_package) as machine:
+        prepare(machine)
         yield machine
+
+
+@pytest.fixture
+def scene(guest):
+    with contextlib.closing(Scene(guest)) as made:
+        yield made
+
+
+@pytest.fixture(scope="module")
+def shared_scene(guest):
+    """For what is too slow to set up for each test of a file."""
+    with contextlib.closing(Scene(guest)) as made:
+        yield made
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = (yield).get_result()
+    if report.failed and call.excinfo.errisinstance(AssertionError) and "guest" in item.funcargs:
+        report.sections.append(("the guest's journal", item.funcargs["guest"].journal()))

@@ -1,0 +1,35 @@
+"""Usage: ask.py tcp|udp|http PORT SOURCE[,TTL]...  Prints a line for each source: the first line of its answer."""
+
+import socket
+import sys
+
+# On loopback a handshake is over when connect() returns. An answer may have to wait for a compile.
+HANDSHAKE, ANSWER = 0.5, 90
+
+
+def ask(protocol, port, source, ttl=None):
+    family, target = (socket.AF_INET6, "::1") if ":" in source else (socket.AF_INET, "127.0.0.1")
+    with socket.socket(family, socket.SOCK_DGRAM if protocol == "udp" else socket.SOCK_STREAM) as sock:
+        sock.bind((source.encode(), 0))
+        if ttl:
+            sock.setsockopt(socket.IPPROTO_IP, socket.IP_TTL, int(ttl))
+        sock.settimeout(HANDSHAKE)
+        try:
+            sock.connect((target.encode(), port))
+            if protocol != "tcp":
+                sock.send(b"GET / HTTP/1.0\r\n\r\n" if protocol == "http" else b"ping")
+        except TimeoutError:
+            return "dropped"
+        except ConnectionRefusedError:
+            return "refused"
+        sock.settimeout(15 if protocol == "udp" else ANSWER)
+        try:
+            return sock.recv(4096).decode().partition("\n")[0].strip().replace("::ffff:", "") or "closed"
+        except TimeoutError:
+            return "unanswered"
+        except ConnectionError:
+            return "reset"
+
+
+for each in sys.argv[3:]:
+    print(ask(sys.argv[1], int(sys.argv[2]), *each.split(",")))

@@ -1,0 +1,68 @@
+"""What must hold from boot. All of it shares one reboot."""
+
+import pytest
+from guest_knocks import LOGINS, RULES, assert_login_needs_the_knock, make_key
+from guest_scene import ALLOWED, NETWORK, SERVER
+
+BLOCKED = 66
+
+
+@pytest.fixture(scope="module")
+def booted(shared_scene):
+    scene = shared_scene
+    scene.hammer("[Unit]\nDefaultDependencies=no\nBefore=web.socket\n[Install]\nWantedBy=sockets.target\n")
+    scene.file("/etc/alfwrapper/xdp-near.rules", f"Deny=192.0.2.{BLOCKED}\n")
+    scene.file("/usr/local/sbin/make-network", NETWORK)
+    scene.unit(
+        "make-network.service",
+        """
+        [Unit]
+        After=network-pre.target
+        [Service]
+        Type=oneshot
+        ExecStart=sh -e /usr/local/sbin/make-network
+        [Install]
+        WantedBy=multi-user.target
+        """,
+    )
+    scene.web()
+    enabled = "hammer.service web.socket make-network.service alfwrapper-xdp@near.service"
+    scene.stop_afterwards("alfwrapper-xdp@near.service")
+    scene.afterwards(f"systemctl disable {enabled}; ip link delete near; ip netns delete far")
+    scene.run(f"systemctl enable {enabled}")
+    make_key(scene)
+    scene.protect_ssh(RULES)
+    scene.guest.reboot()
+    return scene
+
+
+def test_filter_holds_from_boot(booted):
+    counts = booted.hammered()
+    print(counts)
+    assert counts["handshakes"] > 0, "the client must have been queued before the filter was on"
+    assert booted.witnessed() == []
+    booted.assert_filtered()
+    assert booted.witnessed() == ["start", ALLOWED]
+
+
+@pytest.mark.parametrize("kind", LOGINS)
+def test_login_needs_a_knock_after_a_reboot(booted, kind):
+    assert_login_needs_the_knock(booted, kind)
+
+
+def assert_blocks(scene, mode):
+    """Nothing listens on the port, so a frame that passes is answered with a reset."""
+    assert scene.status()["near"]["mode"] == mode
+    probe = f"timeout 2 bash -c ': </dev/tcp/{SERVER}/9'"
+    assert "refused" in scene.far(BLOCKED + 1, probe, check=False).stderr
+    assert scene.far(BLOCKED, probe, check=False).returncode == 124
+
+
+def test_xdp_attaches_at_boot_to_an_interface_that_comes_late_and_works_in_both_modes(booted):
+    booted.run("until systemctl is-active alfwrapper-xdp@near.service; do sleep 1; done")
+    booted.run("systemctl reload alfwrapper-xdp@near.service")
+    assert_blocks(booted, "native")
+    booted.run("systemctl stop alfwrapper-xdp@near.service")
+    assert "xdp" not in booted.output("ip link show near")
+    booted.run("alfwrapper xdp attach near --mode generic --rules /etc/alfwrapper/xdp-near.rules")
+    assert_blocks(booted, "generic")

@@ -1,0 +1,59 @@
+"""What the .deb and `alfwrapper install` put on a machine."""
+
+from guest_scene import ALLOWED, EXAMPLES
+
+COPY = """
+    mkdir {0}
+    cp -a /usr/lib/python3/dist-packages/alfwrapper {0}/
+    cd {0}
+"""
+
+
+def test_systemd_finds_no_fault_in_any_unit(scene):
+    shipped = scene.output("dpkg --listfiles alfwrapper | grep -E '[.](socket|service|path)$'").split()
+    assert sum(path.startswith(EXAMPLES) for path in shipped) >= 14 and len(shipped) >= 19
+    assert scene.output(f"systemd-analyze verify {' '.join(shipped)} 2>&1") == ""
+
+
+def test_check_accepts_every_example(scene):
+    scene.run(f'for unit in {EXAMPLES}/*/*.socket; do alfwrapper check --unit "$unit"; done')
+
+
+def test_man_pages_render_without_warnings(scene):
+    for page, word in (("1 alfwrapper", "protect"), ("5 alfwrapper.rules", "KnockKeyFile=")):
+        result = scene.run(f"man --warnings {page}")
+        assert word in result.stdout and result.stderr == ""
+
+
+def test_completion_knows_verbs_and_flags(scene):
+    completed = scene.output("""
+        test -s /usr/share/zsh/vendor-completions/_alfwrapper
+        . /usr/share/bash-completion/completions/alfwrapper
+        COMP_WORDS=(alfwrapper pro); COMP_CWORD=1; _alfwrapper; echo "${COMPREPLY[@]}"
+        COMP_WORDS=(alfwrapper protect --un); COMP_CWORD=2; _alfwrapper; echo "${COMPREPLY[@]}"
+    """)
+    assert completed.split() == ["protect", "--undo"]
+
+
+def test_install_refuses_code_that_a_user_can_write(scene):
+    scene.afterwards("rm -r /opt/loose")
+    scene.run(COPY.format("/opt/loose") + "chown alice alfwrapper/cli.py")
+    result = scene.run("cd /opt/loose; python3 -m alfwrapper install", check=False)
+    assert result.returncode == 2 and "/opt/loose/alfwrapper/cli.py: a user can write this" in result.stderr
+    scene.run("test ! -e /usr/local/bin/alfwrapper")
+
+
+def test_install_works_without_the_deb(scene):
+    scene.afterwards("rm -r /opt/own; dpkg --install /root/alfwrapper.deb")
+    scene.run(COPY.format("/opt/own") + "dpkg --remove alfwrapper")
+    installed = scene.output("cd /opt/own; python3 -m alfwrapper install").split()
+    scene.afterwards(f"rm {' '.join(installed)}")
+    assert scene.output("man --where alfwrapper").startswith("/usr/local/")
+    assert scene.output("systemd-analyze verify /usr/local/lib/systemd/system/alfwrapper-* 2>&1") == ""
+    scene.broker()
+    assert scene.status(scene.as_alice) == {}
+
+    scene.web(rules="", hook="", wrapper="")
+    scene.afterwards("alfwrapper protect --undo web.socket")
+    scene.run(f"alfwrapper protect web.socket --allow {ALLOWED}")
+    scene.assert_filtered()

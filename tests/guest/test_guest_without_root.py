@@ -1,0 +1,106 @@
+"""A user with no privilege ships a `systemd --user` socket unit."""
+
+import re
+
+import pytest
+from guest_scene import ALLOWED, DENIED, EXAMPLES, PORT, SERVED, WITNESS
+
+FOLDER = "/home/alice/.config/systemd/user"
+HOOK = "ExecStartPost=alfwrapper attach --unit %n"
+EXAMPLE_PORT = 8006
+
+
+@pytest.fixture(scope="module", autouse=True)
+def user_manager(shared_scene):
+    shared_scene.afterwards("systemctl stop user@$(id -u alice).service")
+    shared_scene.run("systemctl start user@$(id -u alice).service")
+
+
+@pytest.fixture
+def alice(scene):
+    """The scene, with the example in alice's folder of units."""
+    systemctl = "setpriv --reuid=alice env XDG_RUNTIME_DIR=/run/user/$(id -u alice) systemctl --user"
+    scene.afterwards(f"{systemctl} stop mine.socket mine.service; {systemctl} reset-failed; rm -r {FOLDER}")
+    scene.as_alice(f"mkdir -p {FOLDER}; cp {EXAMPLES}/user-service/* {FOLDER}")
+    return scene
+
+
+def set_yama(scene, scope):
+    scene.afterwards(f"sysctl kernel.yama.ptrace_scope={scene.output('sysctl -n kernel.yama.ptrace_scope')}")
+    scene.run(f"sysctl kernel.yama.ptrace_scope={scope}")
+
+
+def write_units(scene, socket, rules, wrapper="alfwrapper run --"):
+    scene.guest.put(f"{FOLDER}/mine.socket", f"[Socket]\nListenStream={PORT}\n{socket}\n[X-Alfwrapper]\n{rules}\n")
+    scene.guest.put(f"{FOLDER}/mine.service", f"[Service]\nExecStart={wrapper} {WITNESS}\n")
+
+
+def start(scene, **how):
+    return scene.as_alice("systemctl --user daemon-reload; systemctl --user start mine.socket", **how)
+
+
+@pytest.mark.parametrize("scope", [0, 1], ids=["yama 0", "yama 1"])
+@pytest.mark.parametrize("broker", [False, True], ids=["alone", "broker"])
+def test_allowed_client_is_served_at_first_activation_and_the_denied_one_never(alice, broker, scope):
+    set_yama(alice, scope)
+    if broker:
+        alice.broker()
+    start(alice)
+    alice.assert_filtered(EXAMPLE_PORT)
+    assert ("alice/mine" in alice.status()) == broker
+    alice.as_alice("systemctl --user restart mine.service")
+    alice.assert_filtered(EXAMPLE_PORT)
+    alice.as_alice("systemctl --user stop mine.socket mine.service; systemctl --user start mine.socket")
+    assert alice.ask(DENIED, ALLOWED, DENIED, port=EXAMPLE_PORT) == ["reset", SERVED, "dropped"]
+
+
+@pytest.mark.parametrize(
+    ("scope", "passing", "broker"),
+    [(0, False, False), (0, False, True), (1, False, False), (1, True, False)],
+    ids=["yama 0", "yama 0, broker", "yama 1", "yama 1, passed"],
+)
+def test_hook_filters_or_leaves_the_port_closed(alice, scope, passing, broker):
+    set_yama(alice, scope)
+    if broker:
+        alice.broker()
+    write_units(alice, "PassFileDescriptorsToExec=yes\n" * passing + HOOK, f"Allow={ALLOWED}")
+    started = start(alice, check=False).returncode == 0
+    assert started == (scope == 0 or (passing and alice.guest.release >= 13))
+    if started:
+        assert alice.ask(DENIED, ALLOWED) == ["dropped", SERVED]
+    else:
+        assert alice.ask(DENIED, ALLOWED) == ["refused", "refused"]
+        assert "alfwrapper run --rules" in alice.said()
+
+
+def test_rule_that_needs_the_broker_is_refused_without_it(alice):
+    write_units(alice, HOOK, "Rate=10/s")
+    set_yama(alice, 0)
+    assert start(alice, check=False).returncode
+    assert alice.ask(ALLOWED) == ["refused"]
+    assert "systemctl enable --now alfwrapper-broker.socket" in alice.said()
+
+
+def test_broker_gives_knocks_and_live_changes_and_filters_outlive_it(alice):
+    alice.broker()
+    alice.afterwards("rm /home/alice/own.key /home/alice/friends.txt")
+    alice.as_alice("alfwrapper keygen own.key; echo 127.0.0.3 > friends.txt")
+    rules = "KnockKeyFile=%h/own.key\nAllowFile=%h/friends.txt"
+    write_units(alice, "", rules, wrapper="alfwrapper run --rules %h/.config/systemd/user/mine.socket --")
+    start(alice)
+    assert alice.ask("127.0.0.3", ALLOWED) == ["hello, 127.0.0.3", "dropped"]
+    assert alice.as_alice(f"alfwrapper knock {ALLOWED} {PORT} --key own.key --connect").stdout == f"{SERVED}\n"
+    report = alice.status(alice.as_alice)["mine"]
+    assert "own" in report["grants"][0]["by"] and report["problems"] == []
+
+    alice.as_alice("alfwrapper allow mine 127.0.0.4; echo 127.0.0.5 > friends.txt; alfwrapper reload mine")
+    sources, answers = ("127.0.0.3", "127.0.0.4", "127.0.0.5"), ["dropped", "hello, 127.0.0.4", "hello, 127.0.0.5"]
+    assert alice.ask(*sources) == answers
+    alice.run("systemctl stop alfwrapper-broker.socket alfwrapper-broker.service")
+    assert alice.ask(*sources) == answers
+
+
+def test_systemd_rates_the_broker_s_sandbox_as_ok(scene):
+    report = scene.output("systemd-analyze security --no-pager alfwrapper-broker.service")
+    print("\n".join(line for line in report.splitlines() if not line.startswith("✓")))
+    assert float(re.search(r"exposure level for \S+ ([\d.]+)", report)[1]) <= 2.0
