@@ -77,7 +77,9 @@ def eventually(condition, timeout=15):
 
 
 def client(source, udp=False, source_port=0):
-    sock = socket.socket(socket.AF_INET6 if ":" in source else socket.AF_INET, socket.SOCK_DGRAM if udp else socket.SOCK_STREAM)
+    sock = socket.socket(
+        socket.AF_INET6 if ":" in source else socket.AF_INET, socket.SOCK_DGRAM if udp else socket.SOCK_STREAM
+    )
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     sock.bind((source, source_port))
     return sock
@@ -134,7 +136,14 @@ def tap(source, port=PORT, udp=False, source_port=0, data=b"\0"):
 
 def as_user(uid, *capabilities):
     kept = ",".join(f"+{name}" for name in capabilities) or "-all"
-    return ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups", f"--inh-caps={kept}", f"--ambient-caps={kept}"]
+    return [
+        "setpriv",
+        f"--reuid={uid}",
+        f"--regid={uid}",
+        "--clear-groups",
+        f"--inh-caps={kept}",
+        f"--ambient-caps={kept}",
+    ]
 
 
 def passing(sockets):
@@ -154,7 +163,9 @@ class Service:
         self.process, self._log, self._errors = process, log, errors
 
     def seen(self):
-        return [(peer, bytes.fromhex(data)) for peer, data in (row.split(" ") for row in self._log.read_text().splitlines())]
+        return [
+            (peer, bytes.fromhex(data)) for peer, data in (row.split(" ") for row in self._log.read_text().splitlines())
+        ]
 
     def peers(self):
         return {peer for peer, _ in self.seen()}
@@ -194,7 +205,9 @@ class Lab(contextlib.ExitStack):
         """Another host behind a veth: it is 10.N.0.2, 10.N.0.3, fd0N::2 and fd0N::3, and we are .1 and ::1."""
         other = self.namespace()
         sh(f"ip link add {name} address 02:00:00:00:0{number}:01 type veth peer eth0 netns {other.path}")
-        sh(f"ip addr add 10.{number}.0.1/24 dev {name}; ip addr add fd0{number}::1/64 dev {name}; ip link set {name} up")
+        sh(
+            f"ip addr add 10.{number}.0.1/24 dev {name}; ip addr add fd0{number}::1/64 dev {name}; ip link set {name} up"
+        )
         with other.entered():
             sh(f"ip link set eth0 address 02:00:00:00:0{number}:02 up")
             for host in (2, 3):
@@ -212,7 +225,9 @@ class Lab(contextlib.ExitStack):
         return draft.rename(path)
 
     def popen(self, command, env=(), **how):
-        process = subprocess.Popen(list(map(str, command)), cwd=self.folder, env={**self.environment, **dict(env)}, text=True, **how)
+        process = subprocess.Popen(
+            list(map(str, command)), cwd=self.folder, env={**self.environment, **dict(env)}, text=True, **how
+        )
         self.enter_context(process)
         self.callback(process.kill)
         return process
@@ -247,7 +262,9 @@ class Lab(contextlib.ExitStack):
         log, errors = self.write(f"log{self._logs}", "", 0o666), self.folder / f"errors{self._logs}"
         with errors.open("w") as file:
             process = self.spawn(*words, PYTHON, self.product / "echo_service.py", log, stderr=file, **how)
-        assert select.select([process.stdout], [], [], 120)[0] and process.stdout.readline() == "ready\n", errors.read_text()
+        assert select.select([process.stdout], [], [], 120)[0] and process.stdout.readline() == "ready\n", (
+            errors.read_text()
+        )
         return Service(process, log, errors)
 
     def serve(self, *rules, name="web", port=PORT, **how):
@@ -264,5 +281,3 @@ class Lab(contextlib.ExitStack):
         self.ok("keygen", f"{name}.key")
         os.chown(self.folder / f"{name}.key", user or 0, 0)
         return self.folder / f"{name}.key"
-
-

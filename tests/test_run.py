@@ -37,7 +37,9 @@ def test_program_gets_its_sockets_and_nothing_else(lab):
     words = ("run", "--listen", PORT, "--listen", "udp:53", "--name", "web", "--user", "nobody", *rules)
     lines = lab.ok(*words, "--", "sh", "-c", script, before=before).splitlines()
     assert lines[:5] == ["0", "1", "2", "3", "4"] and len(lines[5].split()) == 1  # Its one child is cat.
-    facts = dict(line.replace(":\t", "=", 1).strip().split("=", 1) for line in lines[6:] if "=" in line or ":\t" in line)
+    facts = dict(
+        line.replace(":\t", "=", 1).strip().split("=", 1) for line in lines[6:] if "=" in line or ":\t" in line
+    )
     assert {facts[name] for name in ("CapInh", "CapPrm", "CapEff", "CapAmb")} == {"0" * 16}
     assert not int(facts["SigIgn"], 16) & (1 << 12 | 1 << 24)  # SIGPIPE and SIGXFSZ
     assert set(f"{facts['Uid']} {facts['Gid']} {facts['Groups']}".split()) == {str(NOBODY)}
@@ -117,11 +119,21 @@ def test_host_bits_are_masked_with_a_warning(lab):
 
 
 def hiding(*folders):
-    return ["unshare", "-m", "sh", "-ec", "".join(f"mount -t tmpfs -o mode=755 x {f};" for f in folders) + 'exec "$@"', "sh"]
+    return [
+        "unshare",
+        "-m",
+        "sh",
+        "-ec",
+        "".join(f"mount -t tmpfs -o mode=755 x {f};" for f in folders) + 'exec "$@"',
+        "sh",
+    ]
 
 
 def test_warm_cache_needs_no_compiler_and_missing_bcc_is_named(lab):
-    words, bcc = ("run", "--listen", PORT, "--allow", "any", "--", "echo", "started"), "/usr/lib/python3/dist-packages/bcc"
+    words, bcc = (
+        ("run", "--listen", PORT, "--allow", "any", "--", "echo", "started"),
+        "/usr/lib/python3/dist-packages/bcc",
+    )
     lab.ok(*words)
     assert lab.ok(*words, before=hiding(bcc)) == "started\n"
     assert "apt install python3-bpfcc" in lab.fails(*words, before=hiding(bcc, "/var/cache/alfwrapper"))

@@ -8,7 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from alfwrapper.kernel.bpf import INSTRUCTION
 from alfwrapper.policy import verdict
+from alfwrapper.policy.model import KINDS
 from alfwrapper.policy.prefixes import BITS, MAPPED, Prefix
 from alfwrapper.state.judge import Judge
 
@@ -58,3 +60,11 @@ def test_long_list_is_exact_however_it_is_spread(lab, version, spread):
     for number in [min(listed), max(listed), *chance.sample(sorted(listed), 2000)]:
         for address in edges(Prefix(version, number, BITS[version])):
             assert bool(program.test_run(frames.frame(address))[0]) == (address.network not in listed)
+
+
+@pytest.mark.parametrize("variant", ["tcp", "udp", "tokens", "refused"])
+def test_stock_filter_makes_no_narrow_store_to_its_stack(lab, variant):
+    """Linux 6.1 refuses some of those with CAP_BPF alone, and newer kernels don't."""
+    code = frames.LOADER._compile(variant, list(KINDS)).code
+    stores = [op for op, registers, _, _ in INSTRUCTION.iter_unpack(code) if op & 7 in (2, 3) and registers & 15 == 10]
+    assert set(stores) - {0x7A} == {0x7B}

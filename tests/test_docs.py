@@ -1,0 +1,85 @@
+"""The manual, held against the product."""
+
+import ast
+import re
+import shlex
+import subprocess
+
+import pytest
+from lab import PYTHON, ROOT, eventually, sh
+
+from alfwrapper import cli
+from alfwrapper.commands import staging
+from alfwrapper.policy.rules import RULES
+
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")])
+def test_transcripts_are_what_happens(lab, page):
+    lab.neighbour("eth0")
+    lab.write("bin/alfwrapper", f'#!/bin/sh\nexec {PYTHON} -m alfwrapper "$@"', 0o755)
+    (lab.folder / "examples").symlink_to(lab.product / "examples")
+    env = {"PATH": f"{lab.folder}/bin:{lab.environment['PATH']}"}
+    for command, shown in re.findall(
+        r"^\$ (.*\n(?:>.*\n)*)((?:[^$].*\n)*)", "".join(blocks(page, "console")), re.MULTILINE
+    ):
+        script = re.sub(r"\n> ?", "\n", command).strip()
+        if script.endswith("&"):
+            server = lab.popen(["sh", "-c", f"exec {script[:-1]}"], env)
+            eventually(lambda: "hello.py" in sh(f"cat /proc/{server.pid}/comm"), 60)  # noqa: B023
+            continue
+        process = lab.popen(["sh", "-c", script], env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        said = process.communicate(timeout=120)[0]
+        assert process.returncode == 0, said
+        assert said.startswith(shown[:-4]) if shown.endswith("...\n") else said == shown
+
+
+def test_commands_that_need_systemd_parse():
+    """The guests run their like."""
+    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
+    commands = [shlex.split(line)[1:] for line in lines if line.startswith("alfwrapper ")]
+    assert len(commands) > 3
+    for verb, *words in commands:
+        cli.parser_for(verb).parse_args(words)
+
+
+def test_rules_page_help_and_man_page_agree_with_the_table(tmp_path):
+    staging.write(tmp_path, staging.files("units", "share", "alfwrapper"))
+    manuals = [
+        sh(f"MANWIDTH=400 LC_ALL=C man --warnings -l {page} 2>&1") for page in sorted(tmp_path.glob("share/man/*/*"))
+    ]
+    assert "warning" not in "".join(manuals) and all(f"alfwrapper {verb}" in manuals[0] for verb in cli.VERBS)
+    rows = re.findall(r"^\| `(--[a-z-]+).*?` \| `(\w+)=.*?` \| (.*) \|$", PAGES["rules.md"].read_text(), re.MULTILINE)
+    assert rows == [(rule.flag, rule.key, rule.help) for rule in RULES.values()]
+    usage = " ".join(cli.parser_for("check").format_help().split())
+    for rule in RULES.values():
+        assert f"{rule.key}=" in manuals[1] and rule.help in manuals[1] and rule.flag in usage
+
+    script = "source share/bash-completion/*/*; COMP_WORDS=(alfwrapper run --allow-); COMP_CWORD=2; _alfwrapper"
+    assert subprocess.check_output(["bash", "-c", f"{script}; echo $COMPREPLY"], cwd=tmp_path) == b"--allow-file\n"
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", PAGES[page].read_text()):
+        path = PAGES[page].parent / (target or page)
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_imports_go_one_way():
+    order = re.findall(r"^\| `(\w+)` \|", PAGES["architecture.md"].read_text(), re.MULTILINE)
+    assert set(order) == {path.parent.name for path in ROOT.glob("alfwrapper/*/__init__.py")}
+    for place, folder in enumerate(order):
+        for path in (ROOT / "alfwrapper" / folder).rglob("*.py"):
+            depth = len(path.relative_to(ROOT / "alfwrapper").parts)
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.ImportFrom) and node.level == depth and node.module:
+                    assert node.module.split(".")[0] not in order[place + 1 :], path
