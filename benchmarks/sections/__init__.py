@@ -1,0 +1,3 @@
+"""A module for each section of the performance page. Each has `run(bench) -> Section`."""
+
+NAMES = ("throughput", "lookup", "verdict", "denied", "connections", "flood", "xdp", "launch", "loading", "endurance")

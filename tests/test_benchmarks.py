@@ -1,0 +1,71 @@
+"""The benchmarks run, and refuse a contender that does not filter. No timing is asserted."""
+
+from functools import partial
+
+import pytest
+
+from benchmarks import contenders, judging, page, programs
+from benchmarks.bench import Bench, Invalid
+from benchmarks.hosts import Host, LinkedHost
+from benchmarks.lists import LOCAL_SUBNETS, NEIGHBOUR_PREFIXES, Listing
+from benchmarks.progress import Progress
+from benchmarks.results import Samples, Section, Table, Target
+from benchmarks.sections import verdict
+
+
+@pytest.fixture
+def bench(public_copy):
+    with Bench(public_copy, Progress(1), quick=True) as made:
+        yield made
+
+
+def drops_everything(listing, tcp):
+    return contenders.open_socket(tcp, programs.constant(0))
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "tcp"), [(Host, LOCAL_SUBNETS, True), (LinkedHost, NEIGHBOUR_PREFIXES, False)]
+)
+def test_only_a_contender_that_filters_passes_the_check(bench, monkeypatch, kind, shape, tcp):
+    listing = Listing.scattered(shape, 23, tcp, bench.lab.folder)
+
+    def check(contender):
+        host = kind(bench, "it", partial(contender, listing, tcp))
+        if contender is drops_everything:
+            monkeypatch.setattr(host, "reaches", partial(host.reaches, wait=0.05))
+        host.check(listing)
+
+    check(contenders.alfwrapper)
+    with pytest.raises(Invalid, match="which is denied"):
+        check(contenders.unfiltered)
+    with pytest.raises(Invalid, match="which is allowed"):
+        check(drops_everything)
+
+
+def test_a_wrong_verdict_is_never_timed(bench):
+    listing = Listing.scattered(LOCAL_SUBNETS, 23, True, bench.lab.folder)
+    given = judging.half_listed(bench, listing)
+    one_short = Listing(listing.prefixes[1:], listing.within, True, bench.lab.folder)
+    judging.case("it", programs.trie(listing), given, 0)
+    with pytest.raises(Invalid, match="wrong verdict"):
+        judging.case("it", programs.trie(one_short), given, 0)
+
+
+def test_a_section_gives_its_figures(bench):
+    section = verdict.run(bench)
+    assert all(table.rows for table in section.tables) and section.targets
+
+
+def test_a_section_replaces_only_itself_on_the_page(tmp_path):
+    def section(title, value):
+        measured = Samples([value])
+        return Section(title, [Table("Time", ["ns"], [[measured]])], [Target(title, measured, "under", 10)])
+
+    path = tmp_path / "performance.md"
+    path.write_text(f"Before\n\n{page.BEGIN}\n{page.END}\n\nAfter\n")
+    for name, title, value in (("launch", "Old", 1), ("lookup", "Kept", 5), ("launch", "New", 50)):
+        page.update(path, name, section(title, value))
+    text = path.read_text()
+    assert text.startswith("Before\n") and text.endswith("\nAfter\n") and "Old" not in text
+    assert "| lookup | Kept | under 10 | 5.00 | met |\n| launch | New | under 10 | 50.0 | missed |" in text
+    assert text.index("### Kept") < text.index("### New")
