@@ -24,9 +24,7 @@ def files(units: str, share: str, command: str) -> dict[str, str]:
         f"{share}/man/man1/alfwrapper.1": manuals.command_page(parsers),
         f"{share}/man/man5/alfwrapper.rules.5": manuals.rules_page(),
         f"{share}/bash-completion/completions/alfwrapper": manuals.bash_completion(parsers),
-        f"{share}/zsh/{zsh}/_alfwrapper": manuals.zsh_completion(
-            parsers
-        ),
+        f"{share}/zsh/{zsh}/_alfwrapper": manuals.zsh_completion(parsers),
         **{
             f"{share}/alfwrapper/{name}": _shipped(name, command)
             for name in ("drop-ins/socket.conf", "drop-ins/service.conf")

@@ -36,13 +36,17 @@ def for_socket(command: str, settings: list[Setting], was_stopped: bool) -> str:
     return f"{_NOTICE}{WAS_STOPPED * was_stopped}{hook}\n[{SECTION}]\n{''.join(map(_line, settings))}"
 
 
+def runs_sshd(service: Unit) -> bool:
+    return any("/sshd " in f"{line.value} " for line in service.values("Service", "ExecStart"))
+
+
 def for_service(command: str, socket: Unit, service: Unit) -> str:
     text = _NOTICE
     if not socket.accepts:
         text += "# Started without its socket, the service could bind the port by itself, unfiltered.\n"
         text += f"[Unit]\nRequires={socket.name}\nAfter={socket.name}\n\n"
     text += f"[Service]\nExecStartPre=+{command} attach --verify --unit {quote(socket.name)}\n"
-    if not socket.accepts and any("/sshd " in f"{line.value} " for line in service.values("Service", "ExecStart")):
+    if not socket.accepts and runs_sshd(service):
         text += "# On SIGHUP sshd binds the port by itself. A restart rereads its settings too, and ends no login.\n"
         checks = [line for line in service.values("Service", "ExecReload") if line.value.endswith("/sshd -t")]
         text += "ExecReload=\n" + "".join(f"ExecReload={line.value}\n" for line in checks)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import subprocess
+import time
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from ..policy.origin import Origin
 from ..policy.units import Unit
 from . import drop_ins, lockout, manager, own_command
 from .manager import Shown, systemctl
+
+_LINES_OF_CAUSE = 3
 
 
 class _State(NamedTuple):
@@ -58,24 +61,42 @@ class Pair:
         # Losing the terminal halfway must not leave sshd stopped.
         for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
+        began = time.time()
         try:
             self._enter(state)
             if state.socket_text:
                 manager.verify(Shown(self.socket.name))
         except (Error, OSError) as error:
-            cause = f"{error}{self._hook_said()}"
+            said = self._last_words(began)
+            cause = f"{self.socket.name} did not come up: {said}" if said else str(error)
             try:
                 self._enter(self._before)
             except (Error, OSError) as second:
                 raise Error(f"{cause}; the old files are back, but then {second}") from None
             raise Error(f"{cause}; all is back as it was") from None
 
-    def _hook_said(self) -> str:
-        command = ["journalctl", "-q", "-o", "cat", "--since", "-30s", "-t", "alfwrapper", "-n", "1"]
-        with suppress(OSError):
-            if said := subprocess.run(command, capture_output=True, text=True, errors="replace").stdout.strip():
-                return f" ({said})"
-        return ""
+    def _last_words(self, since: float) -> str:
+        """systemctl only says that a job failed. The cause is in what the units' programs wrote."""
+        units = [f"_SYSTEMD_UNIT={unit.name}" for unit in (self.socket, self._service)]
+        command = ["journalctl", "-q", "-o", "cat", f"--since=@{since:.6f}", "_TRANSPORT=stdout", *units]
+        try:
+            subprocess.run(["journalctl", "--sync"], capture_output=True)
+            lines = subprocess.run(command, capture_output=True, text=True, errors="replace").stdout.splitlines()
+        except OSError:
+            return ""
+        ours = [place for place, line in enumerate(lines) if line.startswith("alfwrapper: ")]
+        said = lines[ours[-1] :][:_LINES_OF_CAUSE] if ours else lines[-_LINES_OF_CAUSE:]
+        return " ".join(" ".join(said).removeprefix("alfwrapper: ").split())
+
+    def _check_port(self, ports: set[int]) -> None:
+        """Given a socket, sshd ignores its own Port= and ListenAddress=."""
+        session = lockout.session()
+        moves = self._before.service_runs and not self._before.socket_runs and drop_ins.runs_sshd(self._service)
+        if moves and session and session.port not in ports:
+            raise Error(
+                f"sshd would leave port {session.port}, which your SSH connection came in on; "
+                f"add ListenStream={session.port} with `systemctl edit {self.socket.name}`, or add --force"
+            )
 
     def protect(self, origin: Origin, force: bool) -> None:
         """The new rules replace those of an earlier `protect`, and add to the unit's own."""
@@ -98,6 +119,7 @@ class Pair:
             warn(warning)
         ports = {address.port for address in self._shown.addresses() if address.tcp}
         if not force:
+            self._check_port(ports)
             lockout.check_socket(policy, ports)
         service_text = drop_ins.for_service(command, unit, self._service)
         self._change(_State(socket_text, service_text, True, self._before.service_runs))
