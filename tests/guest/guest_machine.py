@@ -19,7 +19,16 @@ BOOT_TIMEOUT = 300
 # How much longer than a script's own limit the agent may take to answer.
 REPLY_MARGIN = 30
 # With randomised addresses, QEMU translates the same libraries again for every process.
-KERNEL_ARGUMENTS = "root=/dev/nvme0n1 rootwait rw console=ttyS0 quiet no_timer_check norandmaps panic=-1"
+# Retpolines and page clearing are slow to emulate too. mitigations=off would also relax the verifier, so it is not used.
+KERNEL_ARGUMENTS = (
+    "root=/dev/nvme0n1 rootwait rw console=ttyS0 quiet no_timer_check panic=-1 "
+    "norandmaps spectre_v2=off pti=off init_on_alloc=0"
+)
+# Generators have nothing to do here, and run at every daemon-reload.
+MASK_GENERATORS = """
+    mkdir -p /etc/systemd/system-generators
+    for path in /lib/systemd/system-generators/*; do : > "/etc/systemd/system-generators/${path##*/}"; done
+"""
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,7 @@ def booted(release, package):
         guest = Guest(release, image / "vmlinuz", disk, console)
         try:
             guest.power_on()
+            guest.run(MASK_GENERATORS)
             guest.put("/root/alfwrapper.deb", package.read_bytes())
             guest.run("dpkg --install /root/alfwrapper.deb", timeout=BOOT_TIMEOUT)
             yield guest

@@ -55,8 +55,9 @@ class Scene:
         self._cleanups.append(textwrap.dedent(script))
 
     def close(self):
+        """Whoever next writes a unit has systemd reload, which is too slow to do twice."""
         stops = [f"systemctl stop {' '.join(self._units)}", "systemctl reset-failed"] * bool(self._units)
-        script = "\n".join(["set +e", *stops, *reversed(self._cleanups), "systemctl daemon-reload"])
+        script = "\n".join(["set +e", *stops, *reversed(self._cleanups)])
         self.run(script, check=False)
 
     def output(self, script, **how):

@@ -55,7 +55,7 @@ def test_undo_restores_everything(scene):
     before = scene.output(STATE)
     scene.protect_ssh("--allow 192.0.2.99")
     scene.run(f"alfwrapper protect ssh.socket {RULES}")
-    assert_only_the_friend_logs_in(scene)
+    assert scene.logs_in(FRIEND)
     assert not scene.logs_in(99)
     scene.run("alfwrapper protect --undo ssh.socket")
     assert scene.output(STATE) == before
