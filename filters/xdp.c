@@ -22,7 +22,7 @@ ALF_INLINE bool alf_port_denied(const struct alf_table *table, u32 slot)
     }
     if (!table->rules->ports_at)
         return false;
-    const u8 *denied = alf_item(table, table->rules->ports_at + slot, 1);
+    const u8 *denied = alf_item(table->pages, table->rules->ports_at + slot, 1);
     return !denied || *denied;
 }
 

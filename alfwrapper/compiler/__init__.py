@@ -9,6 +9,8 @@ from ..kernel.bpf import Shape
 from . import cache
 from .source import Source
 
+FIRST_STEP = 0x7000  # A call of the helper FIRST_STEP + N is linked to the function alf_step_N.
+
 
 class Table(NamedTuple):
     """A map that the C declares. BCC describes a type by its name, or as [name, fields, kind]."""

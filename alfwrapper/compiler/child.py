@@ -7,9 +7,11 @@ import importlib.util
 import json
 import os
 import sys
-from typing import Any
+from itertools import count, takewhile
+from typing import Any, Callable
 
-from ..kernel.bpf import INSTRUCTION, Map
+from ..kernel.bpf import CALL, INSTRUCTION, OWN_FUNCTION, Map
+from . import FIRST_STEP
 from .headers import KERNEL_TREE
 
 NO_BCC, NO_ENTRY = 3, 4
@@ -38,6 +40,19 @@ def _import_bcc() -> Any:
     return module
 
 
+def _linked(function: Callable[[str], bytes]) -> bytearray:
+    """The entry function, followed by the steps that it calls. filters/stock/steps.h says why."""
+    code, places = bytearray(function("filter")), {}
+    for at in takewhile(lambda at: at < len(code), count(0, 8)):  # A step may call another.
+        operation, registers, _, helper = INSTRUCTION.unpack_from(code, at)
+        if (operation, registers) == (CALL, 0) and helper >= FIRST_STEP:
+            if helper not in places:
+                places[helper] = len(code)
+                code += function(f"alf_step_{helper - FIRST_STEP}")
+            INSTRUCTION.pack_into(code, at, CALL, OWN_FUNCTION, 0, (places[helper] - at) // 8 - 1)
+    return code
+
+
 def main() -> int:
     """Compiles filter.c in the working directory into result.json."""
     for name, text in KERNEL_TREE.items():
@@ -56,9 +71,13 @@ def main() -> int:
     module = lib.bpf_module_create_c_from_string(code, _DEBUG_SOURCE if "lines" in sys.argv else 0, None, 0, True, None)
     if not module:
         return 1
-    if not (start := lib.bpf_function_start(module, b"filter")):
+
+    def function(name: str) -> bytes:
+        start = lib.bpf_function_start(module, name.encode())
+        return bytes(bcc.ct.string_at(start, lib.bpf_function_size(module, name.encode()))) if start else b""
+
+    if not (instructions := _linked(function)):
         return NO_ENTRY
-    instructions = bytearray(bcc.ct.string_at(start, lib.bpf_function_size(module, b"filter")))
 
     maps, names = {}, {}
     lib.bpf_num_tables.argtypes = [bcc.ct.c_void_p]

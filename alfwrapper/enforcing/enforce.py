@@ -70,14 +70,13 @@ def _attach_without_privilege(policy: Policy, image: Image, held: list[socket.so
     try:
         used = {classic.attach(sock, image.ranges, policy.closed) for sock in held}
     except classic.TooMany:
-        raise Error(f"these are too many prefixes to enforce without privilege; {ways.ENABLE_BROKER}") from None
+        mend = f"use fewer and shorter ones, or listen on IPv4 alone, or {ways.ENABLE_BROKER}"
+        raise Error(f"these prefixes are too many to enforce without privilege; {mend}") from None
     except OSError as error:
         raise Error(f"this kernel filters nothing without privilege ({error.strerror}); {ways.ENABLE_BROKER}") from None
     for sock in held:
         sockets.lock(sock)
-    say(
-        f"no CAP_BPF and no broker, so the rules hold through {' and '.join(sorted(used))}, without status or reload"
-    )
+    say(f"no CAP_BPF and no broker, so the rules hold through {' and '.join(sorted(used))}, without status or reload")
 
 
 def _attach(loaded: Loaded, held: list[socket.socket]) -> None:

@@ -22,7 +22,8 @@ PER_CPU = (PERCPU_HASH, PERCPU_ARRAY, LRU_PERCPU_HASH)
 MMAPABLE, INNER_MAP = 1 << 10, 1 << 12
 SOCKET_FILTER, XDP, SK_LOOKUP = 1, 6, 30
 _ATTACH_SK_LOOKUP = 36
-INSTRUCTION = struct.Struct("<BBhi")
+INSTRUCTION = struct.Struct("<BBhi")  # Operation, registers, offset, immediate.
+CALL, OWN_FUNCTION = 0x85, 1 << 4
 
 
 def _bpf(command: int, layout: str, *fields: int | bytes) -> int:

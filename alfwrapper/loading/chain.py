@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from ..errors import Error
-from ..kernel.bpf import INSTRUCTION
+from ..kernel.bpf import CALL, INSTRUCTION, OWN_FUNCTION
 
 _EXIT, _JUMP, _JUMP_IF_EQUAL, _JUMP_IF_UNEQUAL, _LOAD, _STORE = 0x95, 0x05, 0x15, 0x55, 0x79, 0x7B
-_PACKET_SLOT = -512  # The far end of the stack keeps the filters' argument.
+_PACKET_SLOT = -448  # Keeps the filters' argument. The stock filter's steps need the rest of the 512 bytes.
 
 _SAVE = INSTRUCTION.pack(_STORE, 1 << 4 | 10, _PACKET_SLOT, 0)
 _RESTORE = INSTRUCTION.pack(_LOAD, 10 << 4 | 1, _PACKET_SLOT, 0)
@@ -28,5 +28,13 @@ def _then(code: bytes, goes_on: int) -> bytes:
 
 def chain(stock: bytes, own: bytes, refused: bytes) -> tuple[bytes, int]:
     """`own` runs when `stock` passes, and `refused` when `own` drops. Also gives the first instruction of `own`."""
-    head = _SAVE + _then(stock, _JUMP_IF_UNEQUAL)
-    return head + _then(own, _JUMP_IF_EQUAL) + refused, len(head) // 8
+    instructions = enumerate(INSTRUCTION.iter_unpack(stock))
+    calls = {at: at + 1 + each[3] for at, each in instructions if each[:2] == (CALL, OWN_FUNCTION)}
+    steps_at = min(calls.values())
+    head = _SAVE + _then(stock[: steps_at * 8], _JUMP_IF_UNEQUAL)
+    code = bytearray(head + _then(own, _JUMP_IF_EQUAL) + refused)
+    for at, target in calls.items():  # The steps move to the end, and each call one place on, past _SAVE.
+        if at < steps_at:
+            distance = len(code) // 8 + target - steps_at - at - 2
+            INSTRUCTION.pack_into(code, (at + 1) * 8, CALL, OWN_FUNCTION, 0, distance)
+    return bytes(code) + stock[steps_at * 8 :], len(head) // 8

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 
+from ..compiler import FIRST_STEP
 from ..policy import values
 from ..policy.prefixes import BITS, Prefix
 
@@ -24,13 +25,12 @@ REASONS = PASSES + DROPS
 
 DEFINES = {
     **{f"ALF_R_{reason.upper()}": number for number, reason in enumerate(REASONS)},
+    "ALF_FIRST_STEP": FIRST_STEP,
     "ALF_REASONS": len(REASONS),
     "ALF_EVENTS_PER_SECOND": 1000,
     "ALF_MAX_LIVE": MAX_LIVE,
     "ALF_MAX_NESTING": MAX_NESTING,
-    "ALF_MAX_KNOCKS": values.MAX_KNOCKS,
     "ALF_MAX_STRAYS": values.MAX_STRAYS,
-    "ALF_SET_BITS": values.MAX_SET.bit_length() - 1,
     "ALF_KNOCK_TCP": KNOCK_TCP,
     "ALF_KNOCK_UDP": KNOCK_UDP,
     "ALF_BY_SEQUENCE": BY_SEQUENCE,

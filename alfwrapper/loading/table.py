@@ -20,8 +20,8 @@ from . import layout
 
 _START = struct.Struct("=II???xI")
 _RANGES = struct.Struct("=Q5I4x")
-_SEQUENCE = struct.Struct(f"=I4x{values.MAX_KNOCKS}I")
-_HEADER_SIZE = 304
+_SEQUENCE = struct.Struct("=II64I")
+_HEADER_SIZE = 688
 _MAX_BUCKET_BITS = 18
 _MAX_NOTES = 16 << 20
 
@@ -49,7 +49,11 @@ def _buckets(ranges: Ranges) -> tuple[int, int, array[int]]:
 
 def _sequence(knocks: list[values.Knock]) -> bytes:
     ports = [(layout.KNOCK_TCP if knock.tcp else layout.KNOCK_UDP) | knock.port for knock in knocks]
-    return _SEQUENCE.pack(len(ports), *ports, *[0] * (values.MAX_KNOCKS - len(ports)))
+    multiplier = 1
+    while len(slots := {port * multiplier >> 26 & 63: port for port in ports}) < len(ports):
+        multiplier = (multiplier + 0x9E3779B9) & 0xFFFFFFFF  # About one in eight fits the longest sequence.
+    entries = [slots[slot] << 8 | ports.index(slots[slot]) + 1 if slot in slots else 0 for slot in range(64)]
+    return _SEQUENCE.pack(len(ports), multiplier, *entries)
 
 
 class Image:
@@ -94,7 +98,8 @@ class Image:
         return _RANGES.pack(base, shift, len(buckets) // 2 - 1, *offsets)
 
     def _set(self, members: set[int]) -> bytes:
-        return struct.pack("=II", self._add(array("Q", sorted(members)).tobytes()), len(members))
+        items = b"".join(member.to_bytes(16, "little") for member in sorted(members))
+        return struct.pack("=II", self._add(items), len(members))
 
     def _keys(self, secrets: list[bytes]) -> int:
         if not secrets:

@@ -17,7 +17,7 @@ from ..policy.ranges import flatten
 from ..state import ways
 
 _RETURN_0 = bpf.INSTRUCTION.pack(0xB7, 0, 0, 0) + bpf.INSTRUCTION.pack(0x95, 0, 0, 0)
-_CALL_TAI = bpf.INSTRUCTION.pack(0x85, 0, 0, 208)
+_CALL_TAI = bpf.INSTRUCTION.pack(bpf.CALL, 0, 0, 208)
 
 
 def _loads(kind: int, code: bytes = b"") -> Callable[[], object]:

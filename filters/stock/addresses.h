@@ -1,6 +1,6 @@
 /* What the live and the configured entries say of an address. */
 #pragma once
-#include "table.h"
+#include "search.h"
 
 enum alf_listing { ALF_NOT_LISTED, ALF_ALLOW, ALF_DENY };
 
@@ -24,23 +24,39 @@ ALF_INLINE u64 alf_unexpired(u64 allow_until, u64 deny_until)
     return now < deny_until ? ALF_DENY : now < allow_until ? ALF_ALLOW : ALF_NOT_LISTED;
 }
 
+struct alf_uncovering {
+    struct alf_prefix key;
+    u64 listing;
+};
+
+/* Gives 1 when the entry has expired, and the one beneath must be looked up. */
+ALF_INLINE u64 alf_uncover(struct alf_uncovering *state)
+{
+    const struct alf_entry *entry = live.lookup(&state->key);
+
+    state->listing = entry ? alf_unexpired(entry->allow_until, entry->deny_until) : ALF_NOT_LISTED;
+    if (!entry || state->listing)
+        return 0;
+    state->listing = ALF_DENY; /* Should the steps run out. */
+    u64 head = state->key.head >> 32;
+    ALF_OPAQUE(head);
+    state->key.head = ALF_HEAD(head, entry->length - 1);
+    return 1;
+}
+
+u64 alf_step_4(void *state) /* ALF_UNCOVER */
+{
+    return alf_uncover(state);
+}
+
 ALF_INLINE u64 alf_live(const struct alf_address *address)
 {
-    struct alf_prefix key = {ALF_HEAD(address->version, 128), {address->half[0], address->half[1]}};
+    struct alf_uncovering state = {{ALF_HEAD(address->version, 128), {address->half[0], address->half[1]}}};
 
-#pragma nounroll
-    for (u64 depth = 0; depth <= ALF_MAX_NESTING; depth++) {
-        const struct alf_entry *entry = live.lookup(&key);
-
-        if (!entry)
-            return ALF_NOT_LISTED;
-        u64 listing = alf_unexpired(entry->allow_until, entry->deny_until);
-        if (listing)
-            return listing;
-        /* An expired entry uncovers the one beneath. */
-        key.head = ALF_HEAD(address->version, entry->length - 1);
-    }
-    return ALF_DENY;
+    if (!live.lookup(&state.key)) /* The usual case, without a call. */
+        return ALF_NOT_LISTED;
+    ALF_REPEAT(ALF_MAX_NESTING + 1, ALF_UNCOVER, &state);
+    return state.listing;
 }
 
 /* The configured prefixes are flattened into sorted ranges that cover every address.
@@ -55,40 +71,26 @@ ALF_INLINE const struct alf_bucket *alf_bucket(const struct alf_table *table, co
 
     if (number > ranges->last_bucket)
         number = ranges->last_bucket;
-    return alf_item(table, ranges->buckets_at + number * 8, 8);
+    return alf_item(table->pages, ranges->buckets_at + number * 8, 8);
 }
 
-/* All ones when a - b - borrow_in needs a borrow. */
-ALF_INLINE u64 alf_borrow(u64 a, u64 b, u64 borrow_in)
-{
-    s64 sign = (~a & b) | (~(a ^ b) & (a - b + borrow_in));
-
-    ALF_OPAQUE(sign);
-    return sign >> 63;
-}
-
-/* `size` is a constant: 4 for IPv4, whose address is `high`, and 16 for IPv6. */
-ALF_INLINE u64 alf_search(const struct alf_table *table, const struct alf_ranges *ranges, u64 size, u64 high, u64 low)
+/* An IPv4 address is all in `high`. */
+ALF_INLINE u64 alf_configured(const struct alf_table *table, const struct alf_ranges *ranges, long step, u64 high, u64 low)
 {
     const struct alf_bucket *bucket = alf_bucket(table, ranges, high);
 
     if (!bucket)
         return ALF_DENY;
-    u64 at = bucket->first, left = bucket->count;
-#pragma nounroll
-    for (u64 step = 0; left > 1; step++) {
-        u64 half = left / 2;
-        const void *start = alf_item(table, ranges->starts_at + (at + half) * size, size);
+    u64 at = bucket->first;
+    if (bucket->count > 1) {
+        struct alf_search search = {table->pages, ranges->starts_at, at, bucket->count, high, low};
 
-        if (!start || step == 24) /* Five million entries make fewer than 2^24 ranges. */
+        ALF_CALL(step, &search);
+        if (search.left != 1)
             return ALF_DENY;
-        if (size == 4)
-            at += half & alf_at_most(*(const u32 *)start, high);
-        else
-            at += half & ~alf_borrow(high, ((const u64 *)start)[1], alf_borrow(low, *(const u64 *)start, 0));
-        left -= half;
+        at = search.at;
     }
-    const u8 *tag = alf_item(table, ranges->tags_at + at, 1);
+    const u8 *tag = alf_item(table->pages, ranges->tags_at + at, 1);
     return tag ? *tag >> 6 : ALF_DENY; /* The low bits name the rule, for `explain`. */
 }
 
@@ -99,9 +101,9 @@ ALF_INLINE u64 alf_listing(const struct alf_table *table, const struct alf_addre
     if (listing)
         return listing;
     if (address->version == 4)
-        return alf_search(table, &table->rules->v4, 4, __builtin_bswap32(address->word[0]), 0);
-    return alf_search(table, &table->rules->v6, 16, __builtin_bswap64(address->half[0]),
-                      __builtin_bswap64(address->half[1]));
+        return alf_configured(table, &table->rules->v4, ALF_SEARCH4, __builtin_bswap32(address->word[0]), 0);
+    return alf_configured(table, &table->rules->v6, ALF_SEARCH16, __builtin_bswap64(address->half[0]),
+                          __builtin_bswap64(address->half[1]));
 }
 
 /* Cuts an IPv6 address to its /64, and an IPv4 one by a mask in host order. */

@@ -1,7 +1,7 @@
 /* The last block of keyed BLAKE2s (RFC 7693), for a 48-byte message and a 16-byte tag.
  * The key's own block is compressed once, by the loader. */
 #pragma once
-#include "table.h"
+#include "steps.h"
 
 #define ALF_ROTATE(x, n) ((x) >> (n) | (x) << (32 - (n)))
 #define ALF_HALF_MIX(a, b, c, d, word, first, second) \
@@ -19,8 +19,8 @@
  * A digit of `order` names a word, and those past the message are zero. */
 #define ALF_WORD(order, i) m[i] = (order >> (60 - 4 * (i)) & 15) < 12 ? message[(order >> (60 - 4 * (i)) & 15) % 12] : 0
 #define ALF_WORDS(order, i) ALF_WORD(order, i); ALF_WORD(order, i + 1); ALF_WORD(order, i + 2); ALF_WORD(order, i + 3)
-#define ALF_ORDER(number, order) \
-    case number: ALF_WORDS(order, 0); ALF_WORDS(order, 4); ALF_WORDS(order, 8); ALF_WORDS(order, 12); break
+#define ALF_ORDERED_ROUND(order) \
+    ALF_WORDS(order, 0); ALF_WORDS(order, 4); ALF_WORDS(order, 8); ALF_WORDS(order, 12); ALF_CALL(ALF_ROUND, room)
 
 /* Not on the stack, where with CAP_BPF alone each store would get a speculation barrier.
  * Packets reach a socket filter with softirqs off, so a CPU runs one at a time. */
@@ -28,6 +28,27 @@ struct alf_scratch {
     u32 state[16], words[16];
 };
 BPF_PERCPU_ARRAY(scratch, struct alf_scratch, 1);
+
+ALF_INLINE void alf_round(struct alf_scratch *room)
+{
+    u32 *v = room->state;
+    const u32 *m = room->words;
+
+    ALF_MIX(0, 4, 8, 12, 0);
+    ALF_MIX(1, 5, 9, 13, 2);
+    ALF_MIX(2, 6, 10, 14, 4);
+    ALF_MIX(3, 7, 11, 15, 6);
+    ALF_MIX(0, 5, 10, 15, 8);
+    ALF_MIX(1, 6, 11, 12, 10);
+    ALF_MIX(2, 7, 8, 13, 12);
+    ALF_MIX(3, 4, 9, 14, 14);
+}
+
+u64 alf_step_5(void *room) /* ALF_ROUND */
+{
+    alf_round(room);
+    return 0;
+}
 
 /* Takes the same time wherever the tag differs. */
 ALF_INLINE bool alf_authentic(const u32 *keyed, const volatile u32 *message, const volatile u32 *tag)
@@ -46,30 +67,17 @@ ALF_INLINE bool alf_authentic(const u32 *keyed, const volatile u32 *message, con
     v[8] = 0x6a09e667, v[9] = 0xbb67ae85, v[10] = 0x3c6ef372, v[11] = 0xa54ff53a;
     v[12] = 0x510e527f ^ (64 + 48), v[13] = 0x9b05688c, v[14] = ~0x1f83d9ab, v[15] = 0x5be0cd19;
 
-    /* A loop, because Linux 6.1 attaches about 2,500 instructions. */
-#pragma nounroll
-    for (u64 round = 0; round < 10; round++) {
-        switch (round) {
-            ALF_ORDER(0, 0x0123456789abcdefULL);
-            ALF_ORDER(1, 0xea489fd61c02b753ULL);
-            ALF_ORDER(2, 0xb8c052fdae367194ULL);
-            ALF_ORDER(3, 0x7931dcbe265a40f8ULL);
-            ALF_ORDER(4, 0x905724afe1bc683dULL);
-            ALF_ORDER(5, 0x2c6a0b834d75fe19ULL);
-            ALF_ORDER(6, 0xc51fed4a0763928bULL);
-            ALF_ORDER(7, 0xdb7ec13950f4862aULL);
-            ALF_ORDER(8, 0x6fe9b308c2d714a5ULL);
-            ALF_ORDER(9, 0xa2847615fb9e3cd0ULL);
-        }
-        ALF_MIX(0, 4, 8, 12, 0);
-        ALF_MIX(1, 5, 9, 13, 2);
-        ALF_MIX(2, 6, 10, 14, 4);
-        ALF_MIX(3, 7, 11, 15, 6);
-        ALF_MIX(0, 5, 10, 15, 8);
-        ALF_MIX(1, 6, 11, 12, 10);
-        ALF_MIX(2, 7, 8, 13, 12);
-        ALF_MIX(3, 4, 9, 14, 14);
-    }
+    ALF_ORDERED_ROUND(0x0123456789abcdefULL);
+    ALF_ORDERED_ROUND(0xea489fd61c02b753ULL);
+    ALF_ORDERED_ROUND(0xb8c052fdae367194ULL);
+    ALF_ORDERED_ROUND(0x7931dcbe265a40f8ULL);
+    ALF_ORDERED_ROUND(0x905724afe1bc683dULL);
+    ALF_ORDERED_ROUND(0x2c6a0b834d75fe19ULL);
+    ALF_ORDERED_ROUND(0xc51fed4a0763928bULL);
+    ALF_ORDERED_ROUND(0xdb7ec13950f4862aULL);
+    ALF_ORDERED_ROUND(0x6fe9b308c2d714a5ULL);
+    ALF_ORDERED_ROUND(0xa2847615fb9e3cd0ULL);
+
     u32 wrong = 0;
 #pragma unroll
     for (int i = 0; i < 4; i++)

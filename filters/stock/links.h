@@ -1,6 +1,6 @@
 /* Interface= and MAC=. */
 #pragma once
-#include "table.h"
+#include "search.h"
 
 #if ALF_INTERFACES
 /* Every interface's index, and a hash of its name. The keeper follows the changes. */

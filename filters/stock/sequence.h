@@ -16,13 +16,11 @@ BPF_TABLE("lru_hash", struct alf_knocker, struct alf_progress, steps, 65536);
 /* A port's place in the sequence, from 1. 0 when it has none. */
 ALF_INLINE u64 alf_place(const struct alf_sequence *sequence, u32 port)
 {
-    u64 place = 0;
+    u64 number = (u64)port * sequence->multiplier >> 26;
 
-    /* No early exit: each one would make the verifier walk the rest of the program again. */
-#pragma nounroll
-    for (u64 i = 1; i <= ALF_MAX_KNOCKS; i++)
-        place |= i & alf_at_most(sequence->port[i] ^ port, 0);
-    return place;
+    ALF_OPAQUE(number);
+    u32 slot = sequence->slot[number & 63];
+    return slot >> 8 == port ? slot & 0xff : 0;
 }
 
 /* Notes a packet at that place. True when it finishes the sequence. */

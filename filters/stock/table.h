@@ -23,7 +23,8 @@ struct alf_set {
 };
 
 struct alf_sequence {
-    u32 count, port[ALF_MAX_KNOCKS + 1];
+    u32 count, multiplier; /* Which gives each of its ports a slot of its own. */
+    u32 slot[64];          /* The port, then 8 bits for its place. */
 };
 
 struct alf_rules {
@@ -36,7 +37,7 @@ struct alf_rules {
     struct alf_sequence source_ports, sequence;
     u64 zero; /* Which the verifier cannot know. */
 };
-_Static_assert(sizeof(struct alf_rules) == 304, "the header in table.py");
+_Static_assert(sizeof(struct alf_rules) == 688, "the header in table.py");
 
 struct alf_page {
     u8 byte[ALF_PAGE];
@@ -63,44 +64,13 @@ ALF_INLINE bool alf_open(struct alf_table *table)
 }
 
 /* An item whose size is a power of two. It is aligned, so it lies within one page. */
-ALF_INLINE const void *alf_item(const struct alf_table *table, u64 offset, u64 size)
+ALF_INLINE const void *alf_item(void *pages, u64 offset, u64 size)
 {
     u64 number = offset / ALF_PAGE;
-    const u8 *page = bpf_map_lookup_elem(table->pages, &number);
+    const u8 *page = bpf_map_lookup_elem(pages, &number);
 
     if (!page)
         return NULL;
     ALF_OPAQUE(offset);
     return page + (offset & (ALF_PAGE - size));
-}
-
-/* All ones when a <= b, for values below 2^63. A branch here would be mispredicted half the time. */
-ALF_INLINE u64 alf_at_most(u64 a, u64 b)
-{
-    s64 difference = a - b - 1;
-
-    ALF_OPAQUE(difference);
-    return difference >> 63;
-}
-
-/* The position of a value in a sorted set, or -1. */
-ALF_INLINE s64 alf_find(const struct alf_table *table, const struct alf_set *set, u64 value)
-{
-    u64 at = 0, left = set->count;
-
-    if (!left)
-        return -1;
-#pragma nounroll
-    for (u64 step = 0; step <= ALF_SET_BITS; step++) {
-        u64 half = left / 2;
-        const u64 *probe = alf_item(table, set->values_at + (at + half) * 8, 8);
-
-        if (!probe)
-            break;
-        if (!half)
-            return *probe == value ? at : -1;
-        at += half & alf_at_most(*probe, value);
-        left -= half;
-    }
-    return -1;
 }

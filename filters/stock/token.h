@@ -59,7 +59,7 @@ ALF_INLINE u64 alf_redeem(const struct alf_table *table, struct __sk_buff *skb, 
     if (key < 0)
         return ALF_R_UNKNOWN_KEY;
     event->grantor = key_id;
-    const u32 *keyed = alf_item(table, table->rules->keys_at + key * 32, 32);
+    const u32 *keyed = alf_item(table->pages, table->rules->keys_at + key * 32, 32);
     if (!keyed || !alf_authentic(keyed, (const u32 *)token, (const u32 *)token->tag.half))
         return ALF_R_FORGED;
     struct alf_clock *times = clock.lookup((void *)&first);
