@@ -12,7 +12,7 @@ BPF_F_TABLE("array", u32, struct alf_port_entry, ports, 2 * 65536, BPF_F_MMAPABL
 
 ALF_INLINE bool alf_port_denied(const struct alf_table *table, u32 slot)
 {
-    const struct alf_port_entry *entry = ports.lookup(&slot);
+    const struct alf_port_entry *entry = alf_any_live() ? ports.lookup(&slot) : NULL;
 
     if (entry && (entry->allow_until | entry->deny_until)) {
         u64 listing = alf_unexpired(entry->allow_until, entry->deny_until);

@@ -17,11 +17,11 @@ def frame(source):
     return bytes(12) + b"\x86\xdd" + struct.pack(">IHBB16s16x", 6 << 28, 8, 17, 64, source.packed) + udp
 
 
-def load(flags, sockets):
+def load(flags, sockets, loader=LOADER):
     """With no sockets, the XDP program."""
     origin = Origin(flags, xdp=not sockets)
     policy = origin.read()
     image = notes.image(policy, origin, "")
-    loaded = LOADER.create("test", policy.kinds, sockets, image.pages)
+    loaded = loader.create("test", policy.kinds, sockets, image.pages)
     image.write(loaded["table"])
     return policy, loaded

@@ -19,7 +19,7 @@ def explain(lab, address, *words):
 
 def test_drop_ins_add_up_reset_and_name_their_line(lab):
     lab.write("web.socket", HEAD + OURS + "Allow=10.0.0.0/8 \\\n# a comment inside\n  192.0.2.1\nDeny=10.1.0.0/16\n")
-    lab.write("web.socket.d/20-more.conf", OURS + "; the lab\nDeny = 10.2.0.0/16\r\nAllowFile=partners.txt\n")
+    lab.write("web.socket.d/20-more.conf", OURS + "; the lab\nDeny = 10.2.0.0/16\r\nAllowFile='partners.txt'\n")
     lab.write("web.socket.d/10-reset.conf", OURS + "Deny=\n")
     lab.write("web.socket.d/30-off.conf.disabled", OURS + "Allow=any\n")
     lab.write("web.socket.d/partners.txt", "# partners\n198.51.100.0/24\n10.2.3.0/24\n")

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from alfwrapper.kernel.bpf import INSTRUCTION
+from alfwrapper.loading.loader import Loader
 from alfwrapper.policy import verdict
 from alfwrapper.policy.model import KINDS
 from alfwrapper.policy.prefixes import BITS, MAPPED, Prefix
@@ -34,13 +35,15 @@ def edges(prefix):
 
 
 @pytest.mark.parametrize("kind", [socket.SOCK_STREAM, socket.SOCK_DGRAM, "xdp"])
-def test_kernel_agrees_with_plain_python_at_prefix_edges(lab, kind):
+@pytest.mark.parametrize("hardened", [False, True])
+def test_kernel_agrees_with_plain_python_at_prefix_edges(lab, kind, hardened):
+    loader = Loader(0, hardened=hardened)
     held = [] if kind == "xdp" else [lab.enter_context(socket.socket(type=kind))]
 
-    @settings(max_examples=150)
+    @settings(max_examples=100)
     @given(st.lists(st.tuples(st.sampled_from(["Allow", "Deny"]), prefixes()), min_size=1, max_size=30))
     def check(rules):
-        policy, loaded = frames.load([(key, str(prefix)) for key, prefix in rules], held)
+        policy, loaded = frames.load([(key, str(prefix)) for key, prefix in rules], held, loader)
         (program,), judge = loaded.programs.values(), Judge(loaded, {})
         for address in {edge for _, prefix in rules for edge in edges(prefix)}:
             expected = verdict.decide(verdict.Outline.of(policy), verdict.configured(policy, address)).passes
@@ -65,6 +68,6 @@ def test_long_list_is_exact_however_it_is_spread(lab, version, spread):
 @pytest.mark.parametrize("variant", ["tcp", "udp", "tokens", "refused"])
 def test_stock_filter_makes_no_narrow_store_to_its_stack(lab, variant):
     """Linux 6.1 refuses some of those with CAP_BPF alone, and newer kernels don't."""
-    code = frames.LOADER._compile(variant, list(KINDS)).code
+    code = Loader(0, hardened=True)._compile(variant, list(KINDS)).code
     stores = [op for op, registers, _, _ in INSTRUCTION.iter_unpack(code) if op & 7 in (2, 3) and registers & 15 == 10]
     assert set(stores) - {0x7A} == {0x7B}

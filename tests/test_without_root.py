@@ -163,7 +163,7 @@ def test_quotas_are_per_user_and_survive_a_restart(lab, broker):
     broker.restart("--filters", "2", "--memory", "64")
     third = ("run", "--listen", 2003, "--allow", "::1", "--", "true")
     assert "quota is 2 filters" in lab.fails(*third, user=carol)
-    assert "quota is 64 MiB" in ask(carol, wire.Request(wire.TABLE, 12_000).packed()).text
+    assert "quota is 64 MiB" in ask(carol, wire.Request(wire.TABLE, 750).packed()).text
     lab.ok(*third, user=carol + 1)
     first.stop()
     eventually(lambda: lab.run(*third, user=carol).returncode == 0)

@@ -40,7 +40,7 @@ def _as_loader() -> Iterator[None]:
 class Session:
     def __init__(self, channel: socket.socket, uid: int, settings: Settings) -> None:
         self._channel, self._uid, self._settings = channel, uid, settings
-        self._loader = Loader(uid, settings.store)
+        self._loader = Loader(uid, settings.store, hardened=True)
 
     def serve(self) -> None:
         self._channel.settimeout(_TIME_TO_ASK)

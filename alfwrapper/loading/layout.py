@@ -9,7 +9,7 @@ from ..policy import values
 from ..policy.prefixes import BITS, Prefix
 
 FORMAT = 1
-PAGE = 4096
+PAGE = 65536
 FIRST = bytes(4)  # The key of an array's only element.
 FOREVER = 2**64 - 1
 MAX_LIVE, MAX_NESTING = 65536, 8
@@ -25,6 +25,7 @@ REASONS = PASSES + DROPS
 
 DEFINES = {
     **{f"ALF_R_{reason.upper()}": number for number, reason in enumerate(REASONS)},
+    "ALF_PAGE": PAGE,
     "ALF_FIRST_STEP": FIRST_STEP,
     "ALF_REASONS": len(REASONS),
     "ALF_EVENTS_PER_SECOND": 1000,

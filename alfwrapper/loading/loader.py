@@ -54,7 +54,11 @@ def table_shape(pages: int) -> bpf.Shape:
 
 
 class Loader:
-    def __init__(self, owner: int, store: cache.Cache = cache.SYSTEM, own: OwnFilter | None = None) -> None:
+    def __init__(
+        self, owner: int, store: cache.Cache = cache.SYSTEM, own: OwnFilter | None = None, hardened: bool = False
+    ) -> None:
+        """`hardened` says that programs will be loaded with CAP_BPF alone, whatever this process has now."""
+        self._hardened = hardened or not privileges.has(privileges.PERFMON | privileges.SYS_ADMIN)
         self._owner, self._store, self._own = owner, store, own
         self._compiled: dict[tuple[str, ...], Compiled] = {}
 
@@ -62,6 +66,7 @@ class Loader:
         if (key := (variant, *kinds)) not in self._compiled:
             defines = {**layout.DEFINES, **{f"ALF_{kind.upper()}": int(kind in kinds) for kind in KINDS}}
             defines.update(ALF_TCP=int(variant == "tcp"), ALF_TOKENS_ONLY=int(variant == "tokens"))
+            defines.update(ALF_HARDENED=int(self._hardened))
             path = os.path.join(shipped.folder("filters"), _VARIANTS[variant][0])
             self._compiled[key] = compile_filter(path, defines, self._store)
         return self._compiled[key]

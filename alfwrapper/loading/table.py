@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import mmap
 import struct
-from array import array
 from bisect import bisect_left
 from hashlib import blake2b
 from itertools import repeat
@@ -21,8 +20,8 @@ from . import layout
 _START = struct.Struct("=II???xI")
 _RANGES = struct.Struct("=Q5I4x")
 _SEQUENCE = struct.Struct("=II64I")
-_HEADER_SIZE = 688
-_MAX_BUCKET_BITS = 18
+_HEADER_SIZE = 712
+_BUCKET = struct.Struct("=II8s")
 _MAX_NOTES = 16 << 20
 
 
@@ -30,21 +29,19 @@ def interface_hash(name: str) -> int:
     return int.from_bytes(blake2b(name.encode(errors="surrogateescape"), digest_size=8).digest(), "big") >> 1
 
 
-def _buckets(ranges: Ranges) -> tuple[int, int, array[int]]:
-    """Base, shift, and each bucket's first range and count, over the top 64 bits at most."""
+def _buckets(ranges: Ranges) -> tuple[int, int, bytes]:
+    """Base, shift and the buckets, over an address's top 64 bits at most."""
     tops = memoryview(ranges.starts).cast("I") if ranges.version == 4 else memoryview(ranges.starts).cast("Q")[1::2]
     count = len(tops)
-    if count < 4:
-        return 0, 0, array("I", [0, count])
     # A few far-off prefixes, such as ::1, share the outer buckets rather than stretch them all.
-    base, top = tops[1 + count // 64], tops[count - 1 - count // 64]
-    shift = max((top - base).bit_length() - min(count.bit_length() + 1, _MAX_BUCKET_BITS), 0)
+    base, top = tops[min(1 + count // 64, count - 1)], tops[count - 1 - count // 64]
+    bits = count.bit_length()
+    shift = max((top - base).bit_length() - max(min(bits, 16), min(bits - 2, 20)), 0)
     edges = range(base + (1 << shift), top + 1, 1 << shift)
     firsts = [0, *(at - 1 for at in map(bisect_left, repeat(tops), edges)), count - 1]
-    buckets = array("I", bytes(8 * (len(firsts) - 1)))
-    buckets[0::2] = array("I", firsts[:-1])
-    buckets[1::2] = array("I", [last - first + 1 for first, last in zip(firsts, firsts[1:])])
-    return base, shift, buckets
+    tags, pack = bytes(ranges.tags + ranges.tags[-1:] * 7), _BUCKET.pack
+    buckets = [pack(first, last - first + 1, tags[first : first + 8]) for first, last in zip(firsts, firsts[1:])]
+    return base, shift, b"".join(buckets)
 
 
 def _sequence(knocks: list[values.Knock]) -> bytes:
@@ -94,12 +91,17 @@ class Image:
 
     def _ranges(self, ranges: Ranges) -> bytes:
         base, shift, buckets = _buckets(ranges)
-        offsets = [self._add(part) for part in (buckets.tobytes(), ranges.starts, ranges.tags)]
-        return _RANGES.pack(base, shift, len(buckets) // 2 - 1, *offsets)
+        buckets_at, starts_at = self._add(buckets), self._add(ranges.starts)
+        # A search may look at seven ranges past the last. They start at the highest address, and have the last tag.
+        self._parts.append((self._size, b"\xff" * 7 * 16))
+        self._size += 7 * 16
+        return _RANGES.pack(
+            base, shift, len(buckets) // _BUCKET.size - 1, buckets_at, starts_at, self._add(ranges.tags)
+        )
 
     def _set(self, members: set[int]) -> bytes:
         items = b"".join(member.to_bytes(16, "little") for member in sorted(members))
-        return struct.pack("=II", self._add(items), len(members))
+        return struct.pack("=IIQ", self._add(items), len(members), min(members, default=2**64 - 1))
 
     def _keys(self, secrets: list[bytes]) -> int:
         if not secrets:
@@ -143,6 +145,6 @@ def read_ranges(table: Map, version: int) -> Ranges:
         _, _, last, buckets_at, starts_at, tags_at = _RANGES.unpack_from(
             memory, _START.size + _RANGES.size * (version == 6)
         )
-        count = sum(struct.unpack_from("=II", memory, buckets_at + 8 * last))
+        count = sum(struct.unpack_from("=II", memory, buckets_at + _BUCKET.size * last))
         starts = memory[starts_at : starts_at + count * BITS[version] // 8]
         return Ranges(version, starts, memory[tags_at : tags_at + count])

@@ -26,12 +26,9 @@ class Rule(NamedTuple):
 
 
 def path_of(setting: Setting) -> str:
-    text = setting.value
-    if setting.place and len(text) > 2 and text[0] == text[-1] and text[0] in "\"'":
-        text = text[1:-1]
-    if "\0" in text:
+    if "\0" in setting.value:
         raise ValueError("a path cannot hold a NUL byte")
-    return os.path.join(setting.folder, text)
+    return os.path.join(setting.folder, setting.value)
 
 
 def parse_prefixes(text: str, warn: Callable[[str], None]) -> list[prefixes.Prefix]:

@@ -92,6 +92,8 @@ def parse(text: str, path: str, section: str = "") -> list[Line]:
                 raise Error(f"{place}: {line[:100]}: write KEY=VALUE, or end the line before with a backslash")
             if key not in RULES:
                 raise Error(f"{place}: {_unknown_key(key)}")
+            if len(value) > 2 and value[0] in "\"'" and value.find(value[0], 1) == len(value) - 1:
+                value = value[1:-1]
             lines.append(Line(section, key, value, path, number))
         elif key in RULES and not section.startswith("X-"):
             raise Error(f"{place}: {key}= does nothing here; put it under [{SECTION}]")

@@ -78,6 +78,7 @@ def _check_limits(entries: dict[Prefix, Entry]) -> None:
 
 
 def write(loaded: Loaded, before: Entries, after: Entries) -> None:
+    loaded["any_live"].put(layout.FIRST, (1).to_bytes(8, "little"))
     for target in before.keys() - after.keys():
         if isinstance(target, Prefix):
             loaded["live"].delete(layout.prefix_key(target))
@@ -90,6 +91,8 @@ def write(loaded: Loaded, before: Entries, after: Entries) -> None:
             loaded["live"].put(layout.prefix_key(target), layout.ENTRY.pack(*entry, target.length))
         else:
             loaded["ports"].put(target.to_bytes(4, "little"), layout.PORT_ENTRY.pack(*entry))
+    if not after:
+        loaded["any_live"].put(layout.FIRST, bytes(8))
 
 
 def finding(entries: Entries, asked: Target) -> Finding | None:

@@ -16,6 +16,15 @@ struct alf_entry {
 };
 
 BPF_LPM_TRIE(live, struct alf_prefix, struct alf_entry, ALF_MAX_LIVE);
+BPF_ARRAY(any_live, u64, 1); /* Set before the first entry is added. Until then a packet is spared the trie. */
+
+ALF_INLINE bool alf_any_live(void)
+{
+    u64 first = 0;
+    const u64 *any = any_live.lookup((void *)&first);
+
+    return !any || *any;
+}
 
 ALF_INLINE u64 alf_unexpired(u64 allow_until, u64 deny_until)
 {
@@ -51,10 +60,10 @@ u64 alf_step_4(void *state) /* ALF_UNCOVER */
 
 ALF_INLINE u64 alf_live(const struct alf_address *address)
 {
+    if (!alf_any_live())
+        return ALF_NOT_LISTED;
     struct alf_uncovering state = {{ALF_HEAD(address->version, 128), {address->half[0], address->half[1]}}};
 
-    if (!live.lookup(&state.key)) /* The usual case, without a call. */
-        return ALF_NOT_LISTED;
     ALF_REPEAT(ALF_MAX_NESTING + 1, ALF_UNCOVER, &state);
     return state.listing;
 }
@@ -63,6 +72,7 @@ ALF_INLINE u64 alf_live(const struct alf_address *address)
  * The leading bits pick a bucket: the few ranges that are left to search. */
 struct alf_bucket {
     u32 first, count;
+    u64 tags; /* Of the eight ranges from `first` on. A tag's low bits name the rule, for `explain`. */
 };
 
 ALF_INLINE const struct alf_bucket *alf_bucket(const struct alf_table *table, const struct alf_ranges *ranges, u64 top)
@@ -71,27 +81,39 @@ ALF_INLINE const struct alf_bucket *alf_bucket(const struct alf_table *table, co
 
     if (number > ranges->last_bucket)
         number = ranges->last_bucket;
-    return alf_item(table->pages, ranges->buckets_at + number * 8, 8);
+    u64 offset = ranges->buckets_at + number * sizeof(struct alf_bucket);
+    return alf_within(alf_page(table, offset), offset, sizeof(struct alf_bucket));
 }
 
-/* An IPv4 address is all in `high`. */
-ALF_INLINE u64 alf_configured(const struct alf_table *table, const struct alf_ranges *ranges, long step, u64 high, u64 low)
+/* `size` is 4 for an IPv4 address, which is all in `high`, or 16. */
+ALF_INLINE u64 alf_configured(const struct alf_table *table, const struct alf_ranges *ranges, u64 size, u64 high, u64 low)
 {
     const struct alf_bucket *bucket = alf_bucket(table, ranges, high);
 
     if (!bucket)
         return ALF_DENY;
-    u64 at = bucket->first;
-    if (bucket->count > 1) {
-        struct alf_search search = {table->pages, ranges->starts_at, at, bucket->count, high, low};
+    if (bucket->count == 1)
+        return bucket->tags >> 6 & 3;
 
-        ALF_CALL(step, &search);
-        if (search.left != 1)
+    u64 offset = ranges->starts_at + bucket->first * size, within = offset % ALF_PAGE;
+    ALF_OPAQUE(within);
+    if (!ALF_HARDENED && bucket->count <= 8 && within <= ALF_PAGE - 8 * size) {
+        /* Ranges past the bucket's own start above the address, so all eight can be searched. */
+        u64 tags = bucket->tags, at = 0;
+        const u8 *page = alf_page(table, offset);
+
+        if (!page)
             return ALF_DENY;
-        at = search.at;
+#pragma unroll
+        for (u64 half = 4; half; half /= 2)
+            at |= half & alf_reached((const u64 *)(page + within + (at + half) * size), size, high, low);
+        return tags >> at * 8 >> 6 & 3;
     }
-    const u8 *tag = alf_item(table->pages, ranges->tags_at + at, 1);
-    return tag ? *tag >> 6 : ALF_DENY; /* The low bits name the rule, for `explain`. */
+
+    struct alf_search search = {table->pages, ranges->starts_at, bucket->first, bucket->count, high, low};
+    ALF_CALL(size == 4 ? ALF_SEARCH4 : ALF_SEARCH16, &search);
+    const u8 *tag = alf_item(table->pages, ranges->tags_at + search.at, 1);
+    return tag && search.left == 1 ? *tag >> 6 : ALF_DENY;
 }
 
 ALF_INLINE u64 alf_listing(const struct alf_table *table, const struct alf_address *address)
@@ -101,8 +123,8 @@ ALF_INLINE u64 alf_listing(const struct alf_table *table, const struct alf_addre
     if (listing)
         return listing;
     if (address->version == 4)
-        return alf_configured(table, &table->rules->v4, ALF_SEARCH4, __builtin_bswap32(address->word[0]), 0);
-    return alf_configured(table, &table->rules->v6, ALF_SEARCH16, __builtin_bswap64(address->half[0]),
+        return alf_configured(table, &table->rules->v4, 4, __builtin_bswap32(address->word[0]), 0);
+    return alf_configured(table, &table->rules->v6, 16, __builtin_bswap64(address->half[0]),
                           __builtin_bswap64(address->half[1]));
 }
 

@@ -20,19 +20,19 @@ ALF_INLINE bool alf_interface_matches(const struct alf_table *table, u64 ifindex
 #if ALF_MACS
 ALF_INLINE bool alf_mac_matches(const struct alf_table *table, struct __sk_buff *skb)
 {
-    u64 sender_and_type = 0, here = 0, network = 0, behind = 0;
-
     if (!table->rules->macs.count)
         return true;
-    /* On tun the link header is the IP header, whose bytes the sender picks. In a tunnel it is the
-     * carrier's. So the IP header must come right behind an Ethernet header. */
-    if (bpf_skb_load_bytes_relative(skb, 0, &here, 8, BPF_HDR_START_MAC) ||
-        bpf_skb_load_bytes_relative(skb, 0, &network, 8, BPF_HDR_START_NET) || here == network ||
-        bpf_skb_load_bytes_relative(skb, 14, &behind, 8, BPF_HDR_START_MAC) || behind != network ||
-        bpf_skb_load_bytes_relative(skb, 6, &sender_and_type, 8, BPF_HDR_START_MAC) ||
-        sender_and_type >> 48 != skb->protocol)
+    /* From the destination address to the IP header's eighth byte, placed so that the words fall right. */
+    u64 link[3] = {}, network = 0;
+
+    if (bpf_skb_load_bytes_relative(skb, 0, (u8 *)link + 2, 22, BPF_HDR_START_MAC) ||
+        bpf_skb_load_bytes_relative(skb, 0, &network, 8, BPF_HDR_START_NET))
         return false;
-    return alf_find(table, &table->rules->macs, sender_and_type << 16 >> 16) >= 0;
+    /* On tun the link header is the IP header, whose bytes the sender picks. In a tunnel it is the
+     * carrier's. So the IP header must come right behind an Ethernet header, and not be it. */
+    if (link[2] != network || link[0] >> 16 == network << 16 >> 16 || link[1] >> 48 != skb->protocol)
+        return false;
+    return alf_find(table, &table->rules->macs, link[1] << 16 >> 16) >= 0;
 }
 #else
 #define alf_mac_matches(table, skb) true

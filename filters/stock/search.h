@@ -27,7 +27,15 @@ ALF_INLINE u64 alf_borrow(u64 a, u64 b, u64 borrow_in)
     return sign >> 63;
 }
 
-/* Halves what is left, and gives 0 when that is one item. `size` is 4 for a value in `high`, or 16. */
+/* All ones when an item is not above the value. `size` is 4 for a value in `high`, or 16. */
+ALF_INLINE u64 alf_reached(const u64 *item, u64 size, u64 high, u64 low)
+{
+    if (size == 4)
+        return alf_at_most(*(const u32 *)item, high);
+    return ~alf_borrow(high, item[1], alf_borrow(low, item[0], 0));
+}
+
+/* Halves what is left, and gives 0 when that is one item. */
 ALF_INLINE u64 alf_halve(struct alf_search *search, u64 size)
 {
     u64 half = search->left / 2;
@@ -35,10 +43,7 @@ ALF_INLINE u64 alf_halve(struct alf_search *search, u64 size)
 
     if (!item)
         return 0;
-    if (size == 16)
-        search->at += half & ~alf_borrow(search->high, item[1], alf_borrow(search->low, item[0], 0));
-    else
-        search->at += half & alf_at_most(*(const u32 *)item, search->high);
+    search->at += half & alf_reached(item, size, search->high, search->low);
     search->left -= half;
     return search->left / 2;
 }
@@ -54,16 +59,26 @@ u64 alf_step_1(void *search) /* ALF_HALVE16 */
 }
 
 /* Five million entries make fewer than 2^24 ranges. */
+ALF_INLINE u64 alf_search(struct alf_search *search, u64 size)
+{
+#if ALF_HARDENED
+    ALF_REPEAT(24, size == 4 ? ALF_HALVE4 : ALF_HALVE16, search);
+#else
+#pragma nounroll
+    for (u64 step = 0; step < 24 && alf_halve(search, size); step++)
+        ;
+#endif
+    return 0;
+}
+
 u64 alf_step_2(void *search) /* ALF_SEARCH4 */
 {
-    ALF_REPEAT(24, ALF_HALVE4, search);
-    return 0;
+    return alf_search(search, 4);
 }
 
 u64 alf_step_3(void *search) /* ALF_SEARCH16 */
 {
-    ALF_REPEAT(24, ALF_HALVE16, search);
-    return 0;
+    return alf_search(search, 16);
 }
 
 /* The position of a value in a sorted set of 16-byte items, or -1. */
@@ -71,7 +86,9 @@ ALF_INLINE s64 alf_find(const struct alf_table *table, const struct alf_set *set
 {
     struct alf_search search = {table->pages, set->values_at, 0, set->count, 0, value};
 
-    if (!search.left)
+    if (value == set->first)
+        return 0;
+    if (search.left < 2)
         return -1;
     ALF_CALL(ALF_SEARCH16, &search);
     const u64 *found = alf_item(table->pages, search.items_at + search.at * 16, 16);

@@ -4,7 +4,10 @@
  * mispredicted branch, which never ends. Unrolled, the filter would be too large to attach.
  * So a loop's body is a function, a step, and only the calls are unrolled. BCC cannot link
  * a call: one goes to the made-up helper ALF_FIRST_STEP + N, and the compiler's process
- * points it at the function alf_step_N. */
+ * points it at the function alf_step_N.
+ *
+ * ALF_HARDENED is 1 for such a loader. The kernel then adds barriers against speculation,
+ * and the filter gives up some fast paths to stay small enough. */
 #pragma once
 #include "../alfwrapper.h"
 

@@ -6,7 +6,6 @@
 #pragma once
 #include "../alfwrapper.h"
 
-#define ALF_PAGE 4096
 #define ALF_SECOND 1000000000ULL
 
 /* Hides a value from the optimiser, which would drop a mask that the verifier
@@ -20,6 +19,7 @@ struct alf_ranges {
 
 struct alf_set {
     u32 values_at, count;
+    u64 first; /* Most sets have no other. */
 };
 
 struct alf_sequence {
@@ -37,7 +37,7 @@ struct alf_rules {
     struct alf_sequence source_ports, sequence;
     u64 zero; /* Which the verifier cannot know. */
 };
-_Static_assert(sizeof(struct alf_rules) == 688, "the header in table.py");
+_Static_assert(sizeof(struct alf_rules) == 712, "the header in table.py");
 
 struct alf_page {
     u8 byte[ALF_PAGE];
@@ -63,14 +63,26 @@ ALF_INLINE bool alf_open(struct alf_table *table)
     return table->rules;
 }
 
-/* An item whose size is a power of two. It is aligned, so it lies within one page. */
-ALF_INLINE const void *alf_item(void *pages, u64 offset, u64 size)
+/* A call costs more than a whole search where returns are hardened, so a short list stays in the first page. */
+ALF_INLINE const u8 *alf_page(const struct alf_table *table, u64 offset)
 {
     u64 number = offset / ALF_PAGE;
-    const u8 *page = bpf_map_lookup_elem(pages, &number);
 
+    return number ? bpf_map_lookup_elem(table->pages, &number) : table->rules;
+}
+
+/* An item whose size is a power of two. It is aligned, so it lies within one page. */
+ALF_INLINE const void *alf_within(const u8 *page, u64 offset, u64 size)
+{
     if (!page)
         return NULL;
     ALF_OPAQUE(offset);
     return page + (offset & (ALF_PAGE - size));
+}
+
+ALF_INLINE const void *alf_item(void *pages, u64 offset, u64 size)
+{
+    u64 number = offset / ALF_PAGE;
+
+    return alf_within(bpf_map_lookup_elem(pages, &number), offset, size);
 }
