@@ -333,6 +333,12 @@ def test_json_with_too_many_values_is_refused_before_it_is_parsed(read, monkeypa
     assert "more than 100 values" in refusal(read, "[" + "[]," * 100)
 
 
+def test_large_table_past_its_room_is_refused_before_its_rows_are_read(read):
+    table = "start,end,note\n" + "; 192.0.2.1\n# 192.0.2.2\n192.0.2.0,192.0.2.1,{}\n".format("x" * 200) * 6000
+    assert len(read(table, room=6000)) == 6000
+    assert refusal(read, table, room=5000).startswith("list: the rules hold more than 5 million")
+
+
 def test_a_list_may_fill_its_room_but_not_pass_it(read):
     assert len(read(scored(9000), room=9000)) == 9000
     assert refusal(read, scored(9000), room=8999).startswith("list:9000: the rules hold more than 5 million")

@@ -1,6 +1,7 @@
 """Address list files. A form that is not understood is refused, never half read.
 
 source    the file as text: gzip, encodings, limits
+census    a quick count of large files
 rows      text lists, with bulk as the fast path for plain rows
 objects   JSON lists
 records   what one row or object means, from its columns and values
@@ -14,6 +15,7 @@ from contextlib import closing
 from itertools import chain
 
 from alfwrapper.errors import Error, printable
+from alfwrapper.policy.lists.census import require_room
 from alfwrapper.policy.lists.entries import AddressList, Refusal
 from alfwrapper.policy.lists.rows import read_rows
 from alfwrapper.policy.lists.source import read_text
@@ -31,6 +33,7 @@ def read_list(path: str, room: int = MAX_ENTRIES) -> AddressList:
     try:
         with closing(read_text(path)) as rest:
             first = next(rest, "")
+            require_room(path, room, bool(JSON.match(first)), entries)
             if JSON.match(first):
                 from alfwrapper.policy.lists.objects import read_objects
 
