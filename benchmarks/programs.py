@@ -36,6 +36,10 @@ def _baseline(name: str, **defines: int) -> tuple[bpf.Program, bpf.Map]:
     return bpf.Program.load("baseline", bpf.SOCKET_FILTER, compiled.patched({"entries": entries.fd})), entries
 
 
+def reading_only(passes: bool) -> bpf.Program:
+    return _baseline("floor", PASSES=int(passes))[0]
+
+
 def _linear(name: str, values: list[bytes]) -> bpf.Program:
     program, entries = _baseline(name, ENTRIES=len(values))
     for index, value in enumerate(values):

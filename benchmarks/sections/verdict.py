@@ -40,6 +40,7 @@ def _against_linear(bench: Bench, listing: Listing) -> tuple[Table, Target]:
         "LPM trie, half listed": (programs.trie(listing), mixed),
         "linear filter, half listed": (linear, mixed),
         worst: (linear, unlisted),
+        "reading the source, and nothing else": (programs.reading_only(False), unlisted),
     }
     cases = {name: partial(judging.case, name, *rival) for name, rival in rivals.items()}
     times = judging.net_times(bench, "23 subnets", cases, mixed)
@@ -85,7 +86,7 @@ def _forged(bench: Bench) -> tuple[Table, Target]:
 
 def _without_events(loaded: Loaded) -> bpf.Program:
     """Reasons up to ALF_R_UNPARSED are never reported. With that at the top, the compiler drops the reporting."""
-    defines = {**layout.DEFINES, "ALF_TCP": 1, "ALF_TOKENS_ONLY": 0, "ALF_R_UNPARSED": -1}
+    defines = {**layout.DEFINES, "ALF_TCP": 1, "ALF_TOKENS_ONLY": 0, "ALF_HARDENED": 0, "ALF_R_UNPARSED": -1}
     compiled = compile_filter(os.path.join(shipped.folder("filters"), "combined.c"), defines)
     used = {name: loaded[name].fd for _, name in compiled.uses}
     require(not used.keys() & {"watch", "events"}, "the build without events still has them")
