@@ -19,7 +19,7 @@ BOOT_TIMEOUT = 300
 # How much longer than a script's own limit the agent may take to answer.
 REPLY_MARGIN = 30
 # With randomised addresses, QEMU translates the same libraries again for every process.
-# Retpolines and page clearing are slow to emulate too. mitigations=off would also relax the verifier, so it is not used.
+# Retpolines and page clearing are slow to emulate too. mitigations=off would relax the verifier, so it is not used.
 KERNEL_ARGUMENTS = (
     "root=/dev/nvme0n1 rootwait rw console=ttyS0 quiet no_timer_check panic=-1 "
     "norandmaps spectre_v2=off pti=off init_on_alloc=0"

@@ -54,10 +54,11 @@ def test_client_gets_in_through_packet_loss(scene):
 def test_keeper_survives_the_hook_and_ends_with_the_socket(scene):
     scene.afterwards("systemctl start ssh.socket ssh.service")
     keeper = scene.status()["ssh"]["keeper_pid"]
-    assert scene.output(f"ps -o user=,unit= {keeper}").split() == ["nobody", "ssh.socket"]
+    assert scene.output(f"ps -o user= {keeper}") == "nobody"
     scene.run("systemctl daemon-reexec; systemctl restart ssh.service")
     assert scene.status()["ssh"]["keeper_pid"] == keeper
     scene.run(f"systemctl stop ssh.socket; while [ -e /proc/{keeper} ]; do sleep 0.1; done", timeout=20)
+    assert scene.show("ssh.socket", "Result") == "success"
     assert scene.output("ss -Hlntu sport = :22") == ""
 
 

@@ -73,6 +73,15 @@ def test_hook_filters_or_leaves_the_port_closed(alice, scope, passing, broker):
         assert "alfwrapper run --rules" in alice.said()
 
 
+def test_keeper_of_a_hook_does_not_hold_up_the_stop(alice):
+    set_yama(alice, 0)
+    alice.broker()
+    write_units(alice, HOOK, f"Allow={ALLOWED}\nInterface=lo")
+    start(alice)
+    alice.assert_filtered()
+    alice.as_alice("systemctl --user stop mine.socket mine.service", timeout=30)
+
+
 def test_rule_that_needs_the_broker_is_refused_without_it(alice):
     write_units(alice, HOOK, "Rate=10/s")
     set_yama(alice, 0)
