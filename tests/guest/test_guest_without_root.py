@@ -7,6 +7,7 @@ from guest_scene import ALLOWED, DENIED, EXAMPLES, PORT, SERVED, WITNESS
 
 FOLDER = "/home/alice/.config/systemd/user"
 HOOK = "ExecStartPost=alfwrapper attach --unit %n"
+PASSING = "PassFileDescriptorsToExec=yes\n"
 EXAMPLE_PORT = 8006
 
 
@@ -56,16 +57,17 @@ def test_allowed_client_is_served_at_first_activation_and_the_denied_one_never(a
 
 @pytest.mark.parametrize(
     ("scope", "passing", "broker"),
-    [(0, False, False), (0, False, True), (1, False, False), (1, True, False)],
-    ids=["yama 0", "yama 0, broker", "yama 1", "yama 1, passed"],
+    [(0, False, False), (0, True, True), (1, False, False), (1, True, False)],
+    ids=["yama 0", "yama 0, passed, broker", "yama 1", "yama 1, passed"],
 )
 def test_hook_filters_or_leaves_the_port_closed(alice, scope, passing, broker):
     set_yama(alice, scope)
     if broker:
         alice.broker()
-    write_units(alice, "PassFileDescriptorsToExec=yes\n" * passing + HOOK, f"Allow={ALLOWED}")
+    write_units(alice, PASSING * passing + HOOK, f"Allow={ALLOWED}")
     started = start(alice, check=False).returncode == 0
-    assert started == (scope == 0 or (passing and alice.guest.release >= 13))
+    # Debian 12's systemd cannot pass the sockets, and Debian 13's user manager cannot be traced at any scope.
+    assert started == (passing if alice.guest.release >= 13 else scope == 0)
     if started:
         assert alice.ask(DENIED, ALLOWED) == ["dropped", SERVED]
     else:
@@ -76,14 +78,14 @@ def test_hook_filters_or_leaves_the_port_closed(alice, scope, passing, broker):
 def test_keeper_of_a_hook_does_not_hold_up_the_stop(alice):
     set_yama(alice, 0)
     alice.broker()
-    write_units(alice, HOOK, f"Allow={ALLOWED}\nInterface=lo")
+    write_units(alice, PASSING + HOOK, f"Allow={ALLOWED}\nInterface=lo")
     start(alice)
     alice.assert_filtered()
     alice.as_alice("systemctl --user stop mine.socket mine.service", timeout=30)
 
 
 def test_rule_that_needs_the_broker_is_refused_without_it(alice):
-    write_units(alice, HOOK, "Rate=10/s")
+    write_units(alice, PASSING + HOOK, "Rate=10/s")
     set_yama(alice, 0)
     assert start(alice, check=False).returncode
     assert alice.ask(ALLOWED) == ["refused"]
