@@ -26,9 +26,9 @@ ALF_INLINE u64 alf_unlisted(const struct alf_table *table, struct __sk_buff *skb
     if (sequence->count && alf_opening(skb)) {
         u64 place = alf_place(sequence, ALF_KNOCK_TCP | alf_source_port(skb));
 
-        if (alf_step(table, sequence, &event->source, ALF_BY_SOURCE_PORTS, place)) {
-            event->grantor = ALF_BY_SOURCE_PORTS;
-            alf_grant(table, &event->source, ALF_BY_SOURCE_PORTS);
+        if (alf_step(table, sequence, &event->source, place)) {
+            event->grantor = sequence->id;
+            alf_grant(table, &event->source, sequence->id);
             return ALF_R_GRANTED;
         }
         if (place)

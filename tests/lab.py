@@ -205,9 +205,8 @@ class Lab(contextlib.ExitStack):
         """Another host behind a veth: it is 10.N.0.2, 10.N.0.3, fd0N::2 and fd0N::3, and we are .1 and ::1."""
         other = self.namespace()
         sh(f"ip link add {name} address 02:00:00:00:0{number}:01 type veth peer eth0 netns {other.path}")
-        sh(
-            f"ip addr add 10.{number}.0.1/24 dev {name}; ip addr add fd0{number}::1/64 dev {name}; ip link set {name} up"
-        )
+        sh(f"ip addr add 10.{number}.0.1/24 dev {name}; ip addr add fd0{number}::1/64 dev {name}")
+        sh(f"ip link set {name} up")
         with other.entered():
             sh(f"ip link set eth0 address 02:00:00:00:0{number}:02 up")
             for host in (2, 3):

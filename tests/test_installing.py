@@ -19,7 +19,7 @@ def test_install_into_a_plain_venv_works_outside_the_checkout(lab, route):
     sh(f"cp {ROOT}/setup.py {ROOT}/pyproject.toml {source}")
     if route == "git":
         sh(
-            f"cd {source}; git init -q; git add .; git -c user.name=test -c user.email=test@test.invalid commit -qm test"
+            f"cd {source}; git init -q; git add .; git -c user.name=test -c user.email=t@t.invalid commit -qm t"
         )
     origin = f"git+file://{source}" if route == "git" else source
     sh(f"{PYTHON} -m pip -q wheel --no-index --no-build-isolation -w {lab.folder} {origin}; rm -rf {source}")

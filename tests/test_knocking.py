@@ -149,3 +149,24 @@ def test_client_says_when_nothing_listens_or_the_name_is_wrong(lab):
     assert "check the name" in lab.fails("knock", "a..b", PORT, "--sequence", f"{A},{B}")
     with socket.create_server(("0.0.0.0", A)):
         assert "must be free" in lab.fails("knock", "127.0.0.1", PORT, "--source-ports", A)
+
+
+def test_changed_sequence_voids_grants_and_half_finished_knocks(door):
+    key = "Knock" if door.kind == "--knock" else "KnockSourcePorts"
+    door.lab.serve("--rules", door.lab.write("rules", f"KnockTimeout=1h\n{key}={A},{B},{C}"))
+    door.knock("127.0.0.2", A, B, C)
+    door.knock("127.0.0.3", A, B)
+    door.lab.write("rules", f"{key}=1000,3000,2000")
+    door.lab.ok("reload", "web")
+    door.knock("127.0.0.3", 2000)
+    door.knock("127.0.0.4", 1000, 3000, 2000)
+    assert dropped("127.0.0.2") and dropped("127.0.0.3") and served("127.0.0.4")
+
+
+def test_wide_client_may_change_address_and_forget_finds_its_grant(door):
+    door.serve("--knock-wide")
+    for host, port in enumerate((A, B, C), 5):
+        door.knock(f"127.0.1.{host}", port)
+    assert served("127.0.1.8")
+    door.lab.ok("forget", "web", "127.0.1.5")
+    assert dropped("127.0.1.5")

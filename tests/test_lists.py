@@ -78,7 +78,7 @@ def scored(count, separator="\t"):
         "Partners;\n;\nName;Net\nK\xf6ln #2;192.0.2.0/24\n;198.51.100.9\n;\nLab;2001:db8::/32\n".encode("latin-1"),
         "IP list\nName;Net\n;192.0.2.0/24\nB;198.51.100.9\nC;2001:db8::/32\n",
         json.dumps({"whitelist": {"v4": PLAIN.split()[:2], "v6": PLAIN.split()[2:]}}),
-        'note,cidr\n"was\n10.0.0.1, once",192.0.2.0/24\n5" disk,198.51.100.9\n,2001:db8::/32\n',
+        'note,cidr\n"was\nhere, once",192.0.2.0/24\n5" disk,198.51.100.9\n,2001:db8::/32\n',
         "network,gateway\n192.0.2.0/24,10.0.0.1\n198.51.100.9,10.0.0.1\n2001:db8::/32,\n",
         "ipv4,ipv6\n192.0.2.0/24,2001:db8::/32\n198.51.100.9,\n",
         "address,cidr\n192.0.2.0,24\n198.51.100.9,32\n2001:db8::,32\n",
@@ -440,3 +440,7 @@ PIECES = [*'\n\n,;\t "#-/[]{}:!\\', "192.0.2.0", "::1", "255.255.255.0", "24", "
 def test_any_input_gives_a_list_or_one_line_of_error(read, content):
     result = outcome(read, content)
     assert not isinstance(result, str) or (result.startswith("list:") and result.isprintable())
+
+
+def test_rows_between_two_stray_quotes_are_not_swallowed(read):
+    assert "never closed" in refusal(read, 'ip,note\n192.0.2.1,"5 inch\n192.0.2.2,x\n192.0.2.3,3.5"\n')

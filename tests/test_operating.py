@@ -72,7 +72,13 @@ def test_deepest_nesting_of_expired_entries_uncovers_and_deeper_is_refused(lab):
 
 def test_bad_change_changes_nothing(lab):
     lab.serve("--allow", "any")
-    for words in (["127.0.0.2", "10.0.0.0/33"], ["127.0.0.2", "--for", "soon"], [], ["--port", "23"]):
+    for words in (
+        ["127.0.0.2", "10.0.0.0/33"],
+        ["127.0.0.2", "--for", "soon"],
+        ["127.0.0.2", "255.0.0.0"],
+        [],
+        ["--port", "23"],
+    ):
         lab.fails("deny", "web", *words)
     assert served("127.0.0.2") and not lab.status()["live"]
 
@@ -266,3 +272,26 @@ def test_doctor_finds_what_is_there_and_gives_mends(lab):
     assert "ok     all stock rules at once" in lab.ok("doctor")
     rows = [row for row in lab.ok("doctor", user=1234).splitlines() if row.startswith("lacks")]
     assert "CAP_BPF" in rows[0] and any("systemctl enable --now alfwrapper-broker.socket" in row for row in rows)
+
+
+def test_short_ban_does_not_erase_a_long_one(lab):
+    lab.serve("--allow", "any")
+    lab.ok("deny", "web", "127.0.0.3")
+    lab.ok("deny", "web", "127.0.0.3", "--for", "1ms")
+    assert dropped("127.0.0.3") and served("127.0.0.2")
+
+
+def test_reload_opens_to_everyone_only_when_forced(lab):
+    lab.serve("--rate", "99/s", "--rules", lab.write("rules", "Allow=127.0.0.2"))
+    lab.write("rules", "Deny=127.0.0.9")
+    assert "every unlisted address would pass" in lab.fails("reload", "web") and dropped("127.0.0.3")
+    lab.ok("reload", "web", "--force")
+    assert served("127.0.0.3")
+
+
+def test_faster_rate_frees_a_limited_source(lab):
+    lab.serve("--rules", lab.write("rules", "Rate=1/h"))
+    assert served("::1", udp=True) and dropped("::1", udp=True)
+    lab.write("rules", "Rate=1000/s")
+    lab.ok("reload", "web")
+    eventually(lambda: not dropped("::1", udp=True))

@@ -144,3 +144,8 @@ def test_filter_too_large_to_attach_gets_its_mend(lab):
     sh(lab.fails("own.c", "echo", "started").split("`")[1])
     lab.start("own.c")
     assert served("::1", PORT)
+
+
+def test_set_that_overflows_an_lru_map_is_an_error(lab):
+    lab.write("own.c", 'BPF_TABLE("lru_hash", u32, u32, few, 2);\n' + EVEN_PORTS)
+    assert "enlarge it" in lab.fails(*(f"--set=few,{n},1" for n in range(4)), "own.c", "id")

@@ -153,3 +153,11 @@ def test_connected_udp_socket_gets_no_shortcut(lab, datagrams):
             datagrams.connect(peer.getsockname())
             peer.sendto(b"x", datagrams.getsockname())
         assert bool(select.select([datagrams], [], [], 0.1)[0]) == arrives
+
+
+def test_listener_on_standard_input_is_not_overlooked(lab, listener, datagrams):
+    assert "passed too" in lab.fails("run", "--listen", 1, "--allow", "::1", "--", "id", stdin=listener)
+    start(lab, [datagrams]).stop()
+    assert "has no filter" in lab.fails("run", "--", "id", sockets=[datagrams], stdin=listener)
+    start(lab, [datagrams], stdin=listener)
+    assert dropped("127.0.0.3") and connect("127.0.0.2").close() is None

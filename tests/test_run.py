@@ -71,6 +71,9 @@ def test_inetd_runs_a_program_per_connection(lab):
 BAD = [
     ("--allow 10.0.0.0/33", "at most 32 bits"),
     ("--allow example.org", "not an address"),
+    ("--deny 10.0.0.0,255.0.0.0", "netmask"),
+    ("--deny 10.0.0.0,0.0.0.255", "netmask"),
+    ("--interface lo,Allow=::1", "a line of its own"),
     ("--allow=", "empty"),
     ("--allow ,", "empty"),
     ("--allow any --user=", "empty"),

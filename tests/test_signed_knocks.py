@@ -215,3 +215,10 @@ def test_protocol_pages_vectors_are_what_the_client_sends():
     for admit, expected in vectors:
         address = None if admit == "none" else parse_address(admit)
         assert token.make(key, 22, address, 1_800_000_000_000, bytes(range(0xA0, 0xAC))) == bytes.fromhex(expected)
+
+
+def test_errors_show_no_secret(lab, key):
+    for flag in ("--rules", "--allow-file"):
+        assert "this is a key file" in lab.fails("check", flag, "laptop.key")
+    for line in ("Knock=17017,91OO", "Knock 17017,9100"):
+        assert "17017" not in lab.fails("check", "--rules", lab.write("rules", line))

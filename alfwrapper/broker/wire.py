@@ -13,7 +13,7 @@ CREATE, TABLE, TOKENS, LIST = range(1, 5)
 DONE, MORE, REFUSED = range(3)
 KINDS = ("interfaces", "macs", "source_ports", "keys", "rate")
 MAX_FDS = 64
-MAX_PAGES = 65536
+MAX_PAGES = 4096
 
 _MAGIC = b"ALFB"
 REQUEST = struct.Struct("<4sBBBBI64s")

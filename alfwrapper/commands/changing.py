@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from typing import Callable
 
 from ..errors import Error, warn
 from ..policy import rules, values
@@ -15,8 +16,7 @@ from . import options as shared
 def arguments(parser: argparse.ArgumentParser, timed: bool) -> None:
     shared.add_filter_name(parser)
     add = parser.add_argument
-    add("prefixes", nargs="*", type=shared.typed(lambda text: rules.parse_prefixes(text, warn)), metavar="PREFIX",
-        help="addresses, prefixes, or words such as private")  # fmt: skip
+    add("prefixes", nargs="*", metavar="PREFIX", help="addresses, prefixes, or words such as private")
     add("--port", action="extend", type=shared.typed(values.port_range), default=[], metavar="PORTS",
         help="for XDP: destination ports, like 23 or 6000-6063:tcp")  # fmt: skip
     if timed:
@@ -29,13 +29,17 @@ def arguments(parser: argparse.ArgumentParser, timed: bool) -> None:
         )
 
 
-def prefixes(options: argparse.Namespace) -> list[Prefix]:
-    return [prefix for group in options.prefixes for prefix in group]
+def prefixes(options: argparse.Namespace, warn: Callable[[str], None] = lambda _: None) -> list[Prefix]:
+    text = " ".join(options.prefixes)
+    try:
+        return rules.parse_prefixes(text, warn) if options.prefixes else []
+    except ValueError as error:
+        raise Error(f"{text[:200]}: {error}") from None
 
 
 def change(options: argparse.Namespace, target: running.Running, listing: int) -> live.Entries:
     """Gives the entries as they were."""
-    targets: list[live.Target] = [*prefixes(options), *(slot for slots in options.port for slot in slots)]
+    targets: list[live.Target] = [*prefixes(options, warn), *(slot for slots in options.port for slot in slots)]
     if not targets:
         raise Error("give a prefix, or for XDP a --port")
     if options.port and not target.link:

@@ -19,7 +19,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("address", type=shared.typed(prefixes.parse_address), metavar="ADDRESS", help="the client's address")
     add("--via", type=shared.typed(values.interface), metavar="INTERFACE", help="where its packets arrive")
-    add("--port", type=shared.typed(_slot), metavar="PORT", help="for XDP: the destination, like 23 or 53:udp")
+    add("--port", type=shared.typed(_slot), metavar="PORT", help="for XDP: the destination, like 53:udp, or 23 for TCP")
     add("--unit", type=shared.filled, metavar="UNIT", help="a socket unit's name, or its file's path")
     add("--name", type=shared.filled, metavar="NAME", help="a running filter, with its live entries and grants")
     add("--xdp", action="store_true", help="the rules are for `xdp attach`")

@@ -4,7 +4,7 @@ import argparse
 
 from ..errors import warn
 from ..policy.model import NOT_LISTED
-from ..state import live, running
+from ..state import live, notes, running
 from . import changing
 from . import options as shared
 
@@ -17,7 +17,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     target = running.find(options.name)
+    known = notes.read(target.loaded)
     before = changing.change(options, target, NOT_LISTED)
     for prefix in changing.prefixes(options):
-        if not live.forget_grant(target.loaded, prefix) and prefix not in before:
+        if not live.forget_grants(target.loaded, known, prefix) and prefix not in before:
             warn(f"{prefix} had no live entry or grant; a configured rule goes by editing it, then `reload`")

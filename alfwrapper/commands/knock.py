@@ -22,7 +22,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     then("--connect", action="store_true", help="join the connection to standard input and output")
     then("--udp", action="store_true", help="the service is UDP, where an open port cannot be confirmed")
     add("--admit", type=typed(prefixes.parse_address), metavar="ADDRESS",
-        help="with --key: open to this address only, whoever delivers the token")  # fmt: skip
+        help="with --key: grant this address, whoever delivers the token")  # fmt: skip
     add("--service-port", type=typed(values.port), metavar="PORT",
         help="with --key: the port on the server, when a router forwards PORT to another")  # fmt: skip
     add("--timeout", type=typed(values.duration), default="15s", metavar="TIME", help="how long to keep trying (15s)")

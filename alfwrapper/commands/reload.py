@@ -11,7 +11,8 @@ from . import options as shared
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s NAME [--force]"
     shared.add_filter_name(parser)
-    shared.add_force(parser)
+    text = "go on even if unlisted addresses are no longer dropped, or XDP cuts this SSH connection"
+    parser.add_argument("--force", action="store_true", help=text)
 
 
 def execute(options: argparse.Namespace) -> None:
@@ -19,4 +20,4 @@ def execute(options: argparse.Namespace) -> None:
     policy = reload(target, options.force)
     for warning in policy.warnings:
         warn(warning)
-    print(printable(f"{target.name}: reloaded, with {policy.entries} address entries"))
+    print(printable(f"{target.name}: reloaded; address entries: {policy.entries}"))

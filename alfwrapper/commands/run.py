@@ -18,7 +18,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [--listen ADDRESS]... [--name NAME] [--user USER] [--inetd] RULES -- PROGRAM [ARG...]"
     add = parser.add_argument
     add("--listen", action="append", type=shared.typed(listen.parse), default=[], metavar="ADDRESS",
-        help="4242, 127.0.0.1:4242 or [::]:4242, with udp: in front for UDP. Without it, systemd's sockets are taken; "
+        help="4242, 127.0.0.1:4242 or [::]:4242, with udp: in front for UDP. Without it, the sockets in LISTEN_FDS "
+        "and on standard input are taken; "
         "with no rules either, they must be filtered already")  # fmt: skip
     add(
         "--name", type=shared.typed(values.name), metavar="NAME", help="the filter's name (the unit's or the program's)"
@@ -50,7 +51,8 @@ def _guard(held: list[socket.socket]) -> None:
 
 
 def _take_over(options: argparse.Namespace, program: str, count: int) -> list[socket.socket]:
-    held = listening.passed(range(listening.FIRST_FD, listening.FIRST_FD + count) if count else range(1))
+    passed = listening.passed([*range(listening.FIRST_FD, listening.FIRST_FD + count), 0])
+    held = list({sockets.cookie(sock): sock for sock in passed}.values())
     if not held:
         raise Error("no IP socket was passed, so the program is not started; give --listen, or start the socket unit")
     _check_inetd(options, all(map(sockets.is_tcp, held)) and len(held) >= count)
@@ -73,8 +75,8 @@ def _check_inetd(options: argparse.Namespace, all_tcp: bool) -> None:
 def start(options: argparse.Namespace, program: list[str]) -> NoReturn:
     launch, count = Launch(program, options.user), listening.passed_count()
     if options.listen:
-        if count:
-            raise Error("systemd has passed sockets too; leave out --listen to filter those")
+        if count or not all(map(sockets.is_connection, listening.passed([0]))):
+            raise Error("sockets were passed too; leave out --listen to filter those")
         _check_inetd(options, all(address.tcp for address in options.listen))
         job = _job(options, program[0])
         held, name = enforce.listen(job, list(map(listening.endpoint, options.listen))), job.name

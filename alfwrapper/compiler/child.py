@@ -7,7 +7,6 @@ import importlib.util
 import json
 import os
 import sys
-from itertools import count, takewhile
 from typing import Any, Callable
 
 from ..kernel.bpf import CALL, INSTRUCTION, OWN_FUNCTION, Map
@@ -43,7 +42,8 @@ def _import_bcc() -> Any:
 def _linked(function: Callable[[str], bytes]) -> bytearray:
     """The entry function, followed by the steps that it calls. filters/stock/steps.h says why."""
     code, places = bytearray(function("filter")), {}
-    for at in takewhile(lambda at: at < len(code), count(0, 8)):  # A step may call another.
+    at = -8
+    while (at := at + 8) < len(code):  # It grows, and a step may call another.
         operation, registers, _, helper = INSTRUCTION.unpack_from(code, at)
         if (operation, registers) == (CALL, 0) and helper >= FIRST_STEP:
             if helper not in places:

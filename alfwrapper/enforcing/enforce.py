@@ -158,9 +158,7 @@ def adopt(job: Job, held: list[socket.socket]) -> None:
 
     for sock in held:
         if not sockets.is_plain(sock):
-            raise Error(
-                f"{sock.getsockname()[:2]}: only plain TCP and UDP can be filtered; drop SocketProtocol= or MPTCP"
-            )
+            raise Error(f"port {sock.getsockname()[1]}: only plain TCP and UDP can be filtered; turn off MPTCP or SCTP")
         if not sockets.in_this_namespace(sock):
             where = sockets.endpoint(sock)
             raise Error(f"{where} is in another network namespace; filter it from there, or from ExecStartPost=")
@@ -172,7 +170,8 @@ def adopt(job: Job, held: list[socket.socket]) -> None:
         if group and locked:
             _recognise(job, image, group, mark)
         elif group:
-            _filter(job, image, group, [])
+            # When one of a service's socket units is restarted, the others' filter still has the name.
+            _filter(job._replace(name_is_chosen=job.name_is_chosen and group == held), image, group, [])
         # The mark comes last, so a start that dies halfway leaves the queue to the next one.
         if unclear := [sock for sock in group if not locked or sockets.mark(sock) != mark]:
             if not job.policy.dry_run:
@@ -196,7 +195,12 @@ def admit(policy: Policy, connection: socket.socket) -> None:
     from ..policy import prefixes, verdict
 
     _require(policy, (*KINDS.values(), "Filter"), "a connection is too late for this; attach from the ExecStartPost=")
-    peer = prefixes.parse_address(connection.getpeername()[0])
+    try:
+        peer = prefixes.parse_address(connection.getpeername()[0])
+    except OSError:
+        raise Error(
+            f"{sockets.endpoint(connection)} is neither listening nor connected; listen before you pass it"
+        ) from None
     result = verdict.decide(verdict.Outline.of(policy), verdict.configured(policy, peer))
     if not result.passes:
         raise Error(f"{peer} is turned away by {result.why}")

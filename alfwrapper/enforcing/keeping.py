@@ -17,6 +17,7 @@ from ..loading import layout
 from ..loading.loaded import Loaded, now
 from ..loading.loader import Way
 from ..state import files, keeper_record
+from ..system import own_unit
 from . import keeper, listening, spent
 
 
@@ -85,7 +86,7 @@ class Keeping:
         if not (between := os.fork()):
             try:
                 subprocess.Popen(
-                    [*shipped.python("enforcing.keeper"), json.dumps(orders)],
+                    [*own_unit.way_out(), *shipped.python("enforcing.keeper"), json.dumps(orders)],
                     stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL,
                     pass_fds=(ready, *fds.values()), start_new_session=True, cwd="/", env={},
                 )  # fmt: skip

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import socket
+from collections.abc import Iterable
 
 from ..errors import Error
 from ..kernel import sockets
@@ -62,7 +63,7 @@ def passed_count() -> int:
     return int(count) if os.environ.get("LISTEN_PID") == str(os.getpid()) and count.isdecimal() else 0
 
 
-def passed(fds: range) -> list[socket.socket]:
+def passed(fds: Iterable[int]) -> list[socket.socket]:
     """Copies of the IP sockets among them. Unix sockets, pipes and files are not ours to judge."""
     found = []
     for fd in fds:

@@ -14,7 +14,6 @@ FIRST = bytes(4)  # The key of an array's only element.
 FOREVER = 2**64 - 1
 MAX_LIVE, MAX_NESTING = 65536, 8
 KNOCK_TCP, KNOCK_UDP = 1 << 16, 2 << 16
-BY_SEQUENCE, BY_SOURCE_PORTS = 1 << 32 | 1, 1 << 32 | 2  # Above every key's id.
 
 PASSES = ("passed", "unparsed")
 DROPS = (
@@ -34,8 +33,6 @@ DEFINES = {
     "ALF_MAX_STRAYS": values.MAX_STRAYS,
     "ALF_KNOCK_TCP": KNOCK_TCP,
     "ALF_KNOCK_UDP": KNOCK_UDP,
-    "ALF_BY_SEQUENCE": BY_SEQUENCE,
-    "ALF_BY_SOURCE_PORTS": BY_SOURCE_PORTS,
 }
 
 ENTRY = struct.Struct("=QQQ")  # alf_entry

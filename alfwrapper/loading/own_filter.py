@@ -73,6 +73,9 @@ class OwnFilter:
                     f"{name} holds {self.tables[name].shape.entries} entries; enlarge it" if full else error.strerror
                 )
                 raise Error(f"{rule}: {cause}") from None
+        for name, entries in filled.items():
+            if any(self.maps[name].get(key) is None for key in entries):  # An LRU map makes room without a word.
+                raise Error(f"{path}: {name} has no room for {len(entries)} entries; enlarge it")
         return filled
 
     def code(self, variant: str) -> tuple[Compiled, bytes]:

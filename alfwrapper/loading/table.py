@@ -19,8 +19,8 @@ from . import layout
 
 _START = struct.Struct("=II???xI")
 _RANGES = struct.Struct("=Q5I4x")
-_SEQUENCE = struct.Struct("=II64I")
-_HEADER_SIZE = 712
+_SEQUENCE = struct.Struct("=QII64I")
+_HEADER_SIZE = 728
 _BUCKET = struct.Struct("=II8s")
 _MAX_NOTES = 16 << 20
 
@@ -44,13 +44,21 @@ def _buckets(ranges: Ranges) -> tuple[int, int, bytes]:
     return base, shift, b"".join(buckets)
 
 
-def _sequence(knocks: list[values.Knock]) -> bytes:
+def sequence_id(policy: Policy, kind: str) -> int:
+    """Above every key's id. A changed sequence is another one, so its grants and half-finished knocks are void."""
+    return 1 << 56 | int.from_bytes(
+        blake2b(ascii((kind, getattr(policy, kind))).encode(), digest_size=7).digest(), "big"
+    )
+
+
+def _sequence(policy: Policy, kind: str) -> bytes:
+    knocks: list[values.Knock] = getattr(policy, kind)
     ports = [(layout.KNOCK_TCP if knock.tcp else layout.KNOCK_UDP) | knock.port for knock in knocks]
     multiplier = 1
     while len(slots := {port * multiplier >> 26 & 63: port for port in ports}) < len(ports):
         multiplier = (multiplier + 0x9E3779B9) & 0xFFFFFFFF  # About one in eight fits the longest sequence.
     entries = [slots[slot] << 8 | ports.index(slots[slot]) + 1 if slot in slots else 0 for slot in range(64)]
-    return _SEQUENCE.pack(len(ports), multiplier, *entries)
+    return _SEQUENCE.pack(sequence_id(policy, kind), len(ports), multiplier, *entries)
 
 
 class Image:
@@ -62,8 +70,7 @@ class Image:
         self.ranges = {version: flatten(policy.addresses, version) for version in BITS}
 
         grantors = [(key.id, key.secret) for key in policy.keys]
-        grantors += [(layout.BY_SEQUENCE, b"")] * bool(policy.sequence)
-        grantors += [(layout.BY_SOURCE_PORTS, b"")] * bool(policy.source_ports)
+        grantors += [(sequence_id(policy, kind), b"") for kind in ("sequence", "source_ports") if getattr(policy, kind)]
         interval = policy.rate.period // policy.rate.burst if policy.rate else 0
         fields = [
             *map(self._ranges, self.ranges.values()),
@@ -73,8 +80,8 @@ class Image:
             struct.pack("=Q", self._keys([secret for _, secret in sorted(grantors) if secret])),
             struct.pack("=3Q", policy.knock_open, policy.knock_timeout, policy.knock_skew // 10**6),
             struct.pack("=2Q", interval, interval * policy.rate.burst if policy.rate else 0),
-            _sequence(policy.source_ports),
-            _sequence(policy.sequence),
+            _sequence(policy, "source_ports"),
+            _sequence(policy, "sequence"),
             bytes(8),
         ]
         ports_at = self._ports(policy)

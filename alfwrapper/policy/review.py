@@ -14,6 +14,8 @@ from .units import LISTEN_KEYS, Unit
 def surprises(policy: Policy) -> Iterator[str]:
     """Public feeds often list private space as bogons, which cuts off the office too."""
     for entry in policy.addresses:
+        if policy.knocks and entry.listing != DENY and any(0 in codes for codes in entry.codes.values()):
+            yield f"{entry.rule}: whoever is allowed needs no knock, and this allows everyone; narrow it"
         if entry.listing != DENY or entry.file is None:
             continue
         for word, name in (("private", "private"), ("localhost", "loopback")):

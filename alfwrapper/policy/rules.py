@@ -31,6 +31,12 @@ def path_of(setting: Setting) -> str:
     return os.path.join(setting.folder, setting.value)
 
 
+def _is_mask(address: prefixes.Prefix) -> bool:
+    """Like 255.255.0.0, or a wildcard like 0.0.255.255."""
+    ones = address.network ^ 0xFFFFFFFF if address.network >> 24 == 255 else address.network
+    return address.version == 4 and address.network != 0 and ones < 1 << 24 and not ones & ones + 1
+
+
 def parse_prefixes(text: str, warn: Callable[[str], None]) -> list[prefixes.Prefix]:
     found = []
     for word in values.words(text):
@@ -40,6 +46,8 @@ def parse_prefixes(text: str, warn: Callable[[str], None]) -> list[prefixes.Pref
         if word[:1].isalpha() and ":" not in word:
             raise ValueError(f"{word} is not an address, a prefix or one of: {', '.join(prefixes.NAMED)}")
         prefix, masked = prefixes.parse_prefix(word)
+        if found and "/" not in word and _is_mask(prefix):
+            raise ValueError(f"{word} looks like a netmask; write a length instead, as in 10.0.0.0/8")
         if masked:
             warn(f"{word} has host bits set, and is read as {prefix}")
         found.append(prefix)
@@ -192,7 +200,7 @@ def build(settings: Iterable[Setting], xdp: bool, no_rules: str) -> Policy:
                 raise ValueError(f"the value is empty; give {rule.value}")
             note = rule.apply(policy, setting)
         except ValueError as error:
-            raise Error(f"{quote(setting, reveal=True)}: {error}") from None
+            raise Error(f"{quote(setting, reveal=rule.key == 'Set')}: {error}") from None
         policy.quoted.setdefault(rule.key, quote(setting))
         policy.summary.append(
             f"{rule.key}={'(hidden)' if rule.secret else setting.value}" + (f" ({note})" if note else "")

@@ -41,6 +41,8 @@ def read_text(path: str) -> str:
         raise Error(f"{path}: {error.strerror}; give a unit or a rules file that you can read") from None
     if len(data) > _MAX_BYTES:
         raise Error(f"{path}: over 4 MiB; put long lists in a file of their own, with AllowFile= or DenyFile=")
+    if data.startswith(b"alfwrapper-key-"):
+        raise Error(f"{path}:1: this is a key file; give it to --knock-key")
     if b"\0" in data:
         raise Error(f"{path}:1: this is UTF-16 or binary, which systemd cannot read; save it as UTF-8")
     return data.decode("utf-8-sig", "surrogateescape")
@@ -89,7 +91,7 @@ def parse(text: str, path: str, section: str = "") -> list[Line]:
                 raise Error(f"{place}: unknown section {line[:100]}; did you mean [{SECTION}]?")
         elif section == SECTION and line:
             if not equals:
-                raise Error(f"{place}: {line[:100]}: write KEY=VALUE, or end the line before with a backslash")
+                raise Error(f"{place}: write KEY=VALUE, or end the line before with a backslash")
             if key not in RULES:
                 raise Error(f"{place}: {_unknown_key(key)}")
             if len(value) > 2 and value[0] in "\"'" and value.find(value[0], 1) == len(value) - 1:

@@ -61,6 +61,7 @@ def decide(outline: Outline, address: Finding, via: str = "", grant: str = "", p
     if outline.dry_run:
         return verdict if verdict.passes else Verdict(True, f"only in this dry run; else dropped by {verdict.why}")
     unknowns = [key for key in ("Interface", "MAC", "Rate", "Filter") if key != "Interface" or not via]
+    unknowns += ["DenyPort"] * (port is None and not address.listing)
     conditions = [outline.quoted[key] for key in unknowns if key in outline.quoted]
     if verdict.passes and conditions:
         return Verdict(True, f"{verdict.why}; subject to {' and '.join(conditions)}")

@@ -31,9 +31,9 @@ class Judge:
         rules = self._notes.address_rules
         return Finding(listing, rules[number] if number < len(rules) else "a configured rule")
 
-    def _port(self, slot: int) -> Finding | None:
+    def _port(self, slot: int) -> Finding:
         configured = (Finding(DENY, rule) for start, stop, rule in self._notes.port_rules if start <= slot < stop)
-        return live.finding(self._entries, slot) or next(configured, None)
+        return live.finding(self._entries, slot) or next(configured, Finding())
 
     def __call__(self, address: Prefix, slot: int | None = None, via: str = "") -> Verdict:
         grant = next((f"a knock grant ({each.by})" for each in self._grants if each.prefix.covers(address)), "")

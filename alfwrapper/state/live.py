@@ -10,7 +10,7 @@ from ..errors import Error
 from ..loading import layout
 from ..loading.loaded import Loaded, now
 from ..policy.model import ALLOW, DENY
-from ..policy.prefixes import Prefix
+from ..policy.prefixes import BITS, Prefix
 from ..policy.verdict import Finding
 from .notes import Notes
 
@@ -61,8 +61,10 @@ def changed(before: Entries, targets: Iterable[Target], listing: int, duration: 
         entry = after.pop(target, Entry())
         if listing == ALLOW and entry.deny_until >= until:
             raise Error(f"{describe(target)} has a live deny, and on a tie Deny wins; `forget` it first")
-        if listing:
-            after[target] = entry._replace(allow_until=until) if listing == ALLOW else entry._replace(deny_until=until)
+        if listing == ALLOW:
+            after[target] = entry._replace(allow_until=max(until, entry.allow_until))
+        elif listing == DENY:  # A short ban must not erase a long one.
+            after[target] = entry._replace(deny_until=max(until, entry.deny_until))
     _check_limits({target: entry for target, entry in after.items() if isinstance(target, Prefix)})
     return after
 
@@ -107,25 +109,33 @@ def finding(entries: Entries, asked: Target) -> Finding | None:
     return None
 
 
-def grants(loaded: Loaded, notes: Notes) -> list[Grant]:
-    found, time = [], now()
+def _every_grant(loaded: Loaded, notes: Notes) -> dict[bytes, Grant | None]:
+    """None for one that the filter ignores: its key or sequence is gone, or KnockWide= has changed."""
+    found: dict[bytes, Grant | None] = {}
     for key, value in loaded["grants"].items().items() if "grants" in loaded else ():
-        until, grantor = layout.GRANT.unpack(value)
-        if time < until and (by := notes.grantor(grantor)):
-            found.append(Grant(layout.prefix_of(key), by, until))
-    return sorted(found)
+        (until, grantor), prefix = layout.GRANT.unpack(value), layout.prefix_of(key)
+        by, wide = notes.grantor(grantor), prefix.length < BITS[prefix.version]
+        found[key] = Grant(prefix, by, until) if by and wide == notes.wide else None
+    return found
+
+
+def grants(loaded: Loaded, notes: Notes) -> list[Grant]:
+    time = now()
+    return sorted(grant for grant in _every_grant(loaded, notes).values() if grant and time < grant.until)
 
 
 def drop_void_grants(loaded: Loaded, notes: Notes) -> None:
-    """The filter already ignores a removed key's grants. This keeps them from coming back with the key."""
-    for key, value in loaded["grants"].items().items() if "grants" in loaded else ():
-        if not notes.grantor(layout.GRANT.unpack(value)[1]):
+    """Keeps them from coming back with their key."""
+    for key, grant in _every_grant(loaded, notes).items():
+        if grant is None:
             loaded["grants"].delete(key)
 
 
-def forget_grant(loaded: Loaded, prefix: Prefix) -> bool:
-    key = layout.prefix_key(prefix)
-    if "grants" not in loaded or loaded["grants"].get(key) is None:
-        return False
-    loaded["grants"].delete(key)
-    return True
+def forget_grants(loaded: Loaded, notes: Notes, prefix: Prefix) -> bool:
+    """Every grant that lets some of the prefix in."""
+    found = [
+        grant.prefix for grant in grants(loaded, notes) if prefix.covers(grant.prefix) or grant.prefix.covers(prefix)
+    ]
+    for each in found:
+        loaded["grants"].delete(layout.prefix_key(each))
+    return bool(found)

@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..errors import Error
-from ..loading import layout
 from ..loading.loaded import Loaded
-from ..loading.table import Image
+from ..loading.table import Image, sequence_id
 from ..policy.model import Policy
 from ..policy.origin import Origin
 from ..policy.ranges import LATER_RULE
@@ -22,6 +21,7 @@ class Notes(NamedTuple):
     address_rules: list[str]  # By the number in a range's tag.
     port_rules: list[tuple[int, int, str]]
     grantors: dict[str, str]
+    wide: bool
 
     def grantor(self, number: int) -> str | None:
         return self.grantors.get(str(number))
@@ -29,8 +29,9 @@ class Notes(NamedTuple):
 
 def image(policy: Policy, origin: Origin, unit: str) -> Image:
     grantors = {key.id: f"key {key.name}" for key in policy.keys}
-    grantors.update({layout.BY_SEQUENCE: "sequence"} if policy.sequence else {})
-    grantors.update({layout.BY_SOURCE_PORTS: "source ports"} if policy.source_ports else {})
+    for kind, name in (("sequence", "sequence"), ("source_ports", "source ports")):
+        if getattr(policy, kind):
+            grantors[sequence_id(policy, kind)] = name
     notes = Notes(
         origin,
         unit,
@@ -39,6 +40,7 @@ def image(policy: Policy, origin: Origin, unit: str) -> Image:
         [entry.rule for entry in policy.addresses[:LATER_RULE]],
         [(slots.start, slots.stop, rule) for slots, rule in policy.ports],
         {str(number): name for number, name in grantors.items()},
+        policy.knock_wide,
     )
     return Image(policy, notes._asdict())
 
@@ -56,6 +58,7 @@ def read(loaded: Loaded) -> Notes:
             list(map(str, raw.address_rules)),
             [(int(start), int(stop), str(rule)) for start, stop, rule in raw.port_rules],
             _texts(raw.grantors),
+            bool(raw.wide),
         )
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
         raise Error(f"{loaded.label.name}: its table is missing or damaged; restart it") from None

@@ -30,6 +30,10 @@ def _versions(origin: Origin) -> list[object]:
     return found
 
 
+def _denies_all(policy: Policy) -> bool:
+    return all(any(0 in entry.codes[version] for entry in policy.addresses) for version in (4, 6))
+
+
 def _reload(target: Running, known: notes.Notes, force: bool) -> Policy:
     """A path unit misses what changes while it reloads, so this goes on until the files hold still."""
     policy = None
@@ -39,6 +43,8 @@ def _reload(target: Running, known: notes.Notes, force: bool) -> Policy:
         image = notes.image(candidate, known.origin, known.unit)
         if _versions(known.origin) != versions:
             continue
+        if known.outline.closed and not candidate.closed and not force and not _denies_all(candidate):
+            raise Error("with no Allow= or knock left, every unlisted address would pass; add Deny=any, or use --force")
         if target.link and not force:
             lockout.check_link(target.link, partial(judge.under, candidate, live.read(target.loaded)))
         replace(target, policy := candidate, image)
@@ -68,6 +74,8 @@ def reload(target: Running, force: bool) -> Policy:
         except Error as error:
             kept = "the old" if target.loaded["table"].id == in_force else "the last good"
             raise Error(f"{error}; {kept} rules stay in force") from None
+    policy.warnings += review.surprises(policy)
+    policy.warnings += ["this is a dry run, so nothing is dropped"] * policy.dry_run
     if known.origin.unit and _moved_sockets(target, known.origin):
         policy.warnings.append(f"a change to the Listen lines needs `systemctl restart {known.unit}`")
     return policy

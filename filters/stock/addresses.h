@@ -95,9 +95,8 @@ ALF_INLINE u64 alf_configured(const struct alf_table *table, const struct alf_ra
     if (bucket->count == 1)
         return bucket->tags >> 6 & 3;
 
-    u64 offset = ranges->starts_at + bucket->first * size, within = offset % ALF_PAGE;
-    ALF_OPAQUE(within);
-    if (!ALF_HARDENED && bucket->count <= 8 && within <= ALF_PAGE - 8 * size) {
+    u64 offset = ranges->starts_at + bucket->first * size;
+    if (!ALF_HARDENED && bucket->count <= 8 && offset % ALF_PAGE <= ALF_PAGE - 8 * size) {
         /* Ranges past the bucket's own start above the address, so all eight can be searched. */
         u64 tags = bucket->tags, at = 0;
         const u8 *page = alf_page(table, offset);
@@ -106,7 +105,7 @@ ALF_INLINE u64 alf_configured(const struct alf_table *table, const struct alf_ra
             return ALF_DENY;
 #pragma unroll
         for (u64 half = 4; half; half /= 2)
-            at |= half & alf_reached((const u64 *)(page + within + (at + half) * size), size, high, low);
+            at |= half & alf_reached(alf_within(page, offset + (at + half) * size, size), size, high, low);
         return tags >> at * 8 >> 6 & 3;
     }
 

@@ -4,7 +4,7 @@
 
 struct alf_grant {
     u64 until;
-    u64 grantor; /* A key's id, or ALF_BY_SEQUENCE or ALF_BY_SOURCE_PORTS. */
+    u64 grantor; /* The id of a key or of a sequence. */
 };
 
 /* Only finished knocks write here, so no flood of half-finished ones evicts a grant. */

@@ -15,6 +15,8 @@ ALF_INLINE bool alf_within_rate(const struct alf_table *table, const struct alf_
         return !rates.update(&source, &first);
     if (*rested < now)
         *rested = now;
+    if (*rested > now + table->rules->rate_period_ns) /* A debt from a slower rate, before a reload. */
+        *rested = now + table->rules->rate_period_ns;
     if (*rested + interval > now + table->rules->rate_period_ns)
         return false;
     __sync_fetch_and_add(rested, interval);

@@ -1,10 +1,10 @@
 /* Follows each source through a sequence of distinct ports. */
 #pragma once
-#include "table.h"
+#include "grants.h"
 
 struct alf_knocker {
-    struct alf_address address;
-    u64 grantor;
+    struct alf_prefix grantee;
+    u64 sequence;
 };
 
 struct alf_progress {
@@ -25,9 +25,9 @@ ALF_INLINE u64 alf_place(const struct alf_sequence *sequence, u32 port)
 
 /* Notes a packet at that place. True when it finishes the sequence. */
 ALF_INLINE bool alf_step(const struct alf_table *table, const struct alf_sequence *sequence,
-                         const struct alf_address *source, u64 grantor, u64 place)
+                         const struct alf_address *source, u64 place)
 {
-    struct alf_knocker knocker = {*source, grantor};
+    struct alf_knocker knocker = {alf_grantee(table, source), sequence->id};
     struct alf_progress *progress = steps.lookup(&knocker);
 
     if (place == 1) {

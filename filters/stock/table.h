@@ -23,6 +23,7 @@ struct alf_set {
 };
 
 struct alf_sequence {
+    u64 id;
     u32 count, multiplier; /* Which gives each of its ports a slot of its own. */
     u32 slot[64];          /* The port, then 8 bits for its place. */
 };
@@ -37,7 +38,7 @@ struct alf_rules {
     struct alf_sequence source_ports, sequence;
     u64 zero; /* Which the verifier cannot know. */
 };
-_Static_assert(sizeof(struct alf_rules) == 712, "the header in table.py");
+_Static_assert(sizeof(struct alf_rules) == 728, "the header in table.py");
 
 struct alf_page {
     u8 byte[ALF_PAGE];

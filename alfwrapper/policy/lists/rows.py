@@ -20,6 +20,7 @@ MAX_TITLES = 20
 MAX_CELL_LINES = 100
 
 OTHER_FORMATS = [
+    (r"alfwrapper-key-", "this is a key file; give it to --knock-key"),
     (r'\{|\[\s*(?:["{]|$)', "JSON starts here, after other text; remove what comes before it"),
     (r"<", "this is an HTML page or XML, not an address list; check the address that it was downloaded from"),
     (
@@ -112,6 +113,10 @@ class Rows:
         if self.unclosed:
             self.unclosed.append((line, row))
             still_open = row.count('"') % 2 == 0
+            # Two stray quotes would make one cell of the rows between them.
+            if looks_like_address(row.partition('"')[0]):
+                message = "a quote is never closed before the next address; close it, or keep the cell on one line"
+                raise Refusal(message, self.unclosed[0][0])
             if len(self.unclosed) > MAX_CELL_LINES or not (still_open or CLOSES_QUOTE.match(row)):
                 raise self._never_closed()
             if still_open:
