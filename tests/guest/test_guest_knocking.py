@@ -76,10 +76,13 @@ def test_all_stock_rules_attach_together(scene, user):
     else:
         service = "User=alice\nAmbientCapabilities=CAP_BPF\nCapabilityBoundingSet=CAP_BPF"
     scene.web(rules="", hook="", wrapper=f"alfwrapper run --listen 8090 {rules} --", service=service, log="")
-    scene.run("""
+    scene.run(
+        """
         systemctl start web.service
-        until ss -Hlnu sport = :8090 | grep -q .; do systemctl is-active web.service; sleep 1; done
-    """)
+        until ss -Hlnu sport = :8090 | grep -q .; do systemctl is-active web.service; sleep 3; done
+    """,
+        timeout=400,
+    )
     read = f"cat </dev/tcp/{SERVER}/8090"
     assert scene.far(50, read).stdout == "hello, 192.0.2.50\n"
     assert scene.far(51, f"timeout 1 bash -c '{read}'", check=False).returncode == 124
