@@ -18,9 +18,7 @@ def test_install_into_a_plain_venv_works_outside_the_checkout(lab, route):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     sh(f"cp {ROOT}/setup.py {ROOT}/pyproject.toml {source}")
     if route == "git":
-        sh(
-            f"cd {source}; git init -q; git add .; git -c user.name=test -c user.email=t@t.invalid commit -qm t"
-        )
+        sh(f"cd {source}; git init -q; git add .; git -c user.name=test -c user.email=t@t.invalid commit -qm t")
     origin = f"git+file://{source}" if route == "git" else source
     sh(f"{PYTHON} -m pip -q wheel --no-index --no-build-isolation -w {lab.folder} {origin}; rm -rf {source}")
     sh(f"{PYTHON} -m venv {venv}; {venv}/bin/pip -q install --no-index {lab.folder}/*.whl")

@@ -161,3 +161,13 @@ def test_listener_on_standard_input_is_not_overlooked(lab, listener, datagrams):
     assert "has no filter" in lab.fails("run", "--", "id", sockets=[datagrams], stdin=listener)
     start(lab, [datagrams], stdin=listener)
     assert dropped("127.0.0.3") and connect("127.0.0.2").close() is None
+
+
+def test_attach_takes_each_port_and_names_what_it_leaves(lab):
+    lab.enter_context(socket.create_server(("127.0.0.9", PORT)))
+    script = WORKER.replace("print(", 'second = socket.create_server(("127.0.0.1", 80))\nprint(')
+    process = lab.popen([PYTHON, "-c", script], stdout=subprocess.PIPE)
+    process.stdout.readline()
+    done = lab.run("attach", "--pid", process.pid, "--port", PORT, "--port", 80, "--allow", "127.0.0.2")
+    assert f"listens on tcp:127.0.0.9:{PORT}" in done.stderr
+    assert dropped("127.0.0.3") and dropped("127.0.0.3", 80) and served("127.0.0.2")

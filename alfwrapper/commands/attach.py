@@ -3,9 +3,10 @@ from __future__ import annotations
 import argparse
 
 from ..enforcing import enforce, processes
-from ..errors import Error, say
+from ..errors import Error, say, warn
 from ..kernel import diag, sockets
 from ..policy import units, values
+from ..state.report import endpoint
 from ..system import manager
 from . import options as shared
 
@@ -15,9 +16,9 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--unit", type=shared.filled, metavar="UNIT", help="a socket unit with an [X-Alfwrapper] section")
     add("--verify", action="store_true", help="attach nothing, and fail unless the unit's sockets are filtered")
-    add("--pid", type=shared.typed(lambda text: values.number(text, 1, 2**22, "a PID")), metavar="PID",
+    add("--pid", action="append", type=shared.typed(lambda text: values.number(text, 1, 2**22, "a PID")), metavar="PID",
         help="a running program")  # fmt: skip
-    add("--port", type=shared.typed(values.port), metavar="PORT", help="the port that it listens on")
+    add("--port", action="append", type=shared.typed(values.port), metavar="PORT", help="its port; repeat it for more")
     add(
         "--name", type=shared.typed(values.name), metavar="NAME", help="the filter's name (the unit's or the program's)"
     )
@@ -38,8 +39,9 @@ def _unit(options: argparse.Namespace) -> None:
 def _process(options: argparse.Namespace) -> None:
     origin = shared.origin(options)
     policy = shared.read(origin)
-    held = processes.listeners(options.pid, options.port)
-    with open(f"/proc/{options.pid}/comm", errors="replace") as file:
+    pid, ports = options.pid[0], sorted(set(options.port))
+    held = [sock for port in ports for sock in processes.listeners(pid, port)]
+    with open(f"/proc/{pid}/comm", errors="replace") as file:
         name = options.name or values.as_name(file.read().strip())
     earlier = {
         entry.cookie
@@ -48,7 +50,10 @@ def _process(options: argparse.Namespace) -> None:
         if entry.inode
     }
     enforce.adopt(enforce.Job(policy, origin, name, bool(options.name)), held)
-    print(f"filtered {len(held)} socket{'s' * (len(held) > 1)} on port {options.port}, until the program closes them")
+    print(f"filtered {len(held)} socket{'s' * (len(held) > 1)}, until the program closes them")
+    cookies = set(map(sockets.cookie, held))
+    for other in {endpoint(entry) for entry in diag.listeners() if entry.port in ports and entry.cookie not in cookies}:
+        warn(f"another program listens on {other}, and this filter is not on it")
     if earlier:
         say(f"{len(earlier)} earlier connections stay open; `alfwrapper deny --kill` ends a source's")
 
@@ -56,7 +61,7 @@ def _process(options: argparse.Namespace) -> None:
 def execute(options: argparse.Namespace) -> None:
     if options.unit and not (options.pid or options.port or options.flags):
         _unit(options)
-    elif options.pid and options.port and not (options.unit or options.verify):
+    elif len(options.pid or ()) == 1 and options.port and not (options.unit or options.verify):
         _process(options)
     else:
-        raise Error("give --unit alone, whose rules are in the unit, or --pid and --port with rules")
+        raise Error("give --unit alone, whose rules are in the unit, or one --pid and --port with rules")

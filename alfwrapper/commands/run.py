@@ -5,12 +5,11 @@ import os
 import socket
 from typing import NoReturn
 
-from ..enforcing import enforce, listening
+from ..enforcing import enforce, listening, own_unit
 from ..enforcing.launch import Launch
 from ..errors import Error
 from ..kernel import privileges, sockets
 from ..policy import listen, values
-from ..system import own_unit
 from . import options as shared
 
 

@@ -3,13 +3,13 @@ from __future__ import annotations
 import argparse
 from functools import partial
 
-from ..enforcing import xdp
+from ..enforcing import own_unit, xdp
 from ..enforcing.enforce import Job
 from ..errors import Error, printable
 from ..kernel.links import XDP_MODES
 from ..policy import values
 from ..state import judge
-from ..system import lockout, own_unit
+from ..system import lockout
 from . import options as shared
 
 

@@ -17,8 +17,7 @@ from ..loading import layout
 from ..loading.loaded import Loaded, now
 from ..loading.loader import Way
 from ..state import files, keeper_record
-from ..system import own_unit
-from . import keeper, listening, spent
+from . import keeper, listening, own_unit, spent
 
 
 def _journal() -> bpf.Descriptor:

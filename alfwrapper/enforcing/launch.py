@@ -8,7 +8,7 @@ import signal
 from typing import NoReturn
 
 from ..errors import Error
-from ..kernel import privileges
+from ..kernel import libc, privileges
 from .listening import FIRST_FD
 
 
@@ -82,7 +82,10 @@ class Launch:
 
     def execute(self, kept: int) -> NoReturn:
         """`kept` descriptors from 3 up stay open."""
-        os.closerange(FIRST_FD + kept, 2**31 - 1)
+        try:
+            libc.syscall("close_range", FIRST_FD + kept, 2**32 - 1, 0)
+        except OSError:  # A system call filter may not know it.
+            os.closerange(FIRST_FD + kept, max(map(int, os.listdir("/proc/self/fd"))) + 1)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these.
             signal.signal(number, signal.SIG_DFL)
         try:
