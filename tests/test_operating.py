@@ -278,7 +278,20 @@ def test_short_ban_does_not_erase_a_long_one(lab):
     lab.serve("--allow", "any")
     lab.ok("deny", "web", "127.0.0.3")
     lab.ok("deny", "web", "127.0.0.3", "--for", "1ms")
+    lab.ok("forget", "web", "127.0.0.3", "--timed-deny")
     assert dropped("127.0.0.3") and served("127.0.0.2")
+
+
+def test_changes_do_not_lock_out_the_ssh_connection_they_come_from(lab):
+    login = {"env": {"SSH_CONNECTION": f"127.0.0.2 1 127.0.0.1 {PORT}"}}
+    lab.serve("--rules", lab.write("rules", "Allow=127.0.0.2"))
+    lab.write("rules", "Allow=127.0.0.20")
+    for words in (("reload", "web"), ("deny", "web", "127.0.0.0/24")):
+        assert "lock out" in lab.fails(*words, **login)
+    lab.ok("deny", "web", "127.0.0.3", **login)
+    assert served("127.0.0.2")
+    lab.ok("reload", "web", "--force", **login)
+    assert dropped("127.0.0.2")
 
 
 def test_reload_opens_to_everyone_only_when_forced(lab):

@@ -142,6 +142,7 @@ def test_attach_filters_a_whole_reuseport_group(lab):
     assert "no listener" in lab.fails("attach", "--pid", pids[0], "--port", 1, "--allow", "127.0.0.2")
     assert "3 sockets" in lab.ok("attach", "--pid", pids[0], "--port", PORT, "--name", "web", "--allow", "127.0.0.2")
     assert all(dropped("127.0.0.3") and served("127.0.0.2") for _ in range(15))
+    assert "open it to everyone" in lab.fails("attach", "--pid", pids[0], "--port", PORT, "--deny", "127.0.0.9")
     worker(lab)
     assert "another socket shares" in eventually(lambda: lab.status()["problems"])[0]
 

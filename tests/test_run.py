@@ -91,6 +91,7 @@ BAD = [
     ("--mac 02:00", "MAC address"),
     ("--rate 10", "like 10/s"),
     ("--knock 7000,7001,7002", "port scan"),
+    ("--knock 7000,9000 --deny any", "cannot knock"),
     ("--knock 7000", "port scan"),
     ("--knock 7000,9000,7000", "only once"),
     ("--allow any --knock-open 5s", "does nothing without"),

@@ -78,8 +78,28 @@ def test_unit_that_would_lose_a_rule_is_an_error(lab, text, message):
 def test_service_may_read_the_rules_instead_of_a_hook(lab):
     lab.write("web.socket", "[Socket]\nListenStream=8080\n" + OURS + "Allow=localhost")
     assert "nothing attaches" in lab.fails("check", "--unit", "./web.socket")
-    lab.write("web.service", "[Service]\nExecStart=alfwrapper run --rules %h/web.socket -- server")
+    lab.write("web.service", "[Service]\nExecStart=alfwrapper run --rules %E/systemd/user/%N.socket -- server")
     lab.ok("check", "--unit", "./web.socket")
+    for words, cause in (("%h/old/web.socket", "other rules"), ("%E/systemd/user/web.socket --dry-run", "flags here")):
+        lab.write("web.service", f"[Service]\nExecStart=alfwrapper run --rules {words} -- server")
+        assert cause in lab.fails("check", "--unit", "./web.socket")
+
+
+@pytest.mark.parametrize(
+    "hook", ["+sh -c '{} || true'", "/bin/true ; -{}", "/bin/echo {}", "+{} --dry-run", "+bin/{}", "+/bin/true # {}"]
+)
+def test_hook_that_may_attach_nothing_is_an_error(lab, hook):
+    text = HEAD.replace("+alfwrapper attach --unit %n", hook.format("alfwrapper attach --unit %n"))
+    lab.write("web.socket", text + OURS + "Allow=localhost")
+    assert ":3: this may attach nothing" in lab.fails("check", "--unit", "./web.socket")
+
+
+def test_rules_in_the_service_are_an_error(lab):
+    lab.write("web.socket", HEAD + OURS + "Allow=localhost")
+    lab.write("web.service", "[Service]\nExecStart=server")
+    lab.ok("check", "--unit", "./web.socket")
+    lab.write("web.service.d/rules.conf", OURS + "Deny=127.0.0.2")
+    assert "rules.conf:2: Deny= does nothing in a service" in lab.fails("check", "--unit", "./web.socket")
 
 
 def test_tie_goes_to_deny_and_interface_comes_first(lab):

@@ -2,10 +2,10 @@ from __future__ import annotations
 
 import argparse
 
-from ..enforcing import enforce, processes
+from ..enforcing import adopting, enforce, processes
 from ..errors import Error, say, warn
 from ..kernel import diag, sockets
-from ..policy import units, values
+from ..policy import enforcement, units, values
 from ..state.report import endpoint
 from ..system import manager
 from . import options as shared
@@ -19,9 +19,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     add("--pid", action="append", type=shared.typed(lambda text: values.number(text, 1, 2**22, "a PID")), metavar="PID",
         help="a running program")  # fmt: skip
     add("--port", action="append", type=shared.typed(values.port), metavar="PORT", help="its port; repeat it for more")
-    add(
-        "--name", type=shared.typed(values.name), metavar="NAME", help="the filter's name (the unit's or the program's)"
-    )
+    shared.add_new_name(parser, "the unit's or the program's")
     shared.add_rules(parser)
 
 
@@ -31,9 +29,10 @@ def _unit(options: argparse.Namespace) -> None:
         manager.verify(unit)
         return
     origin = unit.origin()
+    enforcement.require_no_stray_rules(origin.read_unit())
     name = options.name or values.as_name(unit.name.removesuffix(".socket"))
     job = enforce.Job(shared.read(origin), origin, name, bool(options.name), unit.name)
-    enforce.adopt(job, manager.unit_sockets(unit))
+    adopting.adopt(job, manager.unit_sockets(unit))
 
 
 def _process(options: argparse.Namespace) -> None:
@@ -49,7 +48,7 @@ def _process(options: argparse.Namespace) -> None:
         for entry in (diag.connections(where.family, where.packed, where.port) if where.tcp else ())
         if entry.inode
     }
-    enforce.adopt(enforce.Job(policy, origin, name, bool(options.name)), held)
+    adopting.adopt(enforce.Job(policy, origin, name, bool(options.name)), held)
     print(f"filtered {len(held)} socket{'s' * (len(held) > 1)}, until the program closes them")
     cookies = set(map(sockets.cookie, held))
     for other in {endpoint(entry) for entry in diag.listeners() if entry.port in ports and entry.cookie not in cookies}:

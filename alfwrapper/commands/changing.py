@@ -10,6 +10,7 @@ from ..policy import rules, values
 from ..policy.prefixes import Prefix
 from ..state import files, live, running
 from ..state.judge import Judge
+from ..system import lockout
 from . import options as shared
 
 
@@ -46,10 +47,11 @@ def change(options: argparse.Namespace, target: running.Running, listing: int) -
         raise Error(f"--port: {target.name} filters a socket, and only XDP has port rules; give a prefix")
     with files.locked(target.loaded):
         before = live.read(target.loaded)
-        after = live.changed(before, targets, listing, getattr(options, "time", None))
-        if target.link and not getattr(options, "force", True):
-            from ..system import lockout
-
-            lockout.check_link(target.link, Judge(target.loaded, after))
+        if getattr(options, "timed_deny", False):
+            after = live.without_timed_denies(before, targets)
+        else:
+            after = live.changed(before, targets, listing, getattr(options, "time", None))
+        if not getattr(options, "force", True) and lockout.session():
+            lockout.check_change(target, Judge(target.loaded, after))
         live.write(target.loaded, before, after)
     return before

@@ -3,7 +3,7 @@ from __future__ import annotations
 import argparse
 
 from ..errors import Error, printable, warn
-from ..policy import review
+from ..policy import enforcement, review
 from . import options as shared
 
 
@@ -20,7 +20,7 @@ def execute(options: argparse.Namespace) -> None:
     origin = shared.origin(options, options.xdp)
     policy = shared.read(origin)
     if options.unit:
-        review.require_enforced(origin.read_unit())
+        enforcement.require_enforced(origin.read_unit())
     if policy.filter:
         from ..compiler.source import Source, locate
 

@@ -3,7 +3,7 @@ from __future__ import annotations
 import argparse
 
 from ..policy.model import DENY
-from ..state import running
+from ..state import kill, running
 from . import changing
 from . import options as shared
 
@@ -17,17 +17,9 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     target = running.find(options.name)
-    if not options.kill:
-        changing.change(options, target, DENY)
-        return
-    from ..state import kill
-    from ..system import lockout
-
-    denied = changing.prefixes(options)
-    kill.require_possible(target)
-    session = None if options.force else lockout.session()
-    ports = {entry.port for entry in target.sockets}
-    if session and session.port in ports and any(prefix.covers(session.client) for prefix in denied):
-        raise session.refusal("--kill would end it")
+    ends_connections = options.kill and not target.link  # XDP drops them anyway.
+    if ends_connections:
+        kill.require_possible()
     changing.change(options, target, DENY)
-    print(f"connections ended: {kill.end_connections(target, denied)}")
+    if ends_connections:
+        print(f"connections ended: {kill.end_connections(target, changing.prefixes(options))}")

@@ -10,8 +10,9 @@ from . import options as shared
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s NAME PREFIX... [--port PORTS] [--force]"
+    parser.usage = "%(prog)s NAME PREFIX... [--port PORTS] [--timed-deny] [--force]"
     changing.arguments(parser, timed=False)
+    parser.add_argument("--timed-deny", action="store_true", help="lift only a deny that has a time, such as a ban")
     shared.add_force(parser)
 
 
@@ -19,6 +20,6 @@ def execute(options: argparse.Namespace) -> None:
     target = running.find(options.name)
     known = notes.read(target.loaded)
     before = changing.change(options, target, NOT_LISTED)
-    for prefix in changing.prefixes(options):
+    for prefix in () if options.timed_deny else changing.prefixes(options):
         if not live.forget_grants(target.loaded, known, prefix) and prefix not in before:
             warn(f"{prefix} had no live entry or grant; a configured rule goes by editing it, then `reload`")

@@ -6,6 +6,7 @@ import argparse
 from typing import Any, Callable, TypeVar
 
 from ..errors import warn
+from ..policy import values
 from ..policy.model import Policy
 from ..policy.origin import RULES_FILE, Origin, working_folder
 from ..policy.rules import RULES
@@ -67,6 +68,10 @@ def read(source: Origin) -> Policy:
 
 def add_filter_name(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", help="a filter's name or unit, as `status` shows it")
+
+
+def add_new_name(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument("--name", type=typed(values.name), metavar="NAME", help=f"the filter's name ({default})")
 
 
 def add_force(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import argparse
 
-from ..errors import Error
+from ..errors import Error, printable
 from ..policy.units import full_name
 from ..system import drop_ins
 from ..system.protect import Pair
@@ -26,5 +26,6 @@ def execute(options: argparse.Namespace) -> None:
         pair.undo()
         print(f"{name} is as it was before `protect`")
     else:
-        pair.protect(shared.origin(options), options.force)
-        print(f"{name} is filtered; its rules are in {drop_ins.socket_path(name)}")
+        policy = pair.protect(shared.origin(options), options.force)
+        print(f"{name} is filtered; the new rules are in {drop_ins.socket_path(name)}. In force:")
+        print("\n".join(f"  {printable(rule)}" for rule in policy.summary))

@@ -11,7 +11,7 @@ from . import options as shared
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s NAME [--force]"
     shared.add_filter_name(parser)
-    text = "go on even if unlisted addresses are no longer dropped, or XDP cuts this SSH connection"
+    text = "go on even if unlisted addresses are no longer dropped, or it locks out this SSH connection"
     parser.add_argument("--force", action="store_true", help=text)
 
 

@@ -20,9 +20,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         help="4242, 127.0.0.1:4242 or [::]:4242, with udp: in front for UDP. Without it, the sockets in LISTEN_FDS "
         "and on standard input are taken; "
         "with no rules either, they must be filtered already")  # fmt: skip
-    add(
-        "--name", type=shared.typed(values.name), metavar="NAME", help="the filter's name (the unit's or the program's)"
-    )
+    shared.add_new_name(parser, "the unit's or the program's")
     add("--user", type=shared.filled, metavar="USER", help="run the program as this user")
     add("--inetd", action="store_true", help="run the program once per connection, on standard input and output")
     add("program", nargs=argparse.REMAINDER, metavar="PROGRAM", help="the program and its arguments")
@@ -58,11 +56,16 @@ def _take_over(options: argparse.Namespace, program: str, count: int) -> list[so
     if not options.flags:
         _guard(held)
         return held
+    from ..enforcing import adopting
+
     job = _job(options, program)
+    if job.unit:
+        why = "knocks would go unheard whenever this service stops; put the rule in the socket unit"
+        enforce.require(job.policy, ("Knock",), why)
     for connection in filter(sockets.is_connection, held):
-        enforce.admit(job.policy, connection)
+        adopting.admit(job.policy, connection)
     if listeners := [sock for sock in held if not sockets.is_connection(sock)]:
-        enforce.adopt(job, listeners)
+        adopting.adopt(job, listeners)
     return held
 
 

@@ -20,7 +20,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("action", choices=("attach", "detach"), metavar="attach|detach", help="what to do")
     add("link", metavar="INTERFACE", help="an Ethernet interface")
-    add("--name", type=shared.typed(values.name), metavar="NAME", help="the filter's name (the interface's)")
+    shared.add_new_name(parser, "the interface's")
     add("--mode", choices=XDP_MODES, metavar="MODE", help="native or generic (native where the driver has it)")
     shared.add_force(parser)
     shared.add_rules(parser, sockets=False, xdp=True)

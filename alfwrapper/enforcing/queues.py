@@ -14,6 +14,7 @@ from collections import Counter
 from contextlib import suppress
 
 from ..kernel import diag, sockets
+from ..knocking import token
 from ..policy import prefixes
 from ..policy.model import ALLOW, NOT_LISTED, Policy
 from ..policy.ranges import Ranges
@@ -33,6 +34,9 @@ class Admission:
             return False
         listing = self._ranges[peer.version].find(peer.network) >> 6
         return listing == ALLOW or (listing == NOT_LISTED and not policy.closed)
+
+    def is_token(self, payload: bytes) -> bool:
+        return bool(self._policy.keys) and token.looks_like_one(payload)
 
     def unwanted(self, peers: list[prefixes.Prefix]) -> list[bool]:
         rate, so_far = self._policy.rate, Counter[prefixes.Prefix]()
@@ -115,7 +119,7 @@ def _clear_udp(sock: socket.socket, admission: Admission, interrupted: bool) -> 
             while len(peers) < limit:
                 data, peer = sock.recvfrom(1 << 16, socket.MSG_PEEK | socket.MSG_DONTWAIT)
                 peers.append(prefixes.parse_address(peer[0]))
-                tokens.append(len(data) == 64 and data.startswith(b"ALFK"))
+                tokens.append(admission.is_token(data))
     finally:
         sock.setsockopt(socket.SOL_SOCKET, _SO_PEEK_OFF, offset)
     unwanted = [place for place, pair in enumerate(zip(admission.unwanted(peers), tokens), 1) if any(pair)]

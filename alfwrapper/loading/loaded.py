@@ -57,6 +57,9 @@ class Loaded:
     def __getitem__(self, role: str) -> bpf.Map:
         return self.maps[role[:4]]
 
+    def __setitem__(self, role: str, held: bpf.Map) -> None:
+        self.maps[role[:4]] = held
+
     def __contains__(self, role: str) -> bool:
         return role[:4] in self.maps
 
@@ -80,4 +83,4 @@ class Loaded:
     def swap(self, filled: bpf.Map) -> None:
         """Every packet after this call sees the new table."""
         self["rules"].put(layout.FIRST, filled.fd.to_bytes(4, "little"))
-        self.maps["table"[:4]] = filled
+        self["table"] = filled

@@ -145,5 +145,5 @@ def refresh(loaded: Loaded) -> None:
         if number is None:
             return
         with suppress(FileNotFoundError):
-            loaded.maps["table"[:4]] = bpf.Map.by_id(int.from_bytes(number, "little"))
+            loaded["table"] = bpf.Map.by_id(int.from_bytes(number, "little"))
             return

@@ -78,5 +78,15 @@ class Policy:
         return not self.xdp and (self.knocks or any(entry.listing == ALLOW for entry in self.addresses))
 
     @property
+    def denies_any(self) -> bool:
+        denied = [entry.codes for entry in self.addresses if entry.listing == DENY]
+        return all(any(0 in codes[version] for codes in denied) for version in (4, 6))  # 0 is the code of /0.
+
+    @property
+    def shut(self) -> bool:
+        """Whether a stranger is dropped."""
+        return self.closed or (not self.xdp and self.denies_any)
+
+    @property
     def entries(self) -> int:
         return sum(len(codes) for entry in self.addresses for codes in entry.codes.values())

@@ -209,6 +209,9 @@ def build(settings: Iterable[Setting], xdp: bool, no_rules: str) -> Policy:
         if key in policy.quoted and not any(other in policy.quoted for other in needed):
             wanted = " or ".join(f"{other}= ({RULES[other].flag})" for other in needed)
             raise Error(f"{policy.quoted[key]}: this does nothing without {wanted}")
+    if policy.knocks and policy.denies_any:
+        knock = next(policy.quoted[key] for key in _ANY_KNOCK if key in policy.quoted)
+        raise Error(f"{knock}: a denied address cannot knock, and all are denied; remove Deny=any")
     if not policy.quoted.keys() - {"DryRun"}:
         raise Error(no_rules)
     if xdp and not policy.ports and not any(entry.listing == DENY for entry in policy.addresses):

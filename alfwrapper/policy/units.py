@@ -17,6 +17,10 @@ LISTEN_KEYS = tuple(
 )
 
 
+class NoSuchUnit(Error):
+    pass
+
+
 def _xdg(variable: str, default: str) -> str:
     return os.environ.get(variable) or os.path.expanduser(default)
 
@@ -64,7 +68,7 @@ class Unit:
         candidates = known[:1] + [f"{folder}/{name}" for name in self._names for folder in own]
         path = next((candidate for candidate in candidates if os.path.lexists(candidate)), None)
         if path is None:
-            raise Error(f"{where}: no such unit; give an installed unit's name, or the path of its file")
+            raise NoSuchUnit(f"{where}: no such unit; give an installed unit's name, or the path of its file")
         self.paths = [path, *self._drop_ins(search, known[1:])]
         self.lines = [line for path in self.paths for line in unit_syntax.parse(unit_syntax.read_text(path), path)]
 
@@ -124,11 +128,3 @@ class Unit:
         if self.accepts:
             return f"{self._prefix}@.service"
         return self.last("Socket", "Service", f"{self.stem}.service")
-
-    def hook(self) -> Line | None:
-        """The line that attaches the filter."""
-        for line in self.values("Socket", "ExecStartPost"):
-            words = line.value.replace("=", " ").replace('"', "").split()
-            if "alfwrapper" in line.value and "attach" in words and "--unit" in words and "--verify" not in words:
-                return line
-        return None

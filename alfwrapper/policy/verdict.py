@@ -18,6 +18,7 @@ class Finding(NamedTuple):
 class Verdict(NamedTuple):
     passes: bool
     why: str
+    may_knock: bool = False
 
 
 class Outline(NamedTuple):
@@ -77,7 +78,7 @@ def _first_packet(outline: Outline, address: Finding, via: str, grant: str, port
     if grant:
         return Verdict(True, grant)
     if outline.knocks:
-        return Verdict(False, "the default: no rule lists it, and it has not knocked")
+        return Verdict(False, "the default: no rule lists it, and it has not knocked", may_knock=True)
     if outline.closed:
         return Verdict(False, "the default: no rule lists it, and only what is allowed passes")
     return Verdict(True, "the default: no rule lists it, and only what is denied is dropped")

@@ -12,9 +12,7 @@ from .judge import Judge
 from .running import Running
 
 
-def require_possible(target: Running) -> None:
-    if target.link:
-        raise Error("--kill: XDP drops a denied source's open connections anyway; leave the flag out")
+def require_possible() -> None:
     if not privileges.capabilities()[0] & privileges.NET_ADMIN:
         raise Error("--kill needs root; leave it out to stop new connections only")
 

@@ -59,7 +59,7 @@ def changed(before: Entries, targets: Iterable[Target], listing: int, duration: 
     after = {target: entry for target, entry in before.items() if entry.listing(time)}
     for target in targets:
         entry = after.pop(target, Entry())
-        if listing == ALLOW and entry.deny_until >= until:
+        if listing == ALLOW and entry.deny_until > time:
             raise Error(f"{describe(target)} has a live deny, and on a tie Deny wins; `forget` it first")
         if listing == ALLOW:
             after[target] = entry._replace(allow_until=max(until, entry.allow_until))
@@ -67,6 +67,14 @@ def changed(before: Entries, targets: Iterable[Target], listing: int, duration: 
             after[target] = entry._replace(deny_until=max(until, entry.deny_until))
     _check_limits({target: entry for target, entry in after.items() if isinstance(target, Prefix)})
     return after
+
+
+def without_timed_denies(before: Entries, targets: Iterable[Target]) -> Entries:
+    after = dict(before)
+    for target in targets:
+        if target in after and after[target].deny_until != layout.FOREVER:
+            after[target] = after[target]._replace(deny_until=0)
+    return changed(after, [], 0, None)
 
 
 def _check_limits(entries: dict[Prefix, Entry]) -> None:

@@ -22,6 +22,7 @@ class Notes(NamedTuple):
     port_rules: list[tuple[int, int, str]]
     grantors: dict[str, str]
     wide: bool
+    shut: bool
 
     def grantor(self, number: int) -> str | None:
         return self.grantors.get(str(number))
@@ -41,6 +42,7 @@ def image(policy: Policy, origin: Origin, unit: str) -> Image:
         [(slots.start, slots.stop, rule) for slots, rule in policy.ports],
         {str(number): name for number, name in grantors.items()},
         policy.knock_wide,
+        policy.shut,
     )
     return Image(policy, notes._asdict())
 
@@ -59,6 +61,7 @@ def read(loaded: Loaded) -> Notes:
             [(int(start), int(stop), str(rule)) for start, stop, rule in raw.port_rules],
             _texts(raw.grantors),
             bool(raw.wide),
+            bool(raw.shut),
         )
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
         raise Error(f"{loaded.label.name}: its table is missing or damaged; restart it") from None

@@ -26,7 +26,7 @@ def systemctl(*arguments: str, user: bool | None = None) -> str:
     except FileNotFoundError:
         raise Error("there is no systemctl here; without systemd, use `alfwrapper run --listen`") from None
     if done.returncode:
-        cause = done.stderr.strip().partition("\n")[0]
+        cause = done.stderr.strip().partition("\n")[0].rstrip(".")
         hint = "; in a system unit, write ExecStartPost=+alfwrapper, with the plus" * ("--user" in command)
         raise Error(f"`systemctl {' '.join(arguments)}` failed: {cause}{hint}")
     return done.stdout
@@ -37,13 +37,14 @@ class Shown:
 
     def __init__(self, name: str) -> None:
         self._values: dict[str, list[str]] = {}
-        wanted = "Id,LoadState,ActiveState,FragmentPath,DropInPaths,Listen"
+        wanted = "Id,LoadState,ActiveState,FragmentPath,DropInPaths,Listen,TriggeredBy"
         for line in systemctl("show", "-p", wanted, "--", name).splitlines():
             key, _, value = line.partition("=")
             self._values.setdefault(key, []).append(value)
         if self._values["LoadState"] != ["loaded"]:
             raise Error(f"{name}: systemd says it is {self._values['LoadState'][0]}; see `systemctl status {name}`")
         self.name = self._values["Id"][0]
+        self.triggers = " ".join(self._values.get("TriggeredBy", [])).split()
         self.active = self._values["ActiveState"][0] in ("active", "activating", "reloading")
 
     def origin(self) -> Origin:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 import signal
+import socket
 import subprocess
 import time
 from contextlib import suppress
 from typing import NamedTuple
 
 from ..errors import Error, warn
-from ..policy import rules, unit_syntax
+from ..kernel import diag
+from ..policy import enforcement, rules, unit_syntax
+from ..policy.model import Policy
 from ..policy.origin import Origin
 from ..policy.units import Unit
 from . import drop_ins, lockout, manager, own_command
@@ -42,6 +45,8 @@ class Pair:
             drop_ins.socket_path(self.socket.name),
             drop_ins.service_path(self.socket.name, self._service.name),
         )
+        names = [each for each in (shown.triggers if shown else ()) if each.endswith(".socket")]
+        self._siblings = [each for each in map(Shown, set(names) - {self.socket.name}) if each.active]
         texts = [drop_ins.read(path) for path in self._paths]
         self._before = _State(texts[0], texts[1], self._shown.active, bool(shown and shown.active))
 
@@ -50,12 +55,13 @@ class Pair:
         for path, text in zip(self._paths, state[:2]):
             drop_ins.write(path, text)
         systemctl("daemon-reload")
-        systemctl("stop", "--", *units)
+        # The service's other sockets could start it halfway, and then systemd would not start ours.
+        siblings = [sibling.name for sibling in self._siblings]
+        systemctl("stop", "--", *units, *siblings)
         with suppress(Error):  # It fails for a unit that is no longer loaded.
             systemctl("reset-failed", "--", *units)
-        for unit, runs in zip(units, state[2:]):
-            if runs:
-                systemctl("start", "--", unit)
+        for unit in units[:1] * state.socket_runs + siblings + units[1:] * state.service_runs:
+            systemctl("start", "--", unit)
 
     def _change(self, state: _State) -> None:
         # Losing the terminal halfway must not leave sshd stopped.
@@ -88,7 +94,7 @@ class Pair:
         said = lines[ours[-1] :][:_LINES_OF_CAUSE] if ours else lines[-_LINES_OF_CAUSE:]
         return " ".join(" ".join(said).removeprefix("alfwrapper: ").split())
 
-    def _check_port(self, ports: set[int]) -> None:
+    def _check_move(self, ports: set[int], policy: Policy) -> None:
         """Given a socket, sshd ignores its own Port= and ListenAddress=."""
         session = lockout.session()
         moves = self._before.service_runs and not self._before.socket_runs and drop_ins.runs_sshd(self._service)
@@ -97,8 +103,24 @@ class Pair:
                 f"sshd would leave port {session.port}, which your SSH connection came in on; "
                 f"add ListenStream={session.port} with `systemctl edit {self.socket.name}`, or add --force"
             )
+        now = [entry for entry in diag.listeners((socket.IPPROTO_TCP,)) if entry.port in ports] if moves else []
+        everywhere = any(address.host in ("", "::", "0.0.0.0") for address in self._shown.addresses())
+        if everywhere and now and all(any(entry.local) for entry in now) and not (policy.shut or policy.interfaces):
+            raise Error(
+                "sshd listens on some addresses only, and would move to all; "
+                f"narrow ListenStream= with `systemctl edit {self.socket.name}`, or add --force"
+            )
 
-    def protect(self, origin: Origin, force: bool) -> None:
+    def _warn_of_siblings(self) -> None:
+        for sibling in self._siblings:
+            with suppress(Error):
+                sibling.addresses()
+                try:
+                    manager.verify(sibling)
+                except Error:
+                    warn(f"{sibling.name} also leads to {self._service.name}, and has no filter; protect it too")
+
+    def protect(self, origin: Origin, force: bool) -> Policy:
         """The new rules replace those of an earlier `protect`, and add to the unit's own."""
         origin.read()
         added = origin.settings()
@@ -114,15 +136,22 @@ class Pair:
         ours, unit = self._paths[0], self.socket
         lines = [line for line in unit.lines if line.path != ours] + unit_syntax.parse(socket_text, ours)
         unit.lines = sorted(lines, key=lambda line: "" if line.path == unit.paths[0] else os.path.basename(line.path))
-        policy = rules.build(unit.settings(), False, f"a later drop-in of {unit.name} clears these rules; remove it")
+        later = unit.lines[max(place for place, line in enumerate(unit.lines) if line.path == ours) :]
+        for line in later:
+            if line.section == unit_syntax.SECTION and not line.value and line.key in (each.key for each in added):
+                raise Error(f"{line.place}: this would clear the new {line.key}= rules; remove the line")
+        policy = rules.build(unit.settings(), False, "no rules; give some, like --allow localhost")
+        enforcement.require_enforced(unit)
         for warning in policy.warnings:
             warn(warning)
         ports = {address.port for address in self._shown.addresses() if address.tcp}
         if not force:
-            self._check_port(ports)
+            self._check_move(ports, policy)
             lockout.check_socket(policy, ports)
         service_text = drop_ins.for_service(command, unit, self._service)
         self._change(_State(socket_text, service_text, True, self._before.service_runs))
+        self._warn_of_siblings()
+        return policy
 
     def undo(self) -> None:
         before = self._before

@@ -9,7 +9,7 @@ from functools import partial
 from ..enforcing import listening
 from ..enforcing.replace import replace
 from ..errors import Error
-from ..policy import review, rules
+from ..policy import enforcement, review, rules
 from ..policy.model import Policy
 from ..policy.origin import Origin
 from ..state import files, judge, live, notes, report
@@ -30,10 +30,6 @@ def _versions(origin: Origin) -> list[object]:
     return found
 
 
-def _denies_all(policy: Policy) -> bool:
-    return all(any(0 in entry.codes[version] for entry in policy.addresses) for version in (4, 6))
-
-
 def _reload(target: Running, known: notes.Notes, force: bool) -> Policy:
     """A path unit misses what changes while it reloads, so this goes on until the files hold still."""
     policy = None
@@ -43,10 +39,10 @@ def _reload(target: Running, known: notes.Notes, force: bool) -> Policy:
         image = notes.image(candidate, known.origin, known.unit)
         if _versions(known.origin) != versions:
             continue
-        if known.outline.closed and not candidate.closed and not force and not _denies_all(candidate):
+        if known.shut and not candidate.shut and not force:
             raise Error("with no Allow= or knock left, every unlisted address would pass; add Deny=any, or use --force")
-        if target.link and not force:
-            lockout.check_link(target.link, partial(judge.under, candidate, live.read(target.loaded)))
+        if not force:
+            lockout.check_change(target, partial(judge.under, candidate, live.read(target.loaded)))
         replace(target, policy := candidate, image)
         if _versions(known.origin) == versions:
             break
@@ -57,7 +53,7 @@ def _reload(target: Running, known: notes.Notes, force: bool) -> Policy:
 
 def _moved_sockets(target: Running, origin: Origin) -> bool:
     with suppress(Error):
-        wanted = {(w.tcp, w.packed, w.port) for w in map(listening.endpoint, review.addresses(origin.read_unit()))}
+        wanted = {(w.tcp, w.packed, w.port) for w in map(listening.endpoint, enforcement.addresses(origin.read_unit()))}
         return wanted != {(w.tcp, w.packed, w.port) for w in map(report.endpoint, target.sockets)}
     return False
 

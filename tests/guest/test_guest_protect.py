@@ -1,7 +1,7 @@
 """`protect` on Debian's own sshd, with real logins."""
 
 import pytest
-from guest_scene import SERVER, UNITS
+from guest_scene import ALLOWED, SERVER, UNITS
 
 FRIEND, STRANGER = 10, 11
 RULES = f"--allow 192.0.2.{FRIEND}"
@@ -96,3 +96,23 @@ def test_failure_is_rolled_back_and_its_cause_is_named(scene):
     assert "broken.c:1" in result.stderr and "undeclared" in result.stderr and "all is back" in result.stderr
     assert scene.output(STATE) == before
     assert scene.logs_in(STRANGER)
+
+
+def test_it_refuses_to_move_sshd_to_more_addresses(scene):
+    scene.afterwards("systemctl restart ssh.service")
+    scene.file("/etc/ssh/sshd_config.d/address.conf", "ListenAddress 127.0.0.1\n")
+    scene.run("systemctl restart ssh.service")
+    result = scene.run("alfwrapper protect ssh.socket --deny 192.0.2.99", check=False)
+    assert result.returncode == 2 and "would move to all" in result.stderr
+
+
+def test_it_names_a_drop_in_that_would_clear_its_rules_and_a_second_socket(scene):
+    scene.unit("second.socket", "[Socket]\nListenStream=8099\nService=web.service\n")
+    scene.web(rules="", hook="", wrapper="")
+    scene.run("systemctl start web.socket second.socket")
+    scene.file(f"{UNITS}/web.socket.d/later.conf", "[X-Alfwrapper]\nAllow=\nAllow=any\n")
+    protect = f"alfwrapper protect web.socket --allow {ALLOWED}"
+    assert "later.conf:2: this would clear" in scene.run(protect, check=False).stderr
+    scene.run(f"rm {UNITS}/web.socket.d/later.conf")
+    assert "second.socket also leads to web.service" in scene.run(protect, timeout=300).stderr
+    scene.run("alfwrapper protect --undo web.socket; systemctl is-active second.socket")
