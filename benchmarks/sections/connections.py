@@ -7,7 +7,7 @@ from functools import partial
 
 from alfwrapper.policy import keys
 
-from .. import contenders, loops
+from .. import contenders, loops, programs
 from ..bench import Bench
 from ..hosts import Host
 from ..lists import LOCAL_SUBNETS, Listing, batch
@@ -38,6 +38,9 @@ def run(bench: Bench) -> Section:
         "ipset": contenders.ipset,
     }
     every = {"unfiltered": contenders.unfiltered, "unfiltered, as a control": contenders.unfiltered, **filters}
+    every["reading the source, and nothing else"] = lambda _, tcp: contenders.open_socket(
+        tcp, programs.reading_only(True)
+    )
     hosts = {name: Host(bench, name, partial(contender, listing, True)) for name, contender in every.items()}
     for name in filters:
         hosts[name].check(listing)

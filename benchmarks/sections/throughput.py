@@ -45,6 +45,7 @@ class Point(NamedTuple):
 
 
 _PLAIN, _CONTROL = Point("", "unfiltered", 0), Point("", "control", 0)
+_FLOOR = Point("", "a filter that passes everything unread", 0)
 Setups = dict[Point, tuple[Host, list[Prefix]]]
 
 
@@ -119,6 +120,7 @@ def _close_up(bench: Bench, setups: Setups) -> tuple[Table, Samples]:
     times = _measure(bench, few, MTUS[0], bench.pick(801, 15))
     shares = _shares(times, "subnets")[_OURS]
     rows = [*shares.items(), ("none, as a control", times[_PLAIN] / times[_CONTROL])]
+    rows.append((_FLOOR.name, times[_PLAIN] / times[_FLOOR]))
     caption = f"A closer look at {_OURS}, in {len(times[_PLAIN].values)} rounds"
     return Table(caption, ["subnets", "share of unfiltered"], rows), lowest(shares.values())
 
@@ -128,6 +130,8 @@ def run(bench: Bench) -> Section:
         point: (Host(bench, point.name, partial(contenders.open_socket, True)), [LOCAL_SUBNETS.within])
         for point in (_PLAIN, _CONTROL)
     }
+    floor = Host(bench, _FLOOR.name, partial(contenders.open_socket, True, programs.constant(-1)))
+    setups[_FLOOR] = floor, [LOCAL_SUBNETS.within]
     setups.update({**_subnet_hosts(bench), **_interface_hosts(bench)})
     times = {MTUS[0]: _measure(bench, setups, MTUS[0], bench.pick(151, 7))}
     close_up, worst = _close_up(bench, setups)

@@ -103,6 +103,9 @@ ALF_INLINE u64 alf_configured(const struct alf_table *table, const struct alf_ra
 
         if (!page)
             return ALF_DENY;
+        /* Asks for all their cache lines at once, where the search would wait for each in turn. */
+        *(const volatile u8 *)alf_within(page, offset + size, size);
+        *(const volatile u8 *)alf_within(page, offset + 7 * size, size);
 #pragma unroll
         for (u64 half = 4; half; half /= 2)
             at |= half & alf_reached(alf_within(page, offset + (at + half) * size, size), size, high, low);
