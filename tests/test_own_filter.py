@@ -1,7 +1,7 @@
 """Users' C, and the form of the command line that starts with it."""
 
 import pytest
-from lab import PORT, connect, dropped, echoes, served, sh, tap
+from lab import PORT, client, connect, dropped, echoes, served, sh, tap
 
 EVEN_PORTS = """
 #include "alfwrapper.h"
@@ -149,3 +149,24 @@ def test_filter_too_large_to_attach_gets_its_mend(lab):
 def test_set_that_overflows_an_lru_map_is_an_error(lab):
     lab.write("own.c", 'BPF_TABLE("lru_hash", u32, u32, few, 2);\n' + EVEN_PORTS)
     assert "enlarge it" in lab.fails(*(f"--set=few,{n},1" for n in range(4)), "own.c", "id")
+
+
+@pytest.mark.parametrize("how", [{}, {"user": 1234, "caps": ["bpf"]}], ids=["root", "CAP_BPF"])
+def test_filter_can_use_the_documented_stack_behind_stock_rules(lab, how):
+    text = """
+    #include "alfwrapper.h"
+    int filter(struct __sk_buff *skb)
+    {
+        volatile u64 words[368 / 8];
+        words[0] = skb->len;
+        asm volatile("" : : "r"(words) : "memory");
+        return words[0] < 1000 ? ALF_PASS : ALF_DROP;
+    }
+    """
+    lab.write("own.c", text)
+    lab.serve("--allow", "127.0.0.2", "--filter", "own.c", **how)
+    assert served("127.0.0.2") and served("127.0.0.2", udp=True) and dropped("127.0.0.3")
+    with client("127.0.0.2", udp=True) as sock:
+        sock.sendto(bytes(1000), ("127.0.0.1", PORT))
+    assert served("127.0.0.2", udp=True)
+    assert lab.status("1234/web" if how else "web")["dropped"]["filter"] == 1

@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from alfwrapper.kernel.bpf import INSTRUCTION
+from alfwrapper.loading import buckets
 from alfwrapper.loading.loader import Loader
 from alfwrapper.policy import verdict
-from alfwrapper.policy.model import KINDS
+from alfwrapper.policy.model import DENY, KINDS
 from alfwrapper.policy.prefixes import BITS, MAPPED, Prefix
 from alfwrapper.state.judge import Judge
 
@@ -63,6 +64,54 @@ def test_long_list_is_exact_however_it_is_spread(lab, version, spread):
     for number in [min(listed), max(listed), *chance.sample(sorted(listed), 2000)]:
         for address in edges(Prefix(version, number, BITS[version])):
             assert bool(program.test_run(frames.frame(address))[0]) == (address.network not in listed)
+
+
+@pytest.mark.parametrize("version", [4, 6])
+@pytest.mark.parametrize("hardened", [False, True])
+def test_buckets_of_every_fullness_are_exact(lab, version, hardened):
+    """Clusters of 1 to 40 entries, so that buckets are empty, just full, crowded, and spill across pages."""
+    chance, bits, listed = random.Random(version), BITS[version], set()
+    for _ in range(1500):
+        centre, spread = chance.getrandbits(bits), chance.choice([8, bits // 2, bits // 2 + 4, bits - 14])
+        for _ in range(chance.randint(1, 40)):
+            length = chance.choice([bits, bits - spread // 2, max(bits - spread, bits // 2)])
+            listed.add(Prefix(version, centre ^ chance.getrandbits(spread), bits).widened(length))
+    lengths = {prefix.length for prefix in listed}
+    path = lab.write("list", "\n".join(map(str, listed)))
+    with socket.socket() as sock:
+        loaded = frames.load([("DenyFile", str(path))], [sock], Loader(0, hardened=hardened))[1]
+    program, judge = loaded.programs["tcp"], Judge(loaded, {})
+    for prefix in [min(listed), max(listed), *chance.sample(sorted(listed), 3000)]:
+        for address in edges(prefix):
+            expected = listed.isdisjoint(map(address.widened, lengths))
+            assert bool(program.test_run(frames.frame(address))[0]) == expected == judge(address).passes, address
+
+
+@pytest.mark.parametrize("version", [4, 6])
+@pytest.mark.parametrize("far", range(4))
+def test_far_off_entries_beside_a_dense_list_are_exact(lab, version, far):
+    chance, bits = random.Random(far), BITS[version]
+    length = min(bits, 64)
+    numbers = [1 << length - 1 | chance.getrandbits(16) for _ in range(1000)]
+    numbers += [side << length - 1 | chance.getrandbits(length - 1) for side in (0, 1) for _ in range(far)]
+    listed = {Prefix(version, number << bits - length, length) for number in numbers}
+    with socket.socket() as sock:
+        loaded = frames.load([("Deny", " ".join(map(str, listed)))], [sock])[1]
+    program, judge = loaded.programs["tcp"], Judge(loaded, {})
+    anywhere = [Prefix(version, chance.getrandbits(bits), bits) for _ in range(100)]
+    for address in {edge for prefix in (*listed, *anywhere, Prefix(version, 0, 0)) for edge in edges(prefix)}:
+        expected = address.widened(length) not in listed
+        assert bool(program.test_run(frames.frame(address))[0]) == expected == judge(address).passes, address
+
+
+def test_any_bytes_can_be_read_as_buckets():
+    """Root looks addresses up in tables that other users wrote."""
+    chance = random.Random(0)
+    for _ in range(2000):
+        fields = [chance.getrandbits(chance.choice([4, 9, 32])) for _ in range(5)]
+        table = buckets.FIELDS.pack(*fields) + bytes(chance.choices([0, 0, 1, 255], k=1000))
+        for version, bits in BITS.items():
+            assert buckets.find(table, 0, version, chance.getrandbits(bits)) in (0, 1, 255, DENY << 6, *table[:24])
 
 
 @pytest.mark.parametrize("variant", ["tcp", "udp", "tokens", "refused"])

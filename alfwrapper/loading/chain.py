@@ -6,7 +6,7 @@ from ..errors import Error
 from ..kernel.bpf import CALL, INSTRUCTION, OWN_FUNCTION
 
 _EXIT, _JUMP, _JUMP_IF_EQUAL, _JUMP_IF_UNEQUAL, _LOAD, _STORE = 0x95, 0x05, 0x15, 0x55, 0x79, 0x7B
-_PACKET_SLOT = -448  # Keeps the filters' argument. The stock filter's steps need the rest of the 512 bytes.
+_PACKET_SLOT = -384  # Keeps the filters' argument. The stock filter's steps need the rest of the 512 bytes.
 
 _SAVE = INSTRUCTION.pack(_STORE, 1 << 4 | 10, _PACKET_SLOT, 0)
 _RESTORE = INSTRUCTION.pack(_LOAD, 10 << 4 | 1, _PACKET_SLOT, 0)

@@ -7,6 +7,7 @@ import struct
 from ..compiler import FIRST_STEP
 from ..policy import values
 from ..policy.prefixes import BITS, Prefix
+from . import buckets
 
 FORMAT = 1
 PAGE = 65536
@@ -25,6 +26,8 @@ REASONS = PASSES + DROPS
 DEFINES = {
     **{f"ALF_R_{reason.upper()}": number for number, reason in enumerate(REASONS)},
     "ALF_PAGE": PAGE,
+    "ALF_SLOTS": buckets.SLOTS,
+    "ALF_CROWDED": buckets.CROWDED,
     "ALF_FIRST_STEP": FIRST_STEP,
     "ALF_REASONS": len(REASONS),
     "ALF_EVENTS_PER_SECOND": 1000,

@@ -5,43 +5,24 @@ from __future__ import annotations
 import json
 import mmap
 import struct
-from bisect import bisect_left
 from hashlib import blake2b
-from itertools import repeat
 from typing import Any
 
 from ..kernel.bpf import Map
 from ..policy import values
 from ..policy.model import Policy
-from ..policy.prefixes import BITS
+from ..policy.prefixes import BITS, Prefix
 from ..policy.ranges import Ranges, flatten
-from . import layout
+from . import buckets, layout
 
 _START = struct.Struct("=II???xI")
-_RANGES = struct.Struct("=Q5I4x")
 _SEQUENCE = struct.Struct("=QII64I")
-_HEADER_SIZE = 728
-_BUCKET = struct.Struct("=II8s")
+_HEADER_SIZE = 712
 _MAX_NOTES = 16 << 20
 
 
 def interface_hash(name: str) -> int:
     return int.from_bytes(blake2b(name.encode(errors="surrogateescape"), digest_size=8).digest(), "big") >> 1
-
-
-def _buckets(ranges: Ranges) -> tuple[int, int, bytes]:
-    """Base, shift and the buckets, over an address's top 64 bits at most."""
-    tops = memoryview(ranges.starts).cast("I") if ranges.version == 4 else memoryview(ranges.starts).cast("Q")[1::2]
-    count = len(tops)
-    # A few far-off prefixes, such as ::1, share the outer buckets rather than stretch them all.
-    base, top = tops[min(1 + count // 64, count - 1)], tops[count - 1 - count // 64]
-    bits = count.bit_length()
-    shift = max((top - base).bit_length() - max(min(bits, 16), min(bits - 2, 20)), 0)
-    edges = range(base + (1 << shift), top + 1, 1 << shift)
-    firsts = [0, *(at - 1 for at in map(bisect_left, repeat(tops), edges)), count - 1]
-    tags, pack = bytes(ranges.tags + ranges.tags[-1:] * 7), _BUCKET.pack
-    buckets = [pack(first, last - first + 1, tags[first : first + 8]) for first, last in zip(firsts, firsts[1:])]
-    return base, shift, b"".join(buckets)
 
 
 def sequence_id(policy: Policy, kind: str) -> int:
@@ -91,20 +72,14 @@ class Image:
         assert len(self._parts[-1][1]) == _HEADER_SIZE
 
     def _add(self, part: bytes | bytearray) -> int:
-        at = (self._size + 63) & ~63
+        at = (self._size + 127) & ~127  # So that no bucket lies across two pages.
         self._parts.append((at, part))
         self._size = at + len(part)
         return at
 
     def _ranges(self, ranges: Ranges) -> bytes:
-        base, shift, buckets = _buckets(ranges)
-        buckets_at, starts_at = self._add(buckets), self._add(ranges.starts)
-        # A search may look at seven ranges past the last. They start at the highest address, and have the last tag.
-        self._parts.append((self._size, b"\xff" * 7 * 16))
-        self._size += 7 * 16
-        return _RANGES.pack(
-            base, shift, len(buckets) // _BUCKET.size - 1, buckets_at, starts_at, self._add(ranges.tags)
-        )
+        base, shift, inner, slots, spills = buckets.build(ranges)
+        return buckets.FIELDS.pack(base, shift, inner, self._add(slots), self._add(spills))
 
     def _set(self, members: set[int]) -> bytes:
         items = b"".join(member.to_bytes(16, "little") for member in sorted(members))
@@ -147,11 +122,13 @@ def read_notes(table: Map) -> Any:
         return json.loads(memory[at : at + min(size, _MAX_NOTES)])
 
 
-def read_ranges(table: Map, version: int) -> Ranges:
-    with table.memory(mmap.ACCESS_READ) as memory:
-        _, _, last, buckets_at, starts_at, tags_at = _RANGES.unpack_from(
-            memory, _START.size + _RANGES.size * (version == 6)
-        )
-        count = sum(struct.unpack_from("=II", memory, buckets_at + _BUCKET.size * last))
-        starts = memory[starts_at : starts_at + count * BITS[version] // 8]
-        return Ranges(version, starts, memory[tags_at : tags_at + count])
+class Reader:
+    """A copy of a table, to look addresses up in."""
+
+    def __init__(self, table: Map) -> None:
+        with table.memory(mmap.ACCESS_READ) as memory:
+            self._bytes = memory[:]
+
+    def tag(self, address: Prefix) -> int:
+        fields_at = _START.size + buckets.FIELDS.size * (address.version == 6)
+        return buckets.find(self._bytes, fields_at, address.version, address.network)

@@ -7,7 +7,6 @@ from ..loading.loaded import Loaded
 from ..policy import verdict
 from ..policy.model import DENY, Policy
 from ..policy.prefixes import Prefix
-from ..policy.ranges import Ranges
 from ..policy.verdict import Finding, Outline, Verdict
 from . import live, notes
 
@@ -20,14 +19,13 @@ class Judge:
         self._notes = notes.read(loaded)
         self._entries = live.read(loaded) if entries is None else entries
         self._grants = live.grants(loaded, self._notes)
-        self._ranges: dict[int, Ranges] = {}
+        self._table: table.Reader | None = None
 
     def listed(self, address: Prefix) -> Finding:
         if found := live.finding(self._entries, address):
             return found
-        if address.version not in self._ranges:
-            self._ranges[address.version] = table.read_ranges(self._loaded["table"], address.version)
-        listing, number = divmod(self._ranges[address.version].find(address.network), 64)
+        self._table = self._table or table.Reader(self._loaded["table"])
+        listing, number = divmod(self._table.tag(address), 64)
         rules = self._notes.address_rules
         return Finding(listing, rules[number] if number < len(rules) else "a configured rule")
 

@@ -1,8 +1,6 @@
 /* What the live and the configured entries say of an address. */
 #pragma once
-#include "search.h"
-
-enum alf_listing { ALF_NOT_LISTED, ALF_ALLOW, ALF_DENY };
+#include "buckets.h"
 
 struct alf_prefix {
     u64 head, half[2];
@@ -68,57 +66,7 @@ ALF_INLINE u64 alf_live(const struct alf_address *address)
     return state.listing;
 }
 
-/* The configured prefixes are flattened into sorted ranges that cover every address.
- * The leading bits pick a bucket: the few ranges that are left to search. */
-struct alf_bucket {
-    u32 first, count;
-    u64 tags; /* Of the eight ranges from `first` on. A tag's low bits name the rule, for `explain`. */
-};
-
-ALF_INLINE const struct alf_bucket *alf_bucket(const struct alf_table *table, const struct alf_ranges *ranges, u64 top)
-{
-    u64 number = top < ranges->base ? 0 : (top - ranges->base) >> ranges->shift;
-
-    if (number > ranges->last_bucket)
-        number = ranges->last_bucket;
-    u64 offset = ranges->buckets_at + number * sizeof(struct alf_bucket);
-    return alf_within(alf_page(table, offset), offset, sizeof(struct alf_bucket));
-}
-
-/* `size` is 4 for an IPv4 address, which is all in `high`, or 16. */
-ALF_INLINE u64 alf_configured(const struct alf_table *table, const struct alf_ranges *ranges, u64 size, u64 high, u64 low)
-{
-    const struct alf_bucket *bucket = alf_bucket(table, ranges, high);
-
-    if (!bucket)
-        return ALF_DENY;
-    if (bucket->count == 1)
-        return bucket->tags >> 6 & 3;
-
-    u64 offset = ranges->starts_at + bucket->first * size;
-    if (!ALF_HARDENED && bucket->count <= 8 && offset % ALF_PAGE <= ALF_PAGE - 8 * size) {
-        /* Ranges past the bucket's own start above the address, so all eight can be searched. */
-        u64 tags = bucket->tags, at = 0;
-        const u8 *page = alf_page(table, offset);
-
-        if (!page)
-            return ALF_DENY;
-        /* Asks for all their cache lines at once, where the search would wait for each in turn. */
-        *(const volatile u8 *)alf_within(page, offset + size, size);
-        *(const volatile u8 *)alf_within(page, offset + 7 * size, size);
-#pragma unroll
-        for (u64 half = 4; half; half /= 2)
-            at |= half & alf_reached(alf_within(page, offset + (at + half) * size, size), size, high, low);
-        return tags >> at * 8 >> 6 & 3;
-    }
-
-    struct alf_search search = {table->pages, ranges->starts_at, bucket->first, bucket->count, high, low};
-    ALF_CALL(size == 4 ? ALF_SEARCH4 : ALF_SEARCH16, &search);
-    const u8 *tag = alf_item(table->pages, ranges->tags_at + search.at, 1);
-    return tag && search.left == 1 ? *tag >> 6 : ALF_DENY;
-}
-
-ALF_INLINE u64 alf_listing(const struct alf_table *table, const struct alf_address *address)
+ALF_INLINE u64 alf_look_up(const struct alf_table *table, const struct alf_address *address)
 {
     u64 listing = alf_live(address);
 
@@ -126,8 +74,31 @@ ALF_INLINE u64 alf_listing(const struct alf_table *table, const struct alf_addre
         return listing;
     if (address->version == 4)
         return alf_configured(table, &table->rules->v4, 4, __builtin_bswap32(address->word[0]), 0);
-    return alf_configured(table, &table->rules->v6, 16, __builtin_bswap64(address->half[0]),
+    return alf_configured(table, &table->rules->v6, 8, __builtin_bswap64(address->half[0]),
                           __builtin_bswap64(address->half[1]));
+}
+
+/* A hardened verifier tries very many ways through a lookup. In a step that gives an unknown number,
+ * they all end alike, so the rest of the filter is verified once rather than for each of them. */
+struct alf_question {
+    struct alf_table table;
+    struct alf_address address;
+};
+
+u64 alf_step_6(void *state) /* ALF_LOOK_UP */
+{
+    const struct alf_question *question = state;
+
+    return alf_look_up(&question->table, &question->address) + question->table.rules->zero;
+}
+
+ALF_INLINE u64 alf_listing(const struct alf_table *table, const struct alf_address *address)
+{
+    if (!ALF_HARDENED)
+        return alf_look_up(table, address);
+    struct alf_question question = {*table, *address};
+
+    return ALF_CALL(ALF_LOOK_UP, &question);
 }
 
 /* Cuts an IPv6 address to its /64, and an IPv4 one by a mask in host order. */

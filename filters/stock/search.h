@@ -35,17 +35,29 @@ ALF_INLINE u64 alf_reached(const u64 *item, u64 size, u64 high, u64 low)
     return ~alf_borrow(high, item[1], alf_borrow(low, item[0], 0));
 }
 
-/* Halves what is left, and gives 0 when that is one item. */
-ALF_INLINE u64 alf_halve(struct alf_search *search, u64 size)
+ALF_INLINE u64 alf_offset(const struct alf_search *search, u64 size, u64 ahead)
+{
+    return search->items_at + (search->at + ahead) * size;
+}
+
+/* Halves what is left, and gives 0 when that is one item. `page` holds the middle one. */
+ALF_INLINE u64 alf_halve_in(struct alf_search *search, u64 size, const u8 *page)
 {
     u64 half = search->left / 2;
-    const u64 *item = alf_item(search->pages, search->items_at + (search->at + half) * size, size);
+    const u64 *item = alf_within(page, alf_offset(search, size, half), size);
 
     if (!item)
         return 0;
     search->at += half & alf_reached(item, size, search->high, search->low);
     search->left -= half;
     return search->left / 2;
+}
+
+ALF_INLINE u64 alf_halve(struct alf_search *search, u64 size)
+{
+    u64 number = alf_offset(search, size, search->left / 2) / ALF_PAGE;
+
+    return alf_halve_in(search, size, bpf_map_lookup_elem(search->pages, &number));
 }
 
 u64 alf_step_0(void *search) /* ALF_HALVE4 */
@@ -64,9 +76,19 @@ ALF_INLINE u64 alf_search(struct alf_search *search, u64 size)
 #if ALF_HARDENED
     ALF_REPEAT(24, size == 4 ? ALF_HALVE4 : ALF_HALVE16, search);
 #else
+    u64 held = -1;
+    const u8 *page = NULL;
+
 #pragma nounroll
-    for (u64 step = 0; step < 24 && alf_halve(search, size); step++)
-        ;
+    for (u64 step = 0; step < 24; step++) {
+        u64 number = alf_offset(search, size, search->left / 2) / ALF_PAGE;
+
+        if (number != held) /* Most searches stay in one page, and a call costs more than a step. */
+            page = bpf_map_lookup_elem(search->pages, &number);
+        held = number;
+        if (!alf_halve_in(search, size, page))
+            break;
+    }
 #endif
     return 0;
 }

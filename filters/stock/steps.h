@@ -11,7 +11,7 @@
 #pragma once
 #include "../alfwrapper.h"
 
-enum { ALF_HALVE4, ALF_HALVE16, ALF_SEARCH4, ALF_SEARCH16, ALF_UNCOVER, ALF_ROUND };
+enum { ALF_HALVE4, ALF_HALVE16, ALF_SEARCH4, ALF_SEARCH16, ALF_UNCOVER, ALF_ROUND, ALF_LOOK_UP };
 
 #define ALF_CALL(step, state) ((u64(*)(void *))(ALF_FIRST_STEP + (long)(step)))(state)
 

@@ -14,7 +14,7 @@
 
 struct alf_ranges {
     u64 base;
-    u32 shift, last_bucket, buckets_at, starts_at, tags_at, unused;
+    u32 shift, inner, buckets_at, spills_at;
 };
 
 struct alf_set {
@@ -38,7 +38,7 @@ struct alf_rules {
     struct alf_sequence source_ports, sequence;
     u64 zero; /* Which the verifier cannot know. */
 };
-_Static_assert(sizeof(struct alf_rules) == 728, "the header in table.py");
+_Static_assert(sizeof(struct alf_rules) == 712, "the header in table.py");
 
 struct alf_page {
     u8 byte[ALF_PAGE];

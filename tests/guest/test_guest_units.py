@@ -135,6 +135,17 @@ def test_run_with_rules_serves_the_client_that_started_the_service(scene, servic
     assert scene.ask(DENIED, ALLOWED) == ["reset", SERVED]
 
 
+def test_own_filter_fits_behind_the_stock_one_with_cap_bpf_alone(scene):
+    """These kernels round each function's stack up further than newer ones do."""
+    last_byte = "load_byte(skb, -0x100000 + 15)"  # Of the source.
+    scene.file("/etc/own.c", f"int filter(struct __sk_buff *skb) {{ return {last_byte} == 9 ? 0 : -1; }}\n")
+    wrapper = f"alfwrapper run --deny {DENIED} --filter /etc/own.c --"
+    scene.web(rules="", hook="", wrapper=wrapper, service="User=alice\nAmbientCapabilities=CAP_BPF", log="")
+    scene.run("systemctl start web.socket")
+    scene.assert_filtered()
+    assert scene.ask("127.0.0.9", ALLOWED) == ["dropped", SERVED]
+
+
 def test_changed_feed_is_reloaded(scene):
     feed = "/var/lib/alfwrapper/feeds/web/feed.txt"
     scene.file(feed, "127.0.0.3\n")
