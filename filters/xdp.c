@@ -32,6 +32,8 @@ ALF_INLINE u64 alf_judge(const struct alf_table *table, struct alf_frame *frame,
 
     if (!(type == ALF_IPV4 ? alf_skip_ipv4(frame, source) : type == ALF_IPV6 && alf_skip_ipv6(frame, source)))
         return type == ALF_ARP ? ALF_R_PASSED : ALF_R_UNPARSED;
+    if (type == ALF_IPV6 && alf_is_mapped(source)) /* Else a sender could choose which family's rules judge it. */
+        return ALF_R_MALFORMED;
 
     u64 protocol = frame->protocol, slot = 0;
     if (protocol == ALF_PROTO_TCP || protocol == ALF_PROTO_UDP || protocol == ALF_ICMPV6) {

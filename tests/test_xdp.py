@@ -189,3 +189,10 @@ def test_own_ssh_connection_is_not_cut_unless_forced(lab, wire):
     assert wire.passes(ssh)
     lab.ok("reload", "veth0", "--force", **login)
     assert not wire.passes(ssh)
+
+
+def test_ipv6_frame_cannot_choose_the_ipv4_rules(lab, wire):
+    lab.ok("xdp", "attach", "veth0", "--deny", "::/0")
+    assert not wire.passes(ETHER / ip("::ffff:10.1.0.16") / UDP(dport=80))
+    assert wire.passes(ETHER / ip("10.1.0.16") / UDP(dport=80))
+    assert lab.drops("veth0")["malformed"] == 1

@@ -47,7 +47,9 @@ def parse_prefixes(text: str, warn: Callable[[str], None]) -> list[prefixes.Pref
             raise ValueError(f"{word} is not an address, a prefix or one of: {', '.join(prefixes.NAMED)}")
         prefix, masked = prefixes.parse_prefix(word)
         if found and "/" not in word and _is_mask(prefix):
-            raise ValueError(f"{word} looks like a netmask; write a length instead, as in 10.0.0.0/8")
+            raise ValueError(
+                f"{word} looks like a netmask; write a length, as in 10.0.0.0/8, or /32 if it is an address"
+            )
         if masked:
             warn(f"{word} has host bits set, and is read as {prefix}")
         found.append(prefix)

@@ -77,8 +77,6 @@ ALF_INLINE bool alf_skip_ipv6(struct alf_frame *frame, struct alf_address *sourc
     if (!ip)
         return false;
     *source = (struct alf_address){6, .half = {*(const u64 *)(ip + 8), *(const u64 *)(ip + 16)}};
-    if (alf_is_mapped(source))
-        *source = (struct alf_address){4, .half = {source->half[1] >> 32}};
     frame->on_link = ip[7] == 255;
     alf_advance(frame, 40);
 
