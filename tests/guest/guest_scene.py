@@ -102,7 +102,8 @@ class Scene:
         return self.output(f"{PYTHON} {INSIDE}/ask.py {protocol} {port} {' '.join(sources)}", timeout=300).split("\n")
 
     def assert_filtered(self, port=PORT):
-        assert self.ask(ALLOWED, DENIED, port=port) == [SERVED, "dropped"]
+        answers = self.ask(ALLOWED, DENIED, port=port)
+        assert answers == [SERVED, "dropped"], answers
 
     def show(self, unit, name):
         return self.output(f"systemctl show --value --property={name} {unit}")

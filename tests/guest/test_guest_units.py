@@ -142,8 +142,8 @@ def test_own_filter_fits_behind_the_stock_one_with_cap_bpf_alone(scene):
     wrapper = f"alfwrapper run --deny {DENIED} --filter /etc/own.c --"
     scene.web(rules="", hook="", wrapper=wrapper, service="User=alice\nAmbientCapabilities=CAP_BPF", log="")
     scene.run("systemctl start web.socket")
-    scene.assert_filtered()
-    assert scene.ask("127.0.0.9", ALLOWED) == ["dropped", SERVED]
+    assert scene.ask(ALLOWED) == ["reset"]  # It starts the service, and Filter= cannot judge what is already queued.
+    assert scene.ask(DENIED, "127.0.0.9", ALLOWED) == ["dropped", "dropped", SERVED]
 
 
 def test_changed_feed_is_reloaded(scene):
