@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import struct
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -75,7 +76,7 @@ def build(ranges: Ranges) -> Buckets:
     return Buckets(base, shift, inner, slots, spills)
 
 
-def find(table: bytes, fields_at: int, version: int, address: int) -> int:
+def find(table: bytes | mmap.mmap, fields_at: int, version: int, address: int) -> int:
     """The tag that the filter finds for an address. The table may be another user's, and hold anything."""
     base, shift, inner, buckets_at, spills_at = FIELDS.unpack_from(table, fields_at)
     size, width = SLOT_SIZE[version], BITS[version] // 8

@@ -123,12 +123,11 @@ def read_notes(table: Map) -> Any:
 
 
 class Reader:
-    """A copy of a table, to look addresses up in."""
+    """Looks addresses up in a table, in place."""
 
     def __init__(self, table: Map) -> None:
-        with table.memory(mmap.ACCESS_READ) as memory:
-            self._bytes = memory[:]
+        self._memory = table.memory(mmap.ACCESS_READ)
 
     def tag(self, address: Prefix) -> int:
         fields_at = _START.size + buckets.FIELDS.size * (address.version == 6)
-        return buckets.find(self._bytes, fields_at, address.version, address.network)
+        return buckets.find(self._memory, fields_at, address.version, address.network)

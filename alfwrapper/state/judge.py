@@ -15,16 +15,14 @@ class Judge:
     """`entries` stand in for the live ones, to try a change before it is made."""
 
     def __init__(self, loaded: Loaded, entries: live.Entries | None = None) -> None:
-        self._loaded = loaded
         self._notes = notes.read(loaded)
         self._entries = live.read(loaded) if entries is None else entries
         self._grants = live.grants(loaded, self._notes)
-        self._table: table.Reader | None = None
+        self._table = table.Reader(loaded["table"])
 
     def listed(self, address: Prefix) -> Finding:
         if found := live.finding(self._entries, address):
             return found
-        self._table = self._table or table.Reader(self._loaded["table"])
         listing, number = divmod(self._table.tag(address), 64)
         rules = self._notes.address_rules
         return Finding(listing, rules[number] if number < len(rules) else "a configured rule")
