@@ -1,9 +1,10 @@
 from __future__ import annotations
 
 import argparse
+from functools import partial
 
 from ..policy.model import ALLOW
-from ..state import running
+from ..state import live, running
 from . import changing
 
 
@@ -13,4 +14,5 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    changing.change(options, running.find(options.name), ALLOW)
+    edit = partial(live.changed, listing=ALLOW, duration=options.time)
+    changing.change(options, running.find(options.name), edit, guarded=False)

@@ -13,6 +13,8 @@ from ..state.judge import Judge
 from ..system import lockout
 from . import options as shared
 
+Edit = Callable[[live.Entries, list[live.Target]], live.Entries]
+
 
 def arguments(parser: argparse.ArgumentParser, timed: bool) -> None:
     shared.add_filter_name(parser)
@@ -38,8 +40,8 @@ def prefixes(options: argparse.Namespace, warn: Callable[[str], None] = lambda _
         raise Error(f"{text[:200]}: {error}") from None
 
 
-def change(options: argparse.Namespace, target: running.Running, listing: int) -> live.Entries:
-    """Gives the entries as they were."""
+def change(options: argparse.Namespace, target: running.Running, edit: Edit, guarded: bool) -> live.Entries:
+    """Gives the entries as they were. When `guarded`, it refuses to lock out this SSH connection."""
     targets: list[live.Target] = [*prefixes(options, warn), *(slot for slots in options.port for slot in slots)]
     if not targets:
         raise Error("give a prefix, or for XDP a --port")
@@ -47,11 +49,8 @@ def change(options: argparse.Namespace, target: running.Running, listing: int) -
         raise Error(f"--port: {target.name} filters a socket, and only XDP has port rules; give a prefix")
     with files.locked(target.loaded):
         before = live.read(target.loaded)
-        if getattr(options, "timed_deny", False):
-            after = live.without_timed_denies(before, targets)
-        else:
-            after = live.changed(before, targets, listing, getattr(options, "time", None))
-        if not getattr(options, "force", True) and lockout.session():
-            lockout.check_change(target, Judge(target.loaded, after))
+        after = edit(before, targets)
+        if guarded and (session := lockout.session()):
+            lockout.check_change(session, target, Judge(target.loaded, after))
         live.write(target.loaded, before, after)
     return before

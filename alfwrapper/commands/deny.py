@@ -1,9 +1,10 @@
 from __future__ import annotations
 
 import argparse
+from functools import partial
 
 from ..policy.model import DENY
-from ..state import kill, running
+from ..state import kill, live, running
 from . import changing
 from . import options as shared
 
@@ -20,6 +21,7 @@ def execute(options: argparse.Namespace) -> None:
     ends_connections = options.kill and not target.link  # XDP drops them anyway.
     if ends_connections:
         kill.require_possible()
-    changing.change(options, target, DENY)
+    edit = partial(live.changed, listing=DENY, duration=options.time)
+    changing.change(options, target, edit, guarded=not options.force)
     if ends_connections:
         print(f"connections ended: {kill.end_connections(target, changing.prefixes(options))}")

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import argparse
+from functools import partial
 
 from ..errors import warn
 from ..policy.model import NOT_LISTED
@@ -19,7 +20,10 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> None:
     target = running.find(options.name)
     known = notes.read(target.loaded)
-    before = changing.change(options, target, NOT_LISTED)
+    edit: changing.Edit = partial(live.changed, listing=NOT_LISTED, duration=None)
+    if options.timed_deny:
+        edit = live.without_timed_denies
+    before = changing.change(options, target, edit, guarded=not options.force)
     for prefix in () if options.timed_deny else changing.prefixes(options):
         if not live.forget_grants(target.loaded, known, prefix) and prefix not in before:
             warn(f"{prefix} had no live entry or grant; a configured rule goes by editing it, then `reload`")

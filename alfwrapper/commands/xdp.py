@@ -34,8 +34,8 @@ def execute(options: argparse.Namespace) -> None:
         return
     origin = shared.origin(options, xdp=True)
     policy, link = shared.read(origin), xdp.find_link(options.link)
-    if not options.force:
-        lockout.check_link(link, partial(judge.under, policy, {}))
+    if not options.force and (session := lockout.session()):
+        lockout.check_link(session, link, partial(judge.under, policy, {}))
     job = Job(policy, origin, options.name or values.as_name(link.name), bool(options.name), own_unit.name())
     name, mode = xdp.attach(job, link, [options.mode] if options.mode else list(XDP_MODES))
     print(printable(f"{name}: attached to {link.name} in {mode} mode"))

@@ -62,20 +62,19 @@ def check_socket(policy: Policy, ports: set[int]) -> None:
         say(f"your next login from {current.client} must knock; try it before you close this one")
 
 
-def check_link(link: links.Link, judge: Judge) -> None:
+def check_link(current: Session, link: links.Link, judge: Judge) -> None:
     """XDP knows no connections, so it would cut this one at once."""
-    current = session()
-    if current and links.towards(current.client.packed) in (None, *links.above(link)):
+    if links.towards(current.client.packed) in (None, *links.above(link)):
         result = judge(current.client, current.port, "")
         if not result.passes:
             raise current.refusal(f"it is dropped by {result.why}")
 
 
-def check_change(target: Running, judge: Judge) -> None:
+def check_change(current: Session, target: Running, judge: Judge) -> None:
     """On a socket this connection would stay, but it could be the last."""
     if target.link:
-        check_link(target.link, judge)
-    elif (current := session()) and any(entry.port == current.port for entry in target.sockets):
+        check_link(current, target.link, judge)
+    elif any(entry.port == current.port for entry in target.sockets):
         result = judge(current.client, current.port, links.towards(current.client.packed) or "")
         if not result.passes and not result.may_knock:
             raise current.refusal(f"it is dropped by {result.why}")

@@ -41,8 +41,8 @@ def _reload(target: Running, known: notes.Notes, force: bool) -> Policy:
             continue
         if known.shut and not candidate.shut and not force:
             raise Error("with no Allow= or knock left, every unlisted address would pass; add Deny=any, or use --force")
-        if not force:
-            lockout.check_change(target, partial(judge.under, candidate, live.read(target.loaded)))
+        if not force and (session := lockout.session()):
+            lockout.check_change(session, target, partial(judge.under, candidate, live.read(target.loaded)))
         replace(target, policy := candidate, image)
         if _versions(known.origin) == versions:
             break
