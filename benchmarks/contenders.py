@@ -8,10 +8,10 @@ from contextlib import redirect_stderr
 from functools import partial
 from typing import Callable
 
-from alfwrapper.enforcing import enforce
 from alfwrapper.kernel.bpf import Program
 from alfwrapper.kernel.sockets import SO_ATTACH_BPF, Endpoint
-from alfwrapper.policy.origin import Origin
+from alfwrapper.rules.origin import Origin
+from alfwrapper.targets import socket_filter
 
 from . import programs
 from .bench import PORT, tool
@@ -34,7 +34,9 @@ def wrapped(flags: list[tuple[str, str]], tcp: bool) -> socket.socket:
     """What `alfwrapper run` hands to its program."""
     origin = Origin(flags)
     with redirect_stderr(io.StringIO()):  # It warns of each interface that does not exist yet.
-        return enforce.listen(enforce.Job(origin.read(), origin, "bench"), [Endpoint(tcp=tcp, host="::", port=PORT)])[0]
+        return socket_filter.listen(
+            socket_filter.Job(origin.read(), origin, "bench"), [Endpoint(tcp=tcp, host="::", port=PORT)]
+        )[0]
 
 
 def unfiltered(listing: Listing, tcp: bool) -> socket.socket:

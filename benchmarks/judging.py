@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from alfwrapper.kernel import bpf
-from alfwrapper.policy.prefixes import Prefix
+from alfwrapper.parsing.prefixes import Prefix
 
 from . import loops, programs
 from .bench import Bench, Case, frames, require

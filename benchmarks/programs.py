@@ -5,9 +5,9 @@ from __future__ import annotations
 import socket
 import struct
 
-from alfwrapper.compiler import compile_filter
+from alfwrapper.bpf.compiler import compile_filter
+from alfwrapper.bpf.kernel_filter import KernelFilter
 from alfwrapper.kernel import bpf
-from alfwrapper.loading.loaded import Loaded
 
 from . import loops
 from .bench import frames
@@ -23,10 +23,10 @@ def constant(result: int, kind: int = bpf.SOCKET_FILTER) -> bpf.Program:
     return bpf.Program.load("constant", kind, code)
 
 
-def product(flags: list[tuple[str, str]]) -> Loaded:
+def product(flags: list[tuple[str, str]]) -> KernelFilter:
     """As for a TCP listener."""
     with socket.socket(socket.AF_INET6) as sock:
-        loaded: Loaded = frames.load(flags, [sock])[1]
+        loaded: KernelFilter = frames.load(flags, [sock])[1]
     return loaded
 
 

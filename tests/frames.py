@@ -2,9 +2,9 @@
 
 import struct
 
-from alfwrapper.loading.loader import Loader
-from alfwrapper.policy.origin import Origin
-from alfwrapper.state import notes
+from alfwrapper.bpf.loader import Loader
+from alfwrapper.rules.origin import Origin
+from alfwrapper.state import metadata
 
 LOADER = Loader(0)
 
@@ -21,7 +21,7 @@ def load(flags, sockets, loader=LOADER):
     """With no sockets, the XDP program."""
     origin = Origin(flags, xdp=not sockets)
     policy = origin.read()
-    image = notes.image(policy, origin, "")
+    image = metadata.image(policy, origin, "")
     loaded = loader.create("test", policy.kinds, sockets, image.pages)
     image.write(loaded["table"])
     return policy, loaded

@@ -9,8 +9,8 @@ import pytest
 from lab import PYTHON, ROOT, eventually, sh
 
 from alfwrapper import cli
-from alfwrapper.commands import staging
-from alfwrapper.policy.rules import RULES
+from alfwrapper.packaging import staging
+from alfwrapper.rules.table import RULES
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 

@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 from lab import PORT, PYTHON, ROOT, client, dropped, eventually, loopback, served, sh, tap
 
-from alfwrapper.knocking import token
-from alfwrapper.policy import keys
-from alfwrapper.policy.prefixes import parse_address
+from alfwrapper.knock import keys, token
+from alfwrapper.parsing.prefixes import parse_address
 
 
 def in_syn(source, data):

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from alfwrapper.errors import Error
-from alfwrapper.policy import unit_syntax, values
+from alfwrapper.parsing import values
+from alfwrapper.systemd import unit_syntax
 
 HEAD = "[Socket]\nListenStream=8080\nExecStartPost=+alfwrapper attach --unit %n\n"
 OURS = "[X-Alfwrapper]\n"

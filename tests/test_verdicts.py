@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from alfwrapper.bpf import buckets
+from alfwrapper.bpf.loader import Loader
 from alfwrapper.kernel.bpf import INSTRUCTION
-from alfwrapper.loading import buckets
-from alfwrapper.loading.loader import Loader
-from alfwrapper.policy import verdict
-from alfwrapper.policy.model import DENY, KINDS
-from alfwrapper.policy.prefixes import BITS, MAPPED, Prefix
+from alfwrapper.parsing.prefixes import BITS, MAPPED, Prefix
+from alfwrapper.rules import verdict
+from alfwrapper.rules.model import DENY, KINDS
 from alfwrapper.state.judge import Judge
 
 
@@ -47,7 +47,7 @@ def test_kernel_agrees_with_plain_python_at_prefix_edges(lab, kind, hardened):
         policy, loaded = frames.load([(key, str(prefix)) for key, prefix in rules], held, loader)
         (program,), judge = loaded.programs.values(), Judge(loaded, {})
         for address in {edge for _, prefix in rules for edge in edges(prefix)}:
-            expected = verdict.decide(verdict.Outline.of(policy), verdict.configured(policy, address)).passes
+            expected = verdict.decide(verdict.RuleFacts.of(policy), verdict.configured(policy, address)).passes
             assert (program.test_run(frames.frame(address))[0] > 1) == expected == judge(address).passes, address
 
     check()

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from lab import PORT, dropped, eventually, served, sh, tap
 
 from alfwrapper.broker import wire
-from alfwrapper.policy.prefixes import BITS, Prefix, parse_address
+from alfwrapper.parsing.prefixes import BITS, Prefix, parse_address
 
 ALICE, BOB = 1234, 1235
 ENABLE = "systemctl enable --now alfwrapper-broker.socket"

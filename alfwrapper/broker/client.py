@@ -6,9 +6,9 @@ import os
 import socket
 from collections.abc import Sequence
 
+from ..bpf.kernel_filter import KernelFilter
 from ..errors import Error
 from ..kernel import bpf
-from ..loading.loaded import Loaded
 from . import wire
 
 _PATIENCE = 120
@@ -57,18 +57,18 @@ def is_listening() -> bool:
 
 
 class Broker:
-    def create(self, name: str, kinds: list[str], held: Sequence[socket.socket], pages: int) -> Loaded:
+    def create(self, name: str, kinds: list[str], held: Sequence[socket.socket], pages: int) -> KernelFilter:
         if len(held) > wire.MAX_FDS:
             raise Error(f"the broker takes {wire.MAX_FDS} sockets per filter; split them over several")
-        return Loaded(*_ask(wire.Request(wire.CREATE, pages, tuple(kinds), name), held)[0])
+        return KernelFilter(*_ask(wire.Request(wire.CREATE, pages, tuple(kinds), name), held)[0])
 
     def table(self, pages: int) -> bpf.Map:
         return _ask(wire.Request(wire.TABLE, pages))[0][0][0]
 
-    def program(self, loaded: Loaded, variant: str) -> bpf.Program:
+    def program(self, loaded: KernelFilter, variant: str) -> bpf.Program:
         if variant != "tokens":
             raise Error("Knock= needs CAP_NET_ADMIN, which the broker does not lend; run this as root")
         return _ask(wire.Request(wire.TOKENS, loaded.id))[0][1][0]
 
-    def every(self) -> list[Loaded]:
-        return [Loaded(*objects) for objects in _ask(wire.Request(wire.LIST))[:-1]]
+    def every(self) -> list[KernelFilter]:
+        return [KernelFilter(*objects) for objects in _ask(wire.Request(wire.LIST))[:-1]]

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ..compiler.cache import Cache
+from ..bpf.compiler.cache import Cache
+from ..bpf.kernel_filter import KernelFilter, kernel_name, owner_of
+from ..bpf.loader import Loader, table_shape, variants_for
 from ..errors import Error
 from ..kernel import bpf, privileges, sockets
-from ..loading.loaded import Loaded, kernel_name, owner_of
-from ..loading.loader import Loader, table_shape, variants_for
 from . import wire
 
 _PROGRAM_MEMORY = 128 << 10
@@ -62,7 +62,7 @@ class Session:
             self._channel, [wire.Reply(status, len(maps)).packed()], [each.fd for each in (*maps, *programs)]
         )
 
-    def _send_filter(self, status: int, loaded: Loaded) -> None:
+    def _send_filter(self, status: int, loaded: KernelFilter) -> None:
         self._send(status, list(loaded.maps.values()), list(loaded.programs.values()))
 
     def _answer(self, request: wire.Request, fds: list[int]) -> None:

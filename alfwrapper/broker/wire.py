@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from typing import NamedTuple
 
-from ..policy import values
+from ..parsing import values
 
 PATH = "/run/alfwrapper-broker.sock"
 VERSION = 1

@@ -3,9 +3,10 @@ from __future__ import annotations
 import argparse
 from functools import partial
 
-from ..policy.model import ALLOW
-from ..state import live, running
-from . import changing
+from ..operations import changing
+from ..rules.model import ALLOW
+from ..state import live
+from ..targets import running
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

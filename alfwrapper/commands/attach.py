@@ -2,13 +2,14 @@ from __future__ import annotations
 
 import argparse
 
-from ..enforcing import adopting, enforce, processes
+from .. import arguments as shared
 from ..errors import Error, say, warn
 from ..kernel import diag, sockets
-from ..policy import enforcement, units, values
-from ..state.report import endpoint
-from ..system import manager
-from . import options as shared
+from ..operations.report import endpoint
+from ..parsing import values
+from ..process import processes
+from ..systemd import checks, manager, units
+from ..targets import adoption, socket_filter
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,15 +25,15 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _unit(options: argparse.Namespace) -> None:
-    unit = manager.Shown(units.full_name(options.unit))
+    unit = manager.UnitProperties(units.full_name(options.unit))
     if options.verify:
         manager.verify(unit)
         return
     origin = unit.origin()
-    enforcement.require_no_stray_rules(origin.read_unit())
+    checks.require_no_stray_rules(origin.read_unit())
     name = options.name or values.as_name(unit.name.removesuffix(".socket"))
-    job = enforce.Job(shared.read(origin), origin, name, bool(options.name), unit.name)
-    adopting.adopt(job, manager.unit_sockets(unit))
+    job = socket_filter.Job(shared.read(origin), origin, name, bool(options.name), unit.name)
+    adoption.adopt(job, manager.unit_sockets(unit))
 
 
 def _process(options: argparse.Namespace) -> None:
@@ -48,7 +49,7 @@ def _process(options: argparse.Namespace) -> None:
         for entry in (diag.connections(where.family, where.packed, where.port) if where.tcp else ())
         if entry.inode
     }
-    adopting.adopt(enforce.Job(policy, origin, name, bool(options.name)), held)
+    adoption.adopt(socket_filter.Job(policy, origin, name, bool(options.name)), held)
     print(f"filtered {len(held)} socket{'s' * (len(held) > 1)}, until the program closes them")
     cookies = set(map(sockets.cookie, held))
     for other in {endpoint(entry) for entry in diag.listeners() if entry.port in ports and entry.cookie not in cookies}:

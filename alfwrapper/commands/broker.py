@@ -5,14 +5,14 @@ import os
 import socket
 from typing import NoReturn
 
+from ..arguments import typed
+from ..bpf.compiler import cache
 from ..broker import server
 from ..broker.session import Settings
-from ..compiler import cache
-from ..enforcing import listening
 from ..errors import Error
 from ..kernel import privileges
-from ..policy import values
-from .options import typed
+from ..parsing import values
+from ..process import listening
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

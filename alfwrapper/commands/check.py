@@ -2,9 +2,10 @@ from __future__ import annotations
 
 import argparse
 
+from .. import arguments as shared
 from ..errors import Error, printable, warn
-from ..policy import enforcement, review
-from . import options as shared
+from ..rules import review
+from ..systemd import checks
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,9 +21,9 @@ def execute(options: argparse.Namespace) -> None:
     origin = shared.origin(options, options.xdp)
     policy = shared.read(origin)
     if options.unit:
-        enforcement.require_enforced(origin.read_unit())
+        checks.require_enforced(origin.read_unit())
     if policy.filter:
-        from ..compiler.source import Source, locate
+        from ..bpf.compiler.source import Source, locate
 
         Source(locate(policy.filter), {})
     for surprise in review.surprises(policy):

@@ -3,10 +3,11 @@ from __future__ import annotations
 import argparse
 from functools import partial
 
-from ..policy.model import DENY
-from ..state import kill, live, running
-from . import changing
-from . import options as shared
+from .. import arguments as shared
+from ..operations import changing, kill
+from ..rules.model import DENY
+from ..state import live
+from ..targets import running
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

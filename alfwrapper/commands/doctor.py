@@ -2,8 +2,8 @@ from __future__ import annotations
 
 import argparse
 
-from ..state.formats import columns
-from ..system import probes
+from ..operations import probes
+from ..operations.formats import columns
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,9 +2,10 @@ from __future__ import annotations
 
 import argparse
 
+from .. import arguments as shared
 from ..errors import Error, printable
-from ..policy import prefixes, values, verdict
-from . import options as shared
+from ..parsing import prefixes, values
+from ..rules import verdict
 
 
 def _slot(text: str) -> int:
@@ -30,13 +31,14 @@ def execute(options: argparse.Namespace) -> int:
     if sum(map(bool, (options.flags, options.unit, options.name))) != 1:
         raise Error("give one of: rules, --unit UNIT, --name NAME")
     if options.name:
-        from ..state import judge, running
+        from ..state import judge
+        from ..targets import running
 
         result = judge.Judge(running.find(options.name).loaded)(options.address, options.port, options.via or "")
     else:
         policy = shared.read(shared.origin(options, options.xdp))
         port = None if options.port is None else verdict.configured_port(policy, options.port)
         listed = verdict.configured(policy, options.address)
-        result = verdict.decide(verdict.Outline.of(policy), listed, options.via or "", port=port)
+        result = verdict.decide(verdict.RuleFacts.of(policy), listed, options.via or "", port=port)
     print(printable(f"{'pass' if result.passes else 'drop'} {options.address}: {result.why}"))
     return 0 if result.passes else 1

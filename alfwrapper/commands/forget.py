@@ -3,11 +3,12 @@ from __future__ import annotations
 import argparse
 from functools import partial
 
+from .. import arguments as shared
 from ..errors import warn
-from ..policy.model import NOT_LISTED
-from ..state import live, notes, running
-from . import changing
-from . import options as shared
+from ..operations import changing
+from ..rules.model import NOT_LISTED
+from ..state import live, metadata
+from ..targets import running
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +20,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     target = running.find(options.name)
-    known = notes.read(target.loaded)
+    known = metadata.read(target.loaded)
     edit: changing.Edit = partial(live.changed, listing=NOT_LISTED, duration=None)
     if options.timed_deny:
         edit = live.without_timed_denies

@@ -6,8 +6,8 @@ import shlex
 
 from .. import shipped
 from ..errors import Error
-from ..system import manager, own_command
-from . import staging
+from ..packaging import staging
+from ..systemd import manager, own_command
 
 _COMMAND = "/usr/local/bin/alfwrapper"
 

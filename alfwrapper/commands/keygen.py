@@ -2,9 +2,9 @@ from __future__ import annotations
 
 import argparse
 
+from .. import arguments as shared
 from ..errors import printable
-from ..policy import keys
-from . import options as shared
+from ..knock import keys
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

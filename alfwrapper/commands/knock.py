@@ -3,10 +3,10 @@ from __future__ import annotations
 import argparse
 import socket
 
+from ..arguments import filled, typed
 from ..errors import Error, say
-from ..knocking import client, senders, token
-from ..policy import keys, prefixes, values
-from .options import filled, typed
+from ..knock import client, keys, senders, token
+from ..parsing import prefixes, values
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

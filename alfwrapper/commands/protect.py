@@ -2,11 +2,11 @@ from __future__ import annotations
 
 import argparse
 
+from .. import arguments as shared
 from ..errors import Error, printable
-from ..policy.units import full_name
-from ..system import drop_ins
-from ..system.protect import Pair
-from . import options as shared
+from ..systemd.protect import drop_ins
+from ..systemd.protect.socket_unit import ProtectedSocket
+from ..systemd.units import full_name
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +20,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> None:
     if options.undo and options.flags:
         raise Error("--undo takes no rules; leave them out")
-    pair = Pair(full_name(options.socket))
+    pair = ProtectedSocket(full_name(options.socket))
     name = pair.socket.name
     if options.undo:
         pair.undo()

@@ -2,10 +2,10 @@ from __future__ import annotations
 
 import argparse
 
+from .. import arguments as shared
 from ..errors import printable, warn
-from ..state import running
-from ..system.reloading import reload
-from . import options as shared
+from ..operations.reloading import reload
+from ..targets import running
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,12 +5,14 @@ import os
 import socket
 from typing import NoReturn
 
-from ..enforcing import enforce, listening, own_unit
-from ..enforcing.launch import Launch
+from .. import arguments as shared
 from ..errors import Error
 from ..kernel import privileges, sockets
-from ..policy import listen, values
-from . import options as shared
+from ..parsing import listen, values
+from ..process import listening
+from ..process.launch import Launch
+from ..systemd import own_unit
+from ..targets import socket_filter
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,10 +36,10 @@ def execute(options: argparse.Namespace) -> NoReturn:
     start(options, program)
 
 
-def _job(options: argparse.Namespace, program: str) -> enforce.Job:
+def _job(options: argparse.Namespace, program: str) -> socket_filter.Job:
     origin, unit = shared.origin(options), own_unit.name()
     name = options.name or values.as_name(unit.removesuffix(".service") or os.path.basename(program))
-    return enforce.Job(shared.read(origin), origin, name, bool(options.name), unit)
+    return socket_filter.Job(shared.read(origin), origin, name, bool(options.name), unit)
 
 
 def _guard(held: list[socket.socket]) -> None:
@@ -56,16 +58,16 @@ def _take_over(options: argparse.Namespace, program: str, count: int) -> list[so
     if not options.flags:
         _guard(held)
         return held
-    from ..enforcing import adopting
+    from ..targets import adoption
 
     job = _job(options, program)
     if job.unit:
         why = "knocks would go unheard whenever this service stops; put the rule in the socket unit"
-        enforce.require(job.policy, ("Knock",), why)
+        socket_filter.require(job.policy, ("Knock",), why)
     for connection in filter(sockets.is_connection, held):
-        adopting.admit(job.policy, connection)
+        adoption.admit(job.policy, connection)
     if listeners := [sock for sock in held if not sockets.is_connection(sock)]:
-        adopting.adopt(job, listeners)
+        adoption.adopt(job, listeners)
     return held
 
 
@@ -81,14 +83,14 @@ def start(options: argparse.Namespace, program: list[str]) -> NoReturn:
             raise Error("sockets were passed too; leave out --listen to filter those")
         _check_inetd(options, all(address.tcp for address in options.listen))
         job = _job(options, program[0])
-        held, name = enforce.listen(job, list(map(listening.endpoint, options.listen))), job.name
+        held, name = socket_filter.listen(job, list(map(listening.endpoint, options.listen))), job.name
         del job  # With --inetd this process stays, and the lists need not.
     else:
         held = _take_over(options, program[0], count)
     # A guard has used no capability, so those that the unit gave are the program's.
     launch.drop_privileges(-1 if options.flags else privileges.BPF)
     if options.inetd:
-        from ..enforcing import inetd
+        from ..process import inetd
 
         if sockets.is_connection(held[0]):
             inetd.serve_one(launch, held[0])

@@ -4,7 +4,8 @@ import argparse
 import json
 
 from ..kernel import diag
-from ..state import formats, report, running
+from ..operations import formats, report
+from ..targets import running
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,11 +8,13 @@ import time
 from collections import Counter
 from contextlib import suppress
 
+from .. import arguments as shared
+from ..bpf.kernel_filter import now
 from ..errors import Error, printable, say
-from ..loading.loaded import now
-from ..policy import values
-from ..state import events, files, formats, notes, running
-from . import options as shared
+from ..operations import formats
+from ..parsing import values
+from ..state import events, files, metadata
+from ..targets import running
 
 _TOP, _MAX_SOURCES = 10, 100_000
 
@@ -26,7 +28,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _line(event: events.Event, known: notes.Notes) -> str:
+def _line(event: events.Event, known: metadata.Metadata) -> str:
     wall = time.time() - (now() - event.time) / 1e9
     interface = f"#{event.ifindex}"
     with suppress(OSError):
@@ -48,7 +50,7 @@ def _print_top(busiest: Counter[tuple[str, str]], left_out: int) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     target = running.find(options.name)
-    known = notes.read(target.loaded)
+    known = metadata.read(target.loaded)
     busiest: Counter[tuple[str, str]] = Counter()
     missed, look_at, end = 0, 0, now() + (options.time or 2**63)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -75,7 +77,7 @@ def execute(options: argparse.Namespace) -> None:
                     print(f"{missed} left out", flush=True)
                     missed = 0
                 try:
-                    known = notes.read(target.again().loaded)
+                    known = metadata.read(target.again().loaded)
                 except Error:
                     say(f"{target.name} has closed")
                     break

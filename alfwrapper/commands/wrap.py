@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 from typing import NoReturn
 
+from .. import arguments as shared
 from ..errors import Error
-from ..policy import listen, prefixes, values
-from . import options as shared
+from ..parsing import listen, prefixes, values
 from . import run
 
 

@@ -3,14 +3,15 @@ from __future__ import annotations
 import argparse
 from functools import partial
 
-from ..enforcing import own_unit, xdp
-from ..enforcing.enforce import Job
+from .. import arguments as shared
 from ..errors import Error, printable
 from ..kernel.links import XDP_MODES
-from ..policy import values
+from ..operations import lockout
+from ..parsing import values
 from ..state import judge
-from ..system import lockout
-from . import options as shared
+from ..systemd import own_unit
+from ..targets import xdp
+from ..targets.socket_filter import Job
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:

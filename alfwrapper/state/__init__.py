@@ -1,1 +1,1 @@
-"""Filters that are running: finding, reading and changing them. The kernel holds all of it."""
+"""Reading and changing the state of a filter, which the kernel holds."""

@@ -6,11 +6,11 @@ import select
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..bpf import layouts
+from ..bpf.kernel_filter import KernelFilter, now
 from ..kernel.ring import Ring
-from ..loading import layout
-from ..loading.loaded import Loaded, now
-from ..policy.prefixes import Prefix
-from ..policy.values import SECOND
+from ..parsing.prefixes import Prefix
+from ..parsing.values import SECOND
 
 _LEASE = 5 * SECOND
 _NAP = 0.2
@@ -25,14 +25,14 @@ class Event(NamedTuple):
     time: int
 
 
-def _lease(loaded: Loaded, until: int) -> int:
+def _lease(loaded: KernelFilter, until: int) -> int:
     """Ask for events until then. Gives the count of those left out so far."""
     with loaded["watch"].memory() as memory:
         memoryview(memory).cast("Q")[0] = until
-        return int(layout.WATCH.unpack_from(memory)[3])
+        return int(layouts.WATCH.unpack_from(memory)[3])
 
 
-def batches(loaded: Loaded) -> Iterator[tuple[list[Event], int]]:
+def batches(loaded: KernelFilter) -> Iterator[tuple[list[Event], int]]:
     """A few times a second: the new events, and how many more there were."""
     ring = Ring(loaded["events"])
     for _ in ring.read():  # Left by an earlier watcher.
@@ -44,8 +44,8 @@ def batches(loaded: Loaded) -> Iterator[tuple[list[Event], int]]:
             select.select([ring], [], [], _NAP)
             events = []
             for record in ring.read():
-                source, ifindex, grantor, ahead, reason, time = layout.EVENT.unpack(record)
-                events.append(Event(layout.address_of(source), ifindex, grantor, ahead, layout.REASONS[reason], time))
+                source, ifindex, grantor, ahead, reason, time = layouts.EVENT.unpack(record)
+                events.append(Event(layouts.address_of(source), ifindex, grantor, ahead, layouts.REASONS[reason], time))
             total = _lease(loaded, now() + _LEASE)
             yield events, total - counted
             counted = total

@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ..bpf.kernel_filter import KernelFilter
 from ..errors import Error
-from ..loading.loaded import Loaded
 
 
 def lasting_folder() -> str:
@@ -33,7 +33,7 @@ def open_private(folder: str, name: str) -> int:
 
 
 @contextmanager
-def locked(loaded: Loaded, purpose: str = "write", busy: str = "") -> Iterator[None]:
+def locked(loaded: KernelFilter, purpose: str = "write", busy: str = "") -> Iterator[None]:
     """Waits for its turn, or fails with the message `busy`. The lock ends with the process."""
     name = loaded.label.name if purpose == "write" else loaded.id
     fd = open_private(_lock_folder(), f"{loaded.owner}-{name}.{purpose}".replace("/", "_"))

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from ..loading import table
-from ..loading.loaded import Loaded
-from ..policy import verdict
-from ..policy.model import DENY, Policy
-from ..policy.prefixes import Prefix
-from ..policy.verdict import Finding, Outline, Verdict
-from . import live, notes
+from ..bpf import image
+from ..bpf.kernel_filter import KernelFilter
+from ..parsing.prefixes import Prefix
+from ..rules import verdict
+from ..rules.model import DENY, Policy
+from ..rules.verdict import Finding, RuleFacts, Verdict
+from . import live, metadata
 
 
 class Judge:
     """`entries` stand in for the live ones, to try a change before it is made."""
 
-    def __init__(self, loaded: Loaded, entries: live.Entries | None = None) -> None:
-        self._notes = notes.read(loaded)
+    def __init__(self, loaded: KernelFilter, entries: live.Entries | None = None) -> None:
+        self._notes = metadata.read(loaded)
         self._entries = live.read(loaded) if entries is None else entries
         self._grants = live.grants(loaded, self._notes)
-        self._table = table.Reader(loaded["table"])
+        self._table = image.Reader(loaded["table"])
 
     def listed(self, address: Prefix) -> Finding:
         if found := live.finding(self._entries, address):
@@ -41,4 +41,4 @@ def under(policy: Policy, entries: live.Entries, address: Prefix, slot: int | No
     """The verdict of rules that are not in force yet."""
     port = None if slot is None else live.finding(entries, slot) or verdict.configured_port(policy, slot)
     listed = live.finding(entries, address) or verdict.configured(policy, address)
-    return verdict.decide(Outline.of(policy), listed, via, "", port)
+    return verdict.decide(RuleFacts.of(policy), listed, via, "", port)

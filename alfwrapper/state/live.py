@@ -6,13 +6,13 @@ import mmap
 from collections.abc import Iterable
 from typing import NamedTuple, Union
 
+from ..bpf import layouts
+from ..bpf.kernel_filter import KernelFilter, now
 from ..errors import Error
-from ..loading import layout
-from ..loading.loaded import Loaded, now
-from ..policy.model import ALLOW, DENY
-from ..policy.prefixes import BITS, Prefix
-from ..policy.verdict import Finding
-from .notes import Notes
+from ..parsing.prefixes import BITS, Prefix
+from ..rules.model import ALLOW, DENY
+from ..rules.verdict import Finding
+from .metadata import Metadata
 
 Target = Union[Prefix, int]  # Or a port's slot.
 
@@ -40,14 +40,14 @@ def describe(target: Target) -> str:
     return str(target) if isinstance(target, Prefix) else f"port {target % 65536}:{'udp' if target >> 16 else 'tcp'}"
 
 
-def read(loaded: Loaded) -> Entries:
+def read(loaded: KernelFilter) -> Entries:
     """Expired entries too."""
     entries: Entries = {
-        layout.prefix_of(key): Entry(*layout.ENTRY.unpack(value)[:2]) for key, value in loaded["live"].items().items()
+        layouts.prefix_of(key): Entry(*layouts.ENTRY.unpack(value)[:2]) for key, value in loaded["live"].items().items()
     }
     if "ports" in loaded:
         with loaded["ports"].memory(mmap.ACCESS_READ) as memory:
-            slots = enumerate(layout.PORT_ENTRY.iter_unpack(memory[:]))
+            slots = enumerate(layouts.PORT_ENTRY.iter_unpack(memory[:]))
         entries.update({slot: Entry(*times) for slot, times in slots if times != (0, 0)})
     return entries
 
@@ -55,7 +55,7 @@ def read(loaded: Loaded) -> Entries:
 def changed(before: Entries, targets: Iterable[Target], listing: int, duration: int | None) -> Entries:
     """With no listing, the targets are forgotten. Expired entries go too."""
     time = now()
-    until = layout.FOREVER if duration is None else time + duration
+    until = layouts.FOREVER if duration is None else time + duration
     after = {target: entry for target, entry in before.items() if entry.listing(time)}
     for target in targets:
         entry = after.pop(target, Entry())
@@ -72,37 +72,37 @@ def changed(before: Entries, targets: Iterable[Target], listing: int, duration: 
 def without_timed_denies(before: Entries, targets: Iterable[Target]) -> Entries:
     after = dict(before)
     for target in targets:
-        if target in after and after[target].deny_until != layout.FOREVER:
+        if target in after and after[target].deny_until != layouts.FOREVER:
             after[target] = after[target]._replace(deny_until=0)
     return changed(after, [], 0, None)
 
 
 def _check_limits(entries: dict[Prefix, Entry]) -> None:
-    if len(entries) > layout.MAX_LIVE:
-        raise Error(f"a filter holds {layout.MAX_LIVE} live entries; put the rest in a list file, and reload")
-    timed = {prefix for prefix, entry in entries.items() if layout.FOREVER not in entry}
+    if len(entries) > layouts.MAX_LIVE:
+        raise Error(f"a filter holds {layouts.MAX_LIVE} live entries; put the rest in a list file, and reload")
+    timed = {prefix for prefix, entry in entries.items() if layouts.FOREVER not in entry}
     lengths = {prefix.length for prefix in timed}
-    for prefix in timed if len(lengths) > layout.MAX_NESTING else ():
-        if sum(prefix.widened(length) in timed for length in lengths if length <= prefix.length) > layout.MAX_NESTING:
-            raise Error(f"{prefix}: at most {layout.MAX_NESTING} timed entries can lie inside each other; forget one")
+    for prefix in timed if len(lengths) > layouts.MAX_NESTING else ():
+        if sum(prefix.widened(length) in timed for length in lengths if length <= prefix.length) > layouts.MAX_NESTING:
+            raise Error(f"{prefix}: at most {layouts.MAX_NESTING} timed entries can lie inside each other; forget one")
 
 
-def write(loaded: Loaded, before: Entries, after: Entries) -> None:
-    loaded["any_live"].put(layout.FIRST, (1).to_bytes(8, "little"))
+def write(loaded: KernelFilter, before: Entries, after: Entries) -> None:
+    loaded["any_live"].put(layouts.FIRST, (1).to_bytes(8, "little"))
     for target in before.keys() - after.keys():
         if isinstance(target, Prefix):
-            loaded["live"].delete(layout.prefix_key(target))
+            loaded["live"].delete(layouts.prefix_key(target))
         else:
-            loaded["ports"].put(target.to_bytes(4, "little"), bytes(layout.PORT_ENTRY.size))
+            loaded["ports"].put(target.to_bytes(4, "little"), bytes(layouts.PORT_ENTRY.size))
     for target, entry in after.items():
         if before.get(target) == entry:
             continue
         if isinstance(target, Prefix):
-            loaded["live"].put(layout.prefix_key(target), layout.ENTRY.pack(*entry, target.length))
+            loaded["live"].put(layouts.prefix_key(target), layouts.ENTRY.pack(*entry, target.length))
         else:
-            loaded["ports"].put(target.to_bytes(4, "little"), layout.PORT_ENTRY.pack(*entry))
+            loaded["ports"].put(target.to_bytes(4, "little"), layouts.PORT_ENTRY.pack(*entry))
     if not after:
-        loaded["any_live"].put(layout.FIRST, bytes(8))
+        loaded["any_live"].put(layouts.FIRST, bytes(8))
 
 
 def finding(entries: Entries, asked: Target) -> Finding | None:
@@ -117,33 +117,33 @@ def finding(entries: Entries, asked: Target) -> Finding | None:
     return None
 
 
-def _every_grant(loaded: Loaded, notes: Notes) -> dict[bytes, Grant | None]:
+def _every_grant(loaded: KernelFilter, notes: Metadata) -> dict[bytes, Grant | None]:
     """None for one that the filter ignores: its key or sequence is gone, or KnockWide= has changed."""
     found: dict[bytes, Grant | None] = {}
     for key, value in loaded["grants"].items().items() if "grants" in loaded else ():
-        (until, grantor), prefix = layout.GRANT.unpack(value), layout.prefix_of(key)
+        (until, grantor), prefix = layouts.GRANT.unpack(value), layouts.prefix_of(key)
         by, wide = notes.grantor(grantor), prefix.length < BITS[prefix.version]
         found[key] = Grant(prefix, by, until) if by and wide == notes.wide else None
     return found
 
 
-def grants(loaded: Loaded, notes: Notes) -> list[Grant]:
+def grants(loaded: KernelFilter, notes: Metadata) -> list[Grant]:
     time = now()
     return sorted(grant for grant in _every_grant(loaded, notes).values() if grant and time < grant.until)
 
 
-def drop_void_grants(loaded: Loaded, notes: Notes) -> None:
+def drop_void_grants(loaded: KernelFilter, notes: Metadata) -> None:
     """Keeps them from coming back with their key."""
     for key, grant in _every_grant(loaded, notes).items():
         if grant is None:
             loaded["grants"].delete(key)
 
 
-def forget_grants(loaded: Loaded, notes: Notes, prefix: Prefix) -> bool:
+def forget_grants(loaded: KernelFilter, notes: Metadata, prefix: Prefix) -> bool:
     """Every grant that lets some of the prefix in."""
     found = [
         grant.prefix for grant in grants(loaded, notes) if prefix.covers(grant.prefix) or grant.prefix.covers(prefix)
     ]
     for each in found:
-        loaded["grants"].delete(layout.prefix_key(each))
+        loaded["grants"].delete(layouts.prefix_key(each))
     return bool(found)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 from functools import partial
 
-from alfwrapper.policy import keys
+from alfwrapper.knock import keys
 
 from .. import contenders, loops, programs
 from ..bench import Bench

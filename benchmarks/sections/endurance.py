@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Callable, NamedTuple
 
+from alfwrapper.bpf.kernel_filter import owner_of
 from alfwrapper.kernel import bpf
-from alfwrapper.loading.loaded import owner_of
 
 from .. import commands, programs
 from ..bench import PORT, Bench, require

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from alfwrapper.policy.prefixes import parse_address
-from alfwrapper.state import running
+from alfwrapper.parsing.prefixes import parse_address
+from alfwrapper.targets import running
 
 from .. import commands, contenders, programs
 from ..bench import Bench, tool

@@ -7,7 +7,7 @@ import socket
 from functools import partial
 from typing import NamedTuple
 
-from alfwrapper.policy.prefixes import Prefix
+from alfwrapper.parsing.prefixes import Prefix
 
 from .. import contenders, loops, programs
 from ..bench import Bench, require, tool

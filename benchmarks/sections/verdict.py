@@ -8,13 +8,12 @@ import struct
 from functools import partial
 
 from alfwrapper import shipped
-from alfwrapper.compiler import compile_filter
+from alfwrapper.bpf import layouts
+from alfwrapper.bpf.compiler import compile_filter
+from alfwrapper.bpf.kernel_filter import KernelFilter
 from alfwrapper.kernel import bpf
-from alfwrapper.knocking import token
-from alfwrapper.loading import layout
-from alfwrapper.loading.loaded import Loaded
-from alfwrapper.policy import keys
-from alfwrapper.policy.prefixes import Prefix
+from alfwrapper.knock import keys, token
+from alfwrapper.parsing.prefixes import Prefix
 from alfwrapper.state import events
 
 from .. import judging, loops, programs
@@ -25,8 +24,8 @@ from ..results import Section, Table, Target
 _POOL = 4 * judging.BATCH
 
 
-def _count(loaded: Loaded, reason: str) -> int:
-    per_cpu = loaded["counters"].get(struct.pack("=I", layout.REASONS.index(reason))) or b""
+def _count(loaded: KernelFilter, reason: str) -> int:
+    per_cpu = loaded["counters"].get(struct.pack("=I", layouts.REASONS.index(reason))) or b""
     return sum(memoryview(per_cpu).cast("Q"))
 
 
@@ -84,16 +83,16 @@ def _forged(bench: Bench) -> tuple[Table, Target]:
     )
 
 
-def _without_events(loaded: Loaded) -> bpf.Program:
+def _without_events(loaded: KernelFilter) -> bpf.Program:
     """Reasons up to ALF_R_UNPARSED are never reported. With that at the top, the compiler drops the reporting."""
-    defines = {**layout.DEFINES, "ALF_TCP": 1, "ALF_TOKENS_ONLY": 0, "ALF_HARDENED": 0, "ALF_R_UNPARSED": -1}
+    defines = {**layouts.DEFINES, "ALF_TCP": 1, "ALF_TOKENS_ONLY": 0, "ALF_HARDENED": 0, "ALF_R_UNPARSED": -1}
     compiled = compile_filter(os.path.join(shipped.folder("filters"), "combined.c"), defines)
     used = {name: loaded[name].fd for _, name in compiled.uses}
     require(not used.keys() & {"watch", "events"}, "the build without events still has them")
     return bpf.Program.load("silent", bpf.SOCKET_FILTER, compiled.patched(used))
 
 
-def _watched(loaded: Loaded, given: judging.Probes, number: int) -> float:
+def _watched(loaded: KernelFilter, given: judging.Probes, number: int) -> float:
     watcher = events.batches(loaded)
     next(watcher)
     spent = judging.case("the watched filter", loaded.programs["tcp"], given, number)

@@ -1,0 +1,1 @@
+"""From a policy to programs and maps in the kernel."""

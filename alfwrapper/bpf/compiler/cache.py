@@ -1,0 +1,61 @@
+"""Compiled filters, kept by content. This is code that root runs, so only root's files are believed."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from hashlib import blake2b
+from typing import NamedTuple
+
+from ... import __version__
+
+_MAX_FILES = 256
+
+
+def key(text: str) -> str:
+    """Covers the source, and the files of ours that decide how it is compiled."""
+    digest = blake2b(f"{__version__} {os.uname().machine}\n{text}".encode(), digest_size=20)
+    for name in ("child.py", "headers.py"):
+        with open(os.path.join(os.path.dirname(__file__), name), "rb") as file:
+            digest.update(file.read())
+    return digest.hexdigest()
+
+
+def _seal(name: str, content: bytes) -> bytes:
+    return blake2b(name.encode() + content, digest_size=16).digest()
+
+
+class Cache(NamedTuple):
+    """A cache that cannot be used only costs a compile."""
+
+    folder: str
+    owner: int
+
+    def _trusted(self, found: os.stat_result) -> bool:
+        return found.st_uid == self.owner and not found.st_mode & 0o022
+
+    def read(self, name: str) -> bytes | None:
+        with suppress(OSError), open(os.open(f"{self.folder}/{name}", os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            if self._trusted(os.stat(self.folder)) and self._trusted(os.fstat(file.fileno())):
+                seal, content = file.read(16), file.read()
+                if seal == _seal(name, content):
+                    return content
+        return None
+
+    def write(self, name: str, content: bytes, public: bool) -> None:
+        """A user's own filter may hold secrets, so only the shipped ones are public."""
+        if os.geteuid() != self.owner:
+            return
+        with suppress(OSError):
+            os.makedirs(self.folder, 0o755, exist_ok=True)
+            if not self._trusted(os.stat(self.folder)):
+                return
+            draft = f"{self.folder}/.{os.urandom(8).hex()}"
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644 if public else 0o600), "wb") as file:
+                file.write(_seal(name, content) + content)
+            os.rename(draft, f"{self.folder}/{name}")
+            for entry in sorted(os.scandir(self.folder), key=lambda e: e.stat().st_mtime)[:-_MAX_FILES]:
+                os.unlink(entry.path)
+
+
+SYSTEM = Cache("/var/cache/alfwrapper", 0)

@@ -1,0 +1,82 @@
+"""Runs the compiler's process, and boils its complaints and the verifier's down to a few lines."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import tempfile
+
+from ... import shipped
+from ...errors import CompileError, Error
+from . import child
+from .source import Source
+
+_PATIENCE = 300
+
+
+def _run(text: str, *options: str) -> tuple[int, str, bytes]:
+    # The working directory is first on the include path, so it must hold nothing.
+    with tempfile.TemporaryDirectory(prefix="alfwrapper-") as folder:
+        with open(f"{folder}/filter.c", "w", encoding="utf-8") as file:
+            file.write(text)
+        try:
+            done = subprocess.run(
+                [*shipped.python("bpf.compiler.child"), *options],
+                cwd=folder,
+                env={"PATH": os.defpath, "LC_ALL": "C.UTF-8"},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                timeout=_PATIENCE,
+            )
+        except subprocess.TimeoutExpired:
+            return 1, f"the compiler ran for over {_PATIENCE} s; unroll fewer loops", b""
+        output = done.stdout.decode(errors="replace")
+        if done.returncode:
+            return done.returncode, output, b""
+        with open(f"{folder}/result.json", "rb") as result:
+            return 0, output, result.read()
+
+
+def run_bcc(source: Source) -> bytes:
+    status, output, result = _run(source.text)
+    if status == 0:
+        return result
+    if status == child.NO_BCC:
+        raise Error(f"BCC cannot be loaded ({output.strip()}); run `apt install python3-bpfcc`")
+    if status == child.NO_ENTRY:
+        raise Error(f"{source.path}: there is no entry function; write `int filter(struct __sk_buff *skb)`")
+    errors = re.findall(r"^/virtual/main\.c:(\d+):(\d+): (?:fatal )?error: (.*)", output, re.MULTILINE)
+    lines = [f"{source.place(int(line))}:{column}: {cause}" for line, column, cause in errors[:4]]
+    if not lines:
+        last = [line for line in output.splitlines() if "error" in line.lower()] or output.splitlines()[-2:]
+        lines = [f"{source.path}: {line.strip()[:300]}" for line in last[:3] or ["the compiler crashed"]]
+    raise CompileError("\n".join(lines))
+
+
+def _line_of(source: Source, instruction: int) -> int | None:
+    """Compiles again, with a listing."""
+    listing = _run(source.numbered(), "lines")[1].partition("Disassembly of function filter\n")[2]
+    line = None
+    for number, at in re.findall(r"^; .*// Line +(\d+)$|^ *(\d+):", listing.partition("Disassembly")[0], re.MULTILINE):
+        if at and int(at) > instruction:
+            break
+        line = int(number or 0) or line
+    return line
+
+
+def verifier_error(source: Source, log: str, start: int) -> CompileError:
+    """`start` is where this source's instructions begin in the program."""
+    lines = [line for line in log.splitlines() if line and not line.startswith(("processed ", "verification time"))]
+    steps = [(at, int(found[1])) for at, line in enumerate(lines) if (found := re.match(r"(\d+): \(", line))]
+    causes = lines[steps[-1][0] + 1 :] if steps else lines
+    causes = [line[:200] for line in causes if not re.match(r"(cur|old) state|\d+: |from \d+", line)][-2:]
+    line = _line_of(source, steps[-1][1] - start) if steps and steps[-1][1] >= start else None
+    message = f"{source.place(line) if line else source.path}: the kernel's verifier refused the filter: "
+    message += "; ".join(causes)
+    if "_or_null" in message:
+        message += "; test what lookup() gave against NULL before you use it"
+    if os.environ.get("ALFWRAPPER_VERIFIER_LOG"):
+        return CompileError(f"{log}\n{message}")
+    return CompileError(f"{message}\nset ALFWRAPPER_VERIFIER_LOG=1 to see the whole log")

@@ -1,0 +1,119 @@
+"""Joins a C file with what it includes, because BCC's map methods work only in the main file."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+
+from ... import shipped
+from ...errors import Error
+
+_MAX_BYTES = 4 << 20
+_EXAMPLES = ("subnets.c", "interfaces.c", "knocking.c")
+
+
+def locate(path: str) -> str:
+    """The shipped filters can be named from anywhere."""
+    folder, name = os.path.split(path)
+    if name in _EXAMPLES and not os.path.lexists(path) and folder in ("", "filters"):
+        return os.path.join(shipped.folder("filters"), name)
+    return path
+
+
+class Source:
+    """`text` is all of it, and `origins` has the file and line of each of its lines."""
+
+    def __init__(self, path: str, defines: dict[str, int]) -> None:
+        self.path = path
+        self.origins = [(path, 1)] * len(defines)
+        self._lines = [f"#define {name} {value}" for name, value in defines.items()]
+        self._size = 0
+        self._guards: dict[str, int] = {}
+        self.self_contained = True
+        self._join(path, ())
+        self.text = "\n".join(self._lines) + "\n"
+
+    @property
+    def is_shipped(self) -> bool:
+        return os.path.dirname(self.path) == shipped.folder("filters")
+
+    def _add(self, line: str, path: str, number: int) -> None:
+        self._lines.append(line)
+        self.origins.append((path, number))
+
+    def _read(self, path: str) -> list[str]:
+        try:
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                    raise Error(f"{path}: not a regular file; give the filter's C source")
+                data = file.read(_MAX_BYTES + 1)
+        except OSError as error:
+            raise Error(f"{path}: {error.strerror}; give the path of the filter's C source") from None
+        self._size += len(data)
+        if self._size > _MAX_BYTES:
+            raise Error(f"{path}: the filter's source is over 4 MiB; keep data in maps, and fill them with --set")
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+        if "\0" in text:
+            raise Error(f"{path}: this is a binary file; give the filter's C source")
+        return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+
+    def _join(self, path: str, including: tuple[str, ...]) -> None:
+        lines = self._read(path)
+        real = os.path.realpath(path)
+        # An include may stand in a branch that is not taken, so only the preprocessor can skip a second one.
+        once = "#pragma once" in map(str.strip, lines)
+        if once:
+            guard = f"ALF_ONCE_{self._guards.setdefault(real, len(self._guards))}"
+            self._add(f"#ifndef {guard}", path, 1)
+            self._add(f"#define {guard}", path, 1)
+        commented = False
+        for number, line in enumerate(lines, 1):
+            directive = "" if commented else line.strip()
+            if "/*" in line or commented:
+                commented = _ends_in_comment(line, commented)
+            target = self._included(directive, path) if "include" in directive else None
+            if target and os.path.realpath(target) not in (*including, real):
+                self._join(target, (*including, real))
+            if target or directive == "#pragma once":
+                line = "/*" if commented else ""
+            self._add(line, path, number)
+        if once:
+            self._add("#endif", path, len(lines))
+
+    def _included(self, directive: str, path: str) -> str | None:
+        if not directive.startswith("#") or not (rest := directive[1:].lstrip()).startswith("include"):
+            return None
+        rest = rest[len("include") :].lstrip()
+        name = rest[1:].partition('"' if rest[:1] == '"' else ">")[0]
+        places = [os.path.dirname(path)] if rest[:1] == '"' or name.startswith("/") else []
+        if name == "alfwrapper.h":
+            places.append(shipped.folder("filters"))
+        for place in places:
+            if os.path.isfile(candidate := os.path.join(place, name)):
+                return candidate
+        if not name.startswith(("bcc/", "linux/", "uapi/")) or ".." in name:
+            self.self_contained = False
+        return None
+
+    def numbered(self) -> str:
+        """The same text with every line's number stated, which BCC's rewriting then cannot shift."""
+        before = ["", *self._lines]
+        return "".join(
+            f"{line}\n" if before[at].rstrip().endswith("\\") else f"#line {at + 1}\n{line}\n"
+            for at, line in enumerate(self._lines)
+        )
+
+    def place(self, line: int) -> str:
+        path, number = self.origins[min(max(line, 1), len(self.origins)) - 1]
+        return f"{path}:{number}"
+
+
+def _ends_in_comment(line: str, commented: bool) -> bool:
+    if '"' in line or "//" in line:
+        line = re.sub(
+            r'/\*.*?(?:\*/|$)|("(?:\\.|[^"\\])*"|//.*)', lambda m: "" if m[1] else m[0], "/*" * commented + line
+        )
+        commented = False
+    opened, closed = line.rfind("/*"), line.rfind("*/")
+    return opened > closed or (commented and closed < 0)

@@ -1,1 +1,0 @@
-"""From a loaded filter to a socket or an interface, and on to the program."""

@@ -1,0 +1,1 @@
+"""The unprivileged process that does what a filter cannot do alone."""

@@ -1,0 +1,103 @@
+"""Prepares what a keeper holds, and starts it."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import socket
+import subprocess
+import time
+
+from .. import shipped
+from ..bpf import layouts
+from ..bpf.kernel_filter import KernelFilter, now
+from ..bpf.loader import Backend
+from ..errors import Error
+from ..kernel import bpf, sockets
+from ..kernel.sockets import Endpoint
+from ..process import listening
+from ..state import files
+from ..systemd import own_unit
+from . import daemon, record, spent
+
+
+def _journal() -> bpf.Descriptor:
+    return bpf.Descriptor(files.open_private(files.lasting_folder(), spent.NAME))
+
+
+def prime(loaded: KernelFilter) -> None:
+    """Fill what must be right before the first packet."""
+    if "links" in loaded:
+        daemon.copy_links(loaded["links"])
+    if "clock" in loaded:
+        journal = _journal()
+        loaded["clock"].put(layouts.FIRST, layouts.CLOCK.pack(now(), daemon.tai_ahead_ms(), 0))
+        for token in spent.update(journal.fd):
+            loaded["seen"].put(layouts.SPENT.unpack(token)[0], bytes(loaded["seen"].shape.value_size))
+
+
+def _token_socket(where: Endpoint, served: list[Endpoint], program: bpf.Program) -> socket.socket:
+    sock = listening.create(where, served)
+    sock.setsockopt(socket.SOL_SOCKET, sockets.SO_ATTACH_BPF, program.fd)
+    sockets.lock(sock)
+    # After a restart, the last keeper holds the port until it next wakes.
+    deadline = time.monotonic() + 6 * daemon.NAP
+    while True:
+        try:
+            listening.bind_address(sock, where)
+            return sock
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
+                mend = "free it, or filter that socket with the same rules"
+                raise Error(f"signed knocks also arrive on {where}: {error.strerror}; {mend}") from None
+        time.sleep(0.02)
+
+
+def _overlap(one: Endpoint, other: Endpoint) -> bool:
+    return one.port == other.port and (one.host == other.host or not any(one.packed) or not any(other.packed))
+
+
+class KeeperStarter:
+    """Everything that can fail for a reason of the user's happens in the constructor."""
+
+    def __init__(self, way: Backend, loaded: KernelFilter, served: list[Endpoint]) -> None:
+        self._loaded = loaded
+        self._protocols = sorted({socket.IPPROTO_TCP if each.tcp else socket.IPPROTO_UDP for each in served})
+        self._held: dict[str, bpf.Descriptor] = {
+            role: loaded[role] for role in ("links", "clock", "spent") if role in loaded
+        }
+        if "sequence" in loaded.label.kinds:
+            self._held["watcher"] = way.program(loaded, "sequence").watch_lookups()
+        if "keys" in loaded.label.kinds:
+            self._held["journal"] = _journal()
+            udp = [each for each in served if not each.tcp]
+            wanted = [each._replace(tcp=False) for each in dict.fromkeys(served) if each.tcp]
+            wanted = [each for each in wanted if not any(_overlap(each, other) for other in udp)]
+            if wanted:
+                program = way.program(loaded, "tokens")
+                for where in wanted:
+                    self._held[str(where)] = bpf.Descriptor(_token_socket(where, wanted, program).detach())
+
+    def start(self) -> None:
+        """Through a second fork, so that the keeper is nobody's child."""
+        reader, ready = os.pipe()
+        fds = {role: held.fd for role, held in self._held.items()}
+        orders = {"fds": fds, "ready": ready, "cookies": self._loaded.label.cookies, "protocols": self._protocols}
+        if not (between := os.fork()):
+            try:
+                subprocess.Popen(
+                    [*own_unit.scope_command(), *shipped.python("keeper.daemon"), json.dumps(orders)],
+                    stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL,
+                    pass_fds=(ready, *fds.values()), start_new_session=True, cwd="/", env={},
+                )  # fmt: skip
+            finally:
+                os._exit(0)
+        os.close(ready)
+        os.waitpid(between, 0)
+        with open(reader, "rb") as answer:
+            pid = answer.read()
+        self._held.clear()
+        if not pid:
+            raise Error("the keeper process did not start; allow this service to fork, and to use AF_NETLINK")
+        record.write(self._loaded, int(pid))

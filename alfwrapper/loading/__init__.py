@@ -1,1 +1,0 @@
-"""From a policy to a program in the kernel."""

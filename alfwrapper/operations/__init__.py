@@ -1,0 +1,1 @@
+"""What an admin does with running filters: report, change, reload."""

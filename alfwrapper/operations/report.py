@@ -1,0 +1,107 @@
+"""A running filter as the plain data of `status --json`. Fields may be added, never changed."""
+
+from __future__ import annotations
+
+import socket
+from typing import Any
+
+from ..bpf import layouts
+from ..bpf.kernel_filter import KernelFilter, now
+from ..errors import Error
+from ..keeper import record
+from ..kernel import diag, privileges
+from ..kernel.sockets import Endpoint
+from ..parsing.prefixes import Prefix
+from ..state import live, metadata
+from ..targets.running import RunningFilter
+
+Report = dict[str, Any]
+
+
+def endpoint(entry: diag.Entry) -> Endpoint:
+    return Endpoint(entry.protocol == socket.IPPROTO_TCP, socket.inet_ntop(entry.family, entry.local), entry.port)
+
+
+def counts(loaded: KernelFilter) -> dict[str, int]:
+    return {
+        reason: sum(memoryview(loaded["counters"].get(number.to_bytes(4, "little")) or b"").cast("Q"))
+        for number, reason in enumerate(layouts.REASONS)
+    }
+
+
+def _left(until: int, time: int) -> float | None:
+    return None if until == layouts.FOREVER else round((until - time) / 1e9, 1)
+
+
+def _live(loaded: KernelFilter, time: int) -> list[Report]:
+    entries = live.read(loaded)
+    rows: list[Report] = []
+    for side, action in enumerate(("allow", "deny")):
+        standing = {target: entry[side] for target, entry in entries.items() if time < entry[side]}
+        for prefix in sorted(target for target in standing if isinstance(target, Prefix)):
+            rows.append({"action": action, "prefix": str(prefix), "seconds_left": _left(standing[prefix], time)})
+        for first in sorted(target for target in standing if isinstance(target, int)):
+            if standing.get(first - 1) == standing[first]:
+                continue
+            last = first
+            while standing.get(last + 1) == standing[first]:
+                last += 1
+            ports = f"{first % 65536}{f'-{last % 65536}' if last > first else ''}:{'udp' if first >> 16 else 'tcp'}"
+            rows.append({"action": action, "ports": ports, "seconds_left": _left(standing[first], time)})
+    return rows
+
+
+def _problems(running: RunningFilter, listeners: list[diag.Entry]) -> list[str]:
+    found = []
+    if record.is_missing(running.loaded):
+        found.append("its keeper is gone, so new interfaces and some knocks go unheard; `reload` starts another")
+    own = set(map(endpoint, running.sockets))
+    for shared in {endpoint(entry) for entry in listeners if entry.cookie not in running.loaded.label.cookies} & own:
+        found.append(f"another socket shares {shared}, and this filter is not on it; use `attach --pid`")
+    return found
+
+
+def of(running: RunningFilter, listeners: list[diag.Entry]) -> Report:
+    loaded, link, time = running.loaded, running.link, now()
+    report: Report = {
+        "name": running.name,
+        "owner": privileges.user_name(loaded.owner),
+        "type": "xdp" if link else "socket",
+        "unit": None,
+        "addresses": [str(endpoint(entry)) for entry in running.sockets],
+        "interface": link.name if link else None,
+        "mode": link.xdp[loaded.programs["xdp"].id] if link else None,
+        "dry_run": False,
+        "rules": [],
+        "live": [],
+        "grants": [],
+        "passed": 0,
+        "unparsed": 0,
+        "granted": 0,
+        "dropped": {},
+        "last_clock_skew_seconds": None,
+        "keeper_pid": None,
+        "problems": [],
+    }
+    try:
+        known = metadata.read(loaded)
+    except Error as error:
+        return {**report, "problems": [str(error)]}
+    counted = counts(loaded)
+    report.update({total: counted.pop(total) for total in ("passed", "unparsed", "granted")})
+    if counted["clock_skew"]:
+        report["last_clock_skew_seconds"] = (
+            layouts.CLOCK.unpack(loaded.first("clock"))[2] / 1000 if "clock" in loaded else 0
+        )
+    grants = live.grants(loaded, known)
+    return {
+        **report,
+        "unit": known.unit or None,
+        "dry_run": known.outline.dry_run,
+        "rules": known.summary,
+        "live": _live(loaded, time),
+        "grants": [{"prefix": str(g.prefix), "by": g.by, "seconds_left": _left(g.until, time)} for g in grants],
+        "dropped": counted,
+        "keeper_pid": record.pid(loaded),
+        "problems": _problems(running, listeners),
+    }

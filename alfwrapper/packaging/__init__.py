@@ -1,0 +1,1 @@
+"""The files that the .deb and `install` put on a machine."""

@@ -1,0 +1,1 @@
+"""Text to values: addresses, times, ports. Needs neither Linux nor privilege."""

@@ -1,0 +1,1 @@
+"""Listeners, other processes, and starting the program."""

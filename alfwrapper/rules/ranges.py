@@ -1,0 +1,79 @@
+"""Prefixes flattened into sorted ranges that cover every address."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..parsing.prefixes import BITS
+from .model import Addresses
+
+# A range's tag is its listing in the top two bits, and the number of the rule that decides it.
+LATER_RULE = 63
+
+
+class Ranges(NamedTuple):
+    version: int
+    starts: bytes | bytearray  # Little-endian, the first being 0.
+    tags: bytes | bytearray
+
+    def start(self, number: int) -> int:
+        size = BITS[self.version] // 8
+        if number == len(self.tags):
+            return 1 << BITS[self.version]
+        return int.from_bytes(self.starts[number * size : (number + 1) * size], "little")
+
+    def find(self, address: int) -> int:
+        """The tag of the range that holds an address."""
+        return self.tags[bisect_right(_Starts(self), address) - 1]
+
+    def spans(self) -> Iterator[tuple[int, int, int]]:
+        """First address, last address and listing."""
+        for number, tag in enumerate(self.tags):
+            yield self.start(number), self.start(number + 1) - 1, tag >> 6
+
+
+class _Starts:
+    def __init__(self, ranges: Ranges) -> None:
+        self._ranges = ranges
+
+    def __len__(self) -> int:
+        return len(self._ranges.tags)
+
+    def __getitem__(self, number: int) -> int:
+        return self._ranges.start(number)
+
+
+def flatten(addresses: list[Addresses], version: int) -> Ranges:
+    """The longest prefix decides. Of equal ones a Deny sorts last, and so lies on top."""
+    bits = BITS[version]
+    entries = []
+    for number, entry in enumerate(addresses):
+        tag = entry.listing << 6 | min(number, LATER_RULE)
+        entries += [code << 8 | tag for code in entry.codes[version]]
+    entries.sort()
+    entries.append(1 << bits << 16)  # Past every address: it closes whatever is open.
+
+    starts, tags = bytearray(), bytearray()
+    size, sizes = bits // 8, [1 << bits - length for length in range(bits + 1)]
+    around: list[tuple[int, int]] = []
+    done, end, tag, written = 0, (1 << bits) + 1, 0, -1
+    # This runs five million times, so it calls nothing that it can spell out.
+    for packed in entries:
+        first = packed >> 16
+        while True:
+            stop = end if end < first else first
+            if done < stop:
+                if tag != written:
+                    starts += done.to_bytes(size, "little")
+                    tags.append(tag)
+                    written = tag
+                done = stop
+            if end > first:
+                break
+            end, tag = around.pop()
+        around.append((end, tag))
+        low = packed & 0xFFFF
+        end, tag = first + sizes[low >> 8], low & 0xFF
+    return Ranges(version, starts, tags)

@@ -1,1 +1,0 @@
-"""The machine around a filter: systemd, SSH sessions, installed files."""

@@ -1,0 +1,1 @@
+"""Unit files, the checks of units, and systemctl."""

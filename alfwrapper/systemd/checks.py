@@ -1,0 +1,112 @@
+"""Whether a unit's rules will be enforced. systemd ignores our section, so unread rules do nothing, in silence."""
+
+from __future__ import annotations
+
+import os
+import shlex
+
+from ..errors import Error
+from ..parsing import listen
+from ..rules.model import KINDS
+from ..rules.table import RULES
+from .unit_syntax import SECTION, Line
+from .units import LISTEN_KEYS, NoSuchUnit, Unit
+
+_HOOK = "ExecStartPost=+alfwrapper attach --unit %n"
+
+
+def addresses(unit: Unit) -> list[listen.Listen]:
+    found = []
+    for line in unit.values("Socket", *LISTEN_KEYS):
+        try:
+            found.append(listen.from_unit(line.key.removeprefix("Listen"), unit.expand(line)))
+        except ValueError as error:
+            raise Error(f"{line.place}: {line.key}={line.value}: {error}") from None
+    return [address for address in found if address]
+
+
+def _call(line: Line) -> tuple[str, list[str]] | None:
+    """An Exec line's prefixes and arguments, if what it starts is alfwrapper itself."""
+    try:
+        first, *words = shlex.split(line.value)
+    except ValueError:
+        return None
+    program = first.lstrip("-+!@:")
+    if os.path.basename(program).startswith("python") and words[:2] == ["-m", "alfwrapper"]:
+        words = words[2:]
+    elif words[:3] == ["-I", "-S", "-c"] and "alfwrapper.cli" in "".join(words[3:4]):  # As `protect` writes it.
+        words = words[5:]
+    elif program != "alfwrapper" and not (program.startswith(("/", "%h/")) and program.endswith("/alfwrapper")):
+        return None
+    split = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    return first[: -len(program)], split
+
+
+def _has_hook(unit: Unit) -> bool:
+    lines = [line for line in unit.values("Socket", "ExecStartPost") if "alfwrapper" in line.value]
+    lines = [line for line in lines if " attach " in line.value and "--verify" not in line.value]
+    for line in lines:
+        prefixes, words = _call(line) or ("", [])
+        if "--name" in words[:-1]:
+            del words[words.index("--name") : words.index("--name") + 2]
+        if words[:2] != ["attach", "--unit"] or len(words) != 3:
+            raise Error(f"{line.place}: this may attach nothing, or hide a failure; write just {_HOOK}")
+        if "-" in prefixes:
+            raise Error(f"{line.place}: with -, a failed attach leaves the socket open; remove the -")
+        if words[2] not in ("%n", "%N", unit.name, unit.stem):
+            raise Error(f"{line.place}: this attaches another unit's rules; write --unit %n")
+    return bool(lines)
+
+
+def _service(unit: Unit) -> Unit | None:
+    for where in (os.path.join(os.path.dirname(unit.paths[0]), unit.service), unit.service):
+        try:
+            return Unit(where, unit.user)
+        except NoSuchUnit:
+            continue
+    return None
+
+
+def _runs_with_rules(service: Unit) -> list[tuple[Line, list[str]]]:
+    """Each ExecStart= that reads rules from a file, with its arguments up to the program."""
+    calls = [(line, (_call(line) or ("", []))[1]) for line in service.values("Service", "ExecStart")]
+    runs = [(line, words[: words.index("--")]) for line, words in calls if words[:1] == ["run"] and "--" in words]
+    return [(line, words) for line, words in runs if "--rules" in words[:-1]]
+
+
+def require_no_stray_rules(unit: Unit) -> None:
+    service = _service(unit)
+    if service and not _runs_with_rules(service):
+        for line in service.values(SECTION)[:1]:
+            raise Error(f"{line.place}: {line.key}= does nothing in a service; move it to {unit.name}")
+
+
+def _service_reads_rules(unit: Unit) -> bool:
+    service = _service(unit)
+    if service is None:
+        return False
+    for line, words in _runs_with_rules(service):
+        folder, name = os.path.split(service.expand(line._replace(value=words[words.index("--rules") + 1])))
+        beside = os.path.realpath(folder) == os.path.realpath(os.path.dirname(unit.paths[0]))
+        if name != unit.name or not (beside or folder.endswith(("/systemd/system", "/systemd/user"))):
+            raise Error(f"{line.place}: this reads other rules than those of {unit.name}; give that unit's own path")
+        if words.count("--rules") > 1 or {"--listen", *(rule.flag for rule in RULES.values())}.intersection(words):
+            raise Error(f"{line.place}: flags here would change the unit's rules; move them to {unit.name}")
+        late = (*KINDS.values(), "Filter") if unit.accepts else ("Knock",)
+        for rule in (rule for rule in unit.values(SECTION) if rule.key in late):
+            raise Error(f"{rule.place}: the service starts too late for {rule.key}=; add {_HOOK} instead")
+        return True
+    return False
+
+
+def require_enforced(unit: Unit) -> None:
+    first = f"{unit.paths[0]}:1"
+    if not addresses(unit):
+        raise Error(f"{first}: no IP socket to filter; add ListenStream= or ListenDatagram= with a port")
+    for line in unit.values("Socket", "SocketProtocol")[-1:]:
+        raise Error(f"{line.place}: only plain TCP and UDP can be filtered; remove SocketProtocol=")
+    require_no_stray_rules(unit)
+    if not _has_hook(unit) and not _service_reads_rules(unit):
+        cleared = [line.place for line in unit.lines if line.key == "ExecStartPost" and not line.value]
+        mend = f"add {_HOOK} to [Socket]" + ", after this line" * bool(cleared)
+        raise Error(f"{cleared[-1] if cleared else first}: nothing attaches the rules; {mend}")

@@ -1,0 +1,128 @@
+"""What systemd says of a unit, and the sockets that it holds for it."""
+
+from __future__ import annotations
+
+import os
+import socket
+import subprocess
+from contextlib import suppress
+
+from ..errors import Error
+from ..kernel import sockets
+from ..parsing import listen
+from ..process import listening
+from ..process.processes import TRACE_MEND
+from ..rules.origin import Origin
+
+
+def is_user() -> bool:
+    return os.geteuid() != 0
+
+
+def systemctl(*arguments: str, user: bool | None = None) -> str:
+    command = ["systemctl", "--no-ask-password", *["--user"] * (is_user() if user is None else user), *arguments]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+    except FileNotFoundError:
+        raise Error("there is no systemctl here; without systemd, use `alfwrapper run --listen`") from None
+    if done.returncode:
+        cause = done.stderr.strip().partition("\n")[0].rstrip(".")
+        hint = "; in a system unit, write ExecStartPost=+alfwrapper, with the plus" * ("--user" in command)
+        raise Error(f"`systemctl {' '.join(arguments)}` failed: {cause}{hint}")
+    return done.stdout
+
+
+class UnitProperties:
+    """A unit as the manager has loaded it."""
+
+    def __init__(self, name: str) -> None:
+        self._values: dict[str, list[str]] = {}
+        wanted = "Id,LoadState,ActiveState,FragmentPath,DropInPaths,Listen,TriggeredBy"
+        for line in systemctl("show", "-p", wanted, "--", name).splitlines():
+            key, _, value = line.partition("=")
+            self._values.setdefault(key, []).append(value)
+        if self._values["LoadState"] != ["loaded"]:
+            raise Error(f"{name}: systemd says it is {self._values['LoadState'][0]}; see `systemctl status {name}`")
+        self.name = self._values["Id"][0]
+        self.triggers = " ".join(self._values.get("TriggeredBy", [])).split()
+        self.active = self._values["ActiveState"][0] in ("active", "activating", "reloading")
+
+    def origin(self) -> Origin:
+        import shlex
+
+        # Paths with special characters come quoted, as for a shell.
+        drop_ins = shlex.split(self._values.get("DropInPaths", [""])[0])
+        return Origin([], unit=self.name, unit_files=(self._values["FragmentPath"][0], *drop_ins))
+
+    def addresses(self) -> list[listen.Listen]:
+        found = []
+        for line in self._values.get("Listen", []):
+            text, _, kind = line.rpartition(" (")
+            try:
+                found.append(listen.from_unit(kind.rstrip(")"), text))
+            except ValueError as error:
+                raise Error(f"{self.name}: {line}: {error}") from None
+        if not any(found):
+            raise Error(f"{self.name} has no IP socket to filter; add ListenStream= or ListenDatagram= with a port")
+        return [address for address in found if address]
+
+
+def _manager_sockets() -> list[socket.socket]:
+    pid = 1
+    if is_user():
+        asked = ("show", "--value", "-p", "MainPID", f"user@{os.geteuid()}.service")
+        pid = int(os.environ.get("MANAGERPID") or systemctl(*asked, user=False))
+    taken = []
+    try:
+        for fd in sockets.held_by(pid).values():
+            try:
+                sock = sockets.take(pid, fd)
+            except PermissionError:
+                raise
+            except OSError:
+                continue  # Closed meanwhile.
+            if sockets.is_ip(sock) and not sockets.is_connection(sock):
+                taken.append(sock)
+            else:
+                sock.close()
+    except PermissionError:
+        mend = (
+            "start the service with `alfwrapper run --rules UNIT-FILE -- PROGRAM` instead" if is_user() else TRACE_MEND
+        )
+        passing = "set PassFileDescriptorsToExec=yes (systemd 256 and later)"
+        raise Error(f"systemd's sockets are out of reach; {passing}, or {mend}") from None
+    return taken
+
+
+def _serves(sock: socket.socket, address: listen.Listen) -> bool:
+    with suppress(OSError):
+        held, wanted = sockets.endpoint(sock), listening.endpoint(address)
+        return (held.tcp, held.port, held.packed) == (wanted.tcp, wanted.port, wanted.packed)
+    return False
+
+
+def unit_sockets(unit: UnitProperties, anywhere: bool = False) -> list[socket.socket]:
+    """Exactly one socket for each of the unit's addresses. `anywhere` also looks in other network namespaces."""
+    addresses = unit.addresses()
+    count = 0 if anywhere else listening.passed_count()
+    if count:
+        return listening.passed(range(listening.FIRST_FD, listening.FIRST_FD + count))
+    held = [sock for sock in _manager_sockets() if anywhere or sockets.in_this_namespace(sock)]
+    found = []
+    for address in dict.fromkeys(addresses):
+        where, matches = listening.endpoint(address), [sock for sock in held if _serves(sock, address)]
+        if len(matches) < addresses.count(address):
+            raise Error(f"{unit.name}: systemd holds no socket on {where} in this network namespace; start the unit")
+        if len(matches) > addresses.count(address) and not anywhere:
+            mend = "set PassFileDescriptorsToExec=yes (systemd 256 and later), or filter with `alfwrapper run`"
+            raise Error(f"{unit.name}: another unit also listens on {where}, and the two cannot be told apart; {mend}")
+        found += matches
+    return found
+
+
+def verify(unit: UnitProperties) -> None:
+    for sock in unit_sockets(unit, anywhere=True):
+        if not sockets.is_filtered(sock):
+            raise Error(
+                f"{sockets.endpoint(sock)} of {unit.name} has no filter; see `alfwrapper check --unit {unit.name}`"
+            )

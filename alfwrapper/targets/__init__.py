@@ -1,0 +1,1 @@
+"""The places where rules are enforced. base.py has their interface."""

@@ -1,0 +1,92 @@
+"""Sockets that were open before alfwrapper came: systemd's, or a running program's."""
+
+from __future__ import annotations
+
+import socket
+
+from ..bpf.image import TableImage
+from ..errors import Error, say
+from ..kernel import sockets
+from ..parsing import prefixes
+from ..rules import verdict
+from ..rules.model import KINDS, Policy
+from ..state import files, metadata
+from . import queues
+from .replace import replace
+from .socket_filter import Job, own_filters, put_on, require
+
+
+def _recognise(job: Job, image: TableImage, locked: list[socket.socket], mark: int) -> None:
+    """A lock is for good, so a locked socket must hold our filter, with these rules or room for them."""
+    unknown = {sockets.cookie(sock): sock for sock in locked}
+    for each in own_filters() or ():
+        cookies = {entry.cookie for entry in each.sockets}
+        if cookies <= unknown.keys() and cookies:
+            with files.locked(each.loaded):
+                each = each.again()
+                known = metadata.read(each.loaded)
+                if (unit := known.origin.unit) != job.origin.unit:
+                    source = f"the rules of {unit}" if unit else "rules from a command line"
+                    raise Error(f"{each.name} is already filtered by {source}; keep the rules in one place")
+                if known.shut and not job.policy.shut:
+                    mend = "keep an Allow= or a knock, or restart the socket"
+                    raise Error(f"these rules would replace those of {each.name}, and open it to everyone; {mend}")
+                replace(each, job.policy, image)
+                if known.summary != job.policy.summary:
+                    say(f"these rules replace the earlier ones of {each.name}")
+            unknown = {cookie: sock for cookie, sock in unknown.items() if cookie not in cookies}
+    for sock in unknown.values():
+        where = sockets.endpoint(sock)
+        if sockets.mark(sock) != mark or not sockets.is_filtered(sock):
+            raise Error(f"{where} is locked with other rules; restart its socket unit to change them")
+        if job.policy.interfaces or job.policy.sequence or job.policy.keys:
+            raise Error(f"{where} has lost its keeper; restart its socket unit, or attach from its ExecStartPost=")
+
+
+def adopt(job: Job, held: list[socket.socket]) -> None:
+    """Sockets that are already open to the world."""
+    for sock in held:
+        if not sockets.is_plain(sock):
+            raise Error(f"port {sock.getsockname()[1]}: only plain TCP and UDP can be filtered; turn off MPTCP or SCTP")
+        if not sockets.in_this_namespace(sock):
+            where = sockets.endpoint(sock)
+            raise Error(f"{where} is in another network namespace; filter it from there, or from ExecStartPost=")
+    image = metadata.image(job.policy, job.origin, job.unit)
+    mark = _mark(job.policy, image)
+    groups = {state: [sock for sock in held if sockets.is_locked(sock) == state] for state in (True, False)}
+    for locked, group in groups.items():
+        if group and locked:
+            _recognise(job, image, group, mark)
+        elif group:
+            # When one of a service's socket units is restarted, the others' filter still has the name.
+            put_on(job._replace(name_is_chosen=job.name_is_chosen and group == held), image, group, [])
+        # The mark comes last, so a start that dies halfway leaves the queue to the next one.
+        if unclear := [sock for sock in group if not locked or sockets.mark(sock) != mark]:
+            if not job.policy.dry_run:
+                queues.clear(unclear, queues.Admission(job.policy, image.ranges), again=locked)
+            for sock in unclear:
+                sockets.set_mark(sock, mark)
+
+
+def _mark(policy: Policy, image: TableImage) -> int:
+    """Tells the same rules again, for a process that may not look at programs."""
+    mark = int.from_bytes(image.digest()[:4], "big")
+    if policy.filter:
+        from ..bpf.own_filter import digest
+
+        mark ^= int(digest(policy), 16)
+    return mark & 0x3FFFFFFF | 1 << 30
+
+
+def admit(policy: Policy, connection: socket.socket) -> None:
+    """A connected socket is past its handshake, so only its peer can be judged."""
+    require(policy, (*KINDS.values(), "Filter"), "a connection is too late for this; attach from the ExecStartPost=")
+    try:
+        peer = prefixes.parse_address(connection.getpeername()[0])
+    except OSError:
+        raise Error(
+            f"{sockets.endpoint(connection)} is neither listening nor connected; listen before you pass it"
+        ) from None
+    result = verdict.decide(verdict.RuleFacts.of(policy), verdict.configured(policy, peer))
+    if not result.passes:
+        raise Error(f"{peer} is turned away by {result.why}")
