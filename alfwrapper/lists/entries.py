@@ -36,6 +36,7 @@ class AddressList:
 
     def __init__(self, path: str, room: int = MAX_ENTRIES) -> None:
         self.codes: dict[int, list[int]] = {4: [], 6: []}
+        self.description = ""  # One line that says how the file was read.
         self._lines = {4: array("I"), 6: array("I")}
         self._path = path
         self._room = room
