@@ -4,7 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
+from importlib import import_module
+from types import ModuleType
 
+from .errors import Error
+
+_DEBIAN_MODULES = "/usr/lib/python3/dist-packages"
 PACKAGE = os.path.dirname(os.path.abspath(__file__))
 
 
@@ -18,3 +23,14 @@ def python(module: str) -> list[str]:
     """The command that calls main() in one of our modules, whatever the environment and directory hold."""
     start = f"import sys; sys.path.append(sys.argv.pop(1)); from alfwrapper.{module} import main; sys.exit(main())"
     return [sys.executable, "-I", "-S", "-c", start, os.path.dirname(PACKAGE)]
+
+
+def import_optional(module: str, debian_package: str) -> ModuleType:
+    """Units run us without site-packages, and a venv hides Debian's, so that folder is searched too."""
+    sys.path.append(_DEBIAN_MODULES)
+    try:
+        return import_module(module)
+    except ImportError:
+        raise Error(f"this needs the Python module {module}; run `apt install {debian_package}`") from None
+    finally:
+        sys.path.pop()

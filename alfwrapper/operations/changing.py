@@ -8,8 +8,7 @@ from typing import Callable
 from .. import arguments as shared
 from ..errors import Error, warn
 from ..parsing import values
-from ..parsing.prefixes import Prefix
-from ..rules import table
+from ..parsing.prefixes import Prefix, parse_prefixes
 from ..state import files, live
 from ..state.judge import Judge
 from ..targets import running
@@ -37,7 +36,7 @@ def arguments(parser: argparse.ArgumentParser, timed: bool) -> None:
 def prefixes(options: argparse.Namespace, warn: Callable[[str], None] = lambda _: None) -> list[Prefix]:
     text = " ".join(options.prefixes)
     try:
-        return table.parse_prefixes(text, warn) if options.prefixes else []
+        return parse_prefixes(text, warn) if options.prefixes else []
     except ValueError as error:
         raise Error(f"{text[:200]}: {error}") from None
 

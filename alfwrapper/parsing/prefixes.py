@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
-from typing import NamedTuple
+from typing import Callable, NamedTuple
+
+from . import values
 
 BITS = {4: 32, 6: 128}
 FAMILY = {4: AF_INET, 6: AF_INET6}
@@ -102,3 +104,28 @@ def cover(version: int, first: int, last: int) -> Iterator[Prefix]:
         host_bits = min(aligned, (last - first + 1).bit_length() - 1)
         yield Prefix(version, first, bits - host_bits)
         first += 1 << host_bits
+
+
+def _is_mask(address: Prefix) -> bool:
+    """Like 255.255.0.0, or a wildcard like 0.0.255.255."""
+    ones = address.network ^ 0xFFFFFFFF if address.network >> 24 == 255 else address.network
+    return address.version == 4 and address.network != 0 and ones < 1 << 24 and not ones & ones + 1
+
+
+def parse_prefixes(text: str, warn: Callable[[str], None]) -> list[Prefix]:
+    found = []
+    for word in values.words(text):
+        if word in NAMED:
+            found += named(word)
+            continue
+        if word[:1].isalpha() and ":" not in word:
+            raise ValueError(f"{word} is not an address, a prefix or one of: {', '.join(NAMED)}")
+        prefix, masked = parse_prefix(word)
+        if found and "/" not in word and _is_mask(prefix):
+            raise ValueError(
+                f"{word} looks like a netmask; write a length, as in 10.0.0.0/8, or /32 if it is an address"
+            )
+        if masked:
+            warn(f"{word} has host bits set, and is read as {prefix}")
+        found.append(prefix)
+    return found

@@ -64,16 +64,17 @@ def _unit(where: str, known: tuple[str, ...] = ()) -> Unit:
 
 def _rules_file(path: str) -> list[Setting]:
     from ..errors import Error
+    from ..parsing import ini
     from ..systemd import unit_syntax
 
     if path.endswith((".socket", ".service")):
         found = _unit(os.path.join(".", path) if "/" not in path else path).settings()
     else:
-        lines = unit_syntax.parse(unit_syntax.read_text(path), path, unit_syntax.SECTION)
+        lines = unit_syntax.parse(ini.read_text(path), path, unit_syntax.SECTION)
         for line in lines:
             if line.section != unit_syntax.SECTION and line.key in table.RULES:
                 raise Error(f"{line.place}: {line.key}= does nothing here; put it under [{unit_syntax.SECTION}]")
-        kept = unit_syntax.effective(lines, unit_syntax.SECTION)
+        kept = ini.effective(lines, unit_syntax.SECTION)
         found = [Setting(line.key, line.value, line.place, os.path.dirname(path)) for line in kept]
     if not found:
         raise Error(f"{path}:1: no rules; add [{unit_syntax.SECTION}] with a line like Allow=localhost")

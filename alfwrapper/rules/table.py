@@ -31,35 +31,10 @@ def path_of(setting: Setting) -> str:
     return os.path.join(setting.folder, setting.value)
 
 
-def _is_mask(address: prefixes.Prefix) -> bool:
-    """Like 255.255.0.0, or a wildcard like 0.0.255.255."""
-    ones = address.network ^ 0xFFFFFFFF if address.network >> 24 == 255 else address.network
-    return address.version == 4 and address.network != 0 and ones < 1 << 24 and not ones & ones + 1
-
-
-def parse_prefixes(text: str, warn: Callable[[str], None]) -> list[prefixes.Prefix]:
-    found = []
-    for word in values.words(text):
-        if word in prefixes.NAMED:
-            found += prefixes.named(word)
-            continue
-        if word[:1].isalpha() and ":" not in word:
-            raise ValueError(f"{word} is not an address, a prefix or one of: {', '.join(prefixes.NAMED)}")
-        prefix, masked = prefixes.parse_prefix(word)
-        if found and "/" not in word and _is_mask(prefix):
-            raise ValueError(
-                f"{word} looks like a netmask; write a length, as in 10.0.0.0/8, or /32 if it is an address"
-            )
-        if masked:
-            warn(f"{word} has host bits set, and is read as {prefix}")
-        found.append(prefix)
-    return found
-
-
 def _addresses(listing: int) -> Apply:
     def apply(policy: Policy, setting: Setting) -> None:
         rule = quote(setting)
-        found = parse_prefixes(setting.value, lambda text: policy.warnings.append(f"{rule}: {text}"))
+        found = prefixes.parse_prefixes(setting.value, lambda text: policy.warnings.append(f"{rule}: {text}"))
         codes = {version: [p.code for p in found if p.version == version] for version in prefixes.BITS}
         policy.addresses.append(Addresses(listing, rule, codes))
 

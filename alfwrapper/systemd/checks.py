@@ -7,9 +7,10 @@ import shlex
 
 from ..errors import Error
 from ..parsing import listen
+from ..parsing.ini import Line
 from ..rules.model import KINDS
 from ..rules.table import RULES
-from .unit_syntax import SECTION, Line
+from .unit_syntax import SECTION
 from .units import LISTEN_KEYS, NoSuchUnit, Unit
 
 _HOOK = "ExecStartPost=+alfwrapper attach --unit %n"

@@ -2,66 +2,13 @@
 
 from __future__ import annotations
 
-import os
-import re
-import stat
-from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher, get_close_matches
-from typing import NamedTuple
 
 from ..errors import Error
+from ..parsing.ini import BLANK, Line, logical_lines
 from ..rules.table import RULES
 
 SECTION = "X-Alfwrapper"
-_MAX_BYTES = 4 << 20
-_BLANK = " \t\r\n"
-
-
-class Line(NamedTuple):
-    section: str
-    key: str
-    value: str
-    path: str
-    number: int
-
-    @property
-    def place(self) -> str:
-        return f"{self.path}:{self.number}"
-
-
-def read_text(path: str) -> str:
-    try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            if os.path.realpath(path) == os.devnull:  # Masked.
-                return ""
-            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                raise Error(f"{path}: not a regular file; give a unit or a rules file")
-            data = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise Error(f"{path}: {error.strerror}; give a unit or a rules file that you can read") from None
-    if len(data) > _MAX_BYTES:
-        raise Error(f"{path}: over 4 MiB; put long lists in a file of their own, with AllowFile= or DenyFile=")
-    if data.startswith(b"alfwrapper-key-"):
-        raise Error(f"{path}:1: this is a key file; give it to --knock-key")
-    if b"\0" in data:
-        raise Error(f"{path}:1: this is UTF-16 or binary, which systemd cannot read; save it as UTF-8")
-    return data.decode("utf-8-sig", "surrogateescape")
-
-
-def _joined(text: str) -> Iterator[tuple[int, str]]:
-    """Logical lines, each with the number of its first. A comment may stand inside a continuation."""
-    parts: list[str] = []
-    first = 0
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
-        if line.lstrip(_BLANK).startswith(("#", ";")):
-            continue
-        first = first if parts else number
-        continues = (len(line) - len(line.rstrip("\\"))) % 2
-        parts.append(line[:-1] + " " if continues else line)
-        if not continues:
-            yield first, "".join(parts).strip(_BLANK)
-            parts = []
-    yield first, "".join(parts).strip(_BLANK)
 
 
 def _resembles_ours(section: str) -> bool:
@@ -80,9 +27,9 @@ def _unknown_key(key: str) -> str:
 def parse(text: str, path: str, section: str = "") -> list[Line]:
     """`section` holds for lines before the first header. Whatever could lose a rule in silence is an error."""
     lines = []
-    for number, line in _joined(text):
+    for number, line in logical_lines(text):
         place = f"{path}:{number}"
-        key, equals, value = (part.strip(_BLANK) for part in line.partition("="))
+        key, equals, value = (part.strip(BLANK) for part in line.partition("="))
         if line.startswith("["):
             if not line.endswith("]"):
                 raise Error(f"{place}: {line[:100]}: a section header stands alone on its line, and ends with ]")
@@ -102,16 +49,3 @@ def parse(text: str, path: str, section: str = "") -> list[Line]:
         elif equals:
             lines.append(Line(section, key, value, path, number))
     return lines
-
-
-def effective(lines: Iterable[Line], section: str, *keys: str) -> list[Line]:
-    """Repeated keys add up, and an empty value clears them. Keys that are given together clear each other."""
-    kept: list[Line] = []
-    for line in lines:
-        if line.section != section or (keys and line.key not in keys):
-            continue
-        if line.value:
-            kept.append(line)
-        else:
-            kept = [] if keys else [other for other in kept if other.key != line.key]
-    return kept

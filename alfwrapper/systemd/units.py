@@ -7,9 +7,11 @@ import re
 from collections.abc import Iterable
 
 from ..errors import Error
+from ..parsing import ini
+from ..parsing.ini import Line
 from ..rules.model import Setting
 from . import unit_syntax
-from .unit_syntax import SECTION, Line
+from .unit_syntax import SECTION
 
 LISTEN_KEYS = tuple(
     f"Listen{kind}"
@@ -70,7 +72,7 @@ class Unit:
         if path is None:
             raise NoSuchUnit(f"{where}: no such unit; give an installed unit's name, or the path of its file")
         self.paths = [path, *self._drop_ins(search, known[1:])]
-        self.lines = [line for path in self.paths for line in unit_syntax.parse(unit_syntax.read_text(path), path)]
+        self.lines = [line for path in self.paths for line in unit_syntax.parse(ini.read_text(path), path)]
 
     def _drop_ins(self, search: list[str], known: list[str]) -> list[str]:
         dashes = [f"{self._prefix[: at + 1]}.{self._kind}" for at, c in enumerate(self._prefix) if c == "-" and at]
@@ -88,7 +90,7 @@ class Unit:
         return [found[name] for name in sorted(found)]
 
     def values(self, section: str, *keys: str) -> list[Line]:
-        return unit_syntax.effective(self.lines, section, *keys)
+        return ini.effective(self.lines, section, *keys)
 
     def last(self, section: str, key: str, default: str = "") -> str:
         found = self.values(section, key)

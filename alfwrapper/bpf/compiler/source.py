@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import stat
@@ -53,7 +54,7 @@ class Source:
         self._size += len(data)
         if self._size > _MAX_BYTES:
             raise Error(f"{path}: the filter's source is over 4 MiB; keep data in maps, and fill them with --set")
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+        text = data.decode(json.detect_encoding(data), "replace")
         if "\0" in text:
             raise Error(f"{path}: this is a binary file; give the filter's C source")
         return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
