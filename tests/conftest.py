@@ -1,4 +1,5 @@
 import pytest
+from first_release import extract
 from hypothesis import HealthCheck, settings
 from lab import Lab, private_files
 
@@ -19,3 +20,9 @@ def lab(public_copy):
     """A new network namespace, with Debian 12's limit on a filter's size."""
     with Lab(public_copy) as made:
         yield made
+
+
+@pytest.fixture(scope="session")
+def first_release(public_copy):
+    """The tree of the first release. Put it in PYTHONPATH to run that release."""
+    return extract(public_copy.parent / "first-release")

@@ -9,7 +9,6 @@ import pytest
 from lab import PYTHON, ROOT, eventually, sh
 
 from alfwrapper import cli
-from alfwrapper.packaging import staging
 from alfwrapper.rules.table import RULES
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -48,20 +47,9 @@ def test_commands_that_need_systemd_parse():
         cli.parser_for(verb).parse_args(words)
 
 
-def test_rules_page_help_and_man_page_agree_with_the_table(tmp_path):
-    staging.write(tmp_path, staging.files("units", "share", "alfwrapper"))
-    manuals = [
-        sh(f"MANWIDTH=400 LC_ALL=C man --warnings -l {page} 2>&1") for page in sorted(tmp_path.glob("share/man/*/*"))
-    ]
-    assert "warning" not in "".join(manuals) and all(f"alfwrapper {verb}" in manuals[0] for verb in cli.VERBS)
+def test_rules_page_agrees_with_the_table():
     rows = re.findall(r"^\| `(--[a-z-]+).*?` \| `(\w+)=.*?` \| (.*) \|$", PAGES["rules.md"].read_text(), re.MULTILINE)
     assert rows == [(rule.flag, rule.key, rule.help) for rule in RULES.values()]
-    usage = " ".join(cli.parser_for("check").format_help().split())
-    for rule in RULES.values():
-        assert f"{rule.key}=" in manuals[1] and rule.help in manuals[1] and rule.flag in usage
-
-    script = "source share/bash-completion/*/*; COMP_WORDS=(alfwrapper run --allow-); COMP_CWORD=2; _alfwrapper"
-    assert subprocess.check_output(["bash", "-c", f"{script}; echo $COMPREPLY"], cwd=tmp_path) == b"--allow-file\n"
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -1,0 +1,18 @@
+"""The first release, which the compatibility tests run beside the current code."""
+
+import subprocess
+
+from lab import PYTHON, ROOT, sh
+
+COMMIT = "801a3c0"
+
+
+def extract(folder):
+    """Puts the release's tree into a new folder that any user can read. It needs the repository's full history."""
+    git = ["git", "-c", f"safe.directory={ROOT}", "-C", ROOT, "archive", COMMIT]
+    archive = subprocess.run(git, capture_output=True, check=False)
+    assert archive.returncode == 0, f"{archive.stderr.decode()}In a shallow clone, run `git fetch --unshallow`."
+    folder.mkdir()
+    subprocess.run(["tar", "-x", "--no-same-owner", "-C", folder], input=archive.stdout, check=True)
+    sh(f"{PYTHON} -m compileall -q {folder}/alfwrapper; chmod -R a+rX,go-w {folder}")
+    return folder
