@@ -7,9 +7,9 @@ from typing import Any, Callable, TypeVar
 
 from .errors import warn
 from .parsing import values
-from .rules.model import Policy
-from .rules.origin import RULES_FILE, Origin, working_folder
+from .rules.model import Place, Policy
 from .rules.table import RULES
+from .systemd.origin import RULES_FILE, Origin, working_folder
 
 T = TypeVar("T")
 
@@ -44,11 +44,11 @@ def add_rule(group: argparse._ActionsContainer, key: str, shown: bool = True) ->
     group.add_argument(rule.flag, action=_Collect, dest="flags", const=key, default=[], help=text, **shape)
 
 
-def add_rules(parser: argparse.ArgumentParser, sockets: bool = True, xdp: bool = False) -> None:
+def add_rules(parser: argparse.ArgumentParser, places: Place = Place.SOCKET) -> None:
     """Rules that do not apply are still parsed, so that they are refused with their reason."""
     group = parser.add_argument_group("RULES")
     for rule in RULES.values():
-        add_rule(group, rule.key, (sockets and rule.sockets) or (xdp and rule.xdp))
+        add_rule(group, rule.key, bool(rule.places & places))
     text = "read rules from a file of KEY=VALUE lines, or from a unit's file"
     group.add_argument(
         RULES_FILE, action=_Collect, dest="flags", const=RULES_FILE, type=filled, metavar="FILE", help=text

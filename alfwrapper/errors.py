@@ -6,7 +6,7 @@ import sys
 
 
 class Error(Exception):
-    """A failure with a message for people: where, the cause, then the mend."""
+    """A failure with a message for people: where, the cause, then the fix."""
 
 
 def printable(text: str) -> str:

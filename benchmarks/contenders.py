@@ -10,8 +10,9 @@ from typing import Callable
 
 from alfwrapper.kernel.bpf import Program
 from alfwrapper.kernel.sockets import SO_ATTACH_BPF, Endpoint
-from alfwrapper.rules.origin import Origin
+from alfwrapper.systemd.origin import Origin
 from alfwrapper.targets import socket_filter
+from alfwrapper.targets.base import Job
 
 from . import programs
 from .bench import PORT, tool
@@ -34,9 +35,7 @@ def wrapped(flags: list[tuple[str, str]], tcp: bool) -> socket.socket:
     """What `alfwrapper run` hands to its program."""
     origin = Origin(flags)
     with redirect_stderr(io.StringIO()):  # It warns of each interface that does not exist yet.
-        return socket_filter.listen(
-            socket_filter.Job(origin.read(), origin, "bench"), [Endpoint(tcp=tcp, host="::", port=PORT)]
-        )[0]
+        return socket_filter.listen(Job(origin.read(), origin, "bench"), [Endpoint(tcp=tcp, host="::", port=PORT)])[0]
 
 
 def unfiltered(listing: Listing, tcp: bool) -> socket.socket:

@@ -22,7 +22,8 @@ int filter(struct bpf_sk_lookup *packet)
 
     if (place && !alf_interface_matches(&table, event.ifindex))
         return SK_PASS;
-    if (alf_step(&table, sequence, &event.source, place) && alf_listing(&table, &event.source) != ALF_DENY) {
+    if (alf_advance_knock(&table, sequence, &event.source, place) &&
+        alf_listing(&table, &event.source) != ALF_DENY) {
         event.grantor = sequence->id;
         alf_grant(&table, &event.source, sequence->id);
         alf_report(&event, ALF_R_GRANTED);

@@ -3,10 +3,6 @@
 #include "stock/frame.h"
 #include "stock/report.h"
 
-struct alf_port_entry {
-    u64 allow_until, deny_until;
-};
-
 /* Live entries for every TCP port, then for every UDP port. */
 BPF_F_TABLE("array", u32, struct alf_port_entry, ports, 2 * 65536, BPF_F_MMAPABLE);
 

@@ -2,9 +2,9 @@
 
 import struct
 
-from alfwrapper.bpf.loader import Loader
-from alfwrapper.rules.origin import Origin
+from alfwrapper.bpf.loader import Loader, variants_for
 from alfwrapper.state import metadata
+from alfwrapper.systemd.origin import Origin
 
 LOADER = Loader(0)
 
@@ -22,6 +22,6 @@ def load(flags, sockets, loader=LOADER):
     origin = Origin(flags, xdp=not sockets)
     policy = origin.read()
     image = metadata.image(policy, origin, "")
-    loaded = loader.create("test", policy.kinds, sockets, image.pages)
+    loaded = loader.create("test", policy.kinds, variants_for(sockets) or ["xdp"], sockets, image.pages)
     image.write(loaded["table"])
     return policy, loaded

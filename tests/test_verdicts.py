@@ -8,12 +8,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from alfwrapper.bpf import buckets
+from alfwrapper.bpf import buckets, layouts
 from alfwrapper.bpf.loader import Loader
 from alfwrapper.kernel.bpf import INSTRUCTION
 from alfwrapper.parsing.prefixes import BITS, MAPPED, Prefix
 from alfwrapper.rules import verdict
-from alfwrapper.rules.model import DENY, KINDS
+from alfwrapper.rules.model import DENY
+from alfwrapper.rules.table import KINDS
 from alfwrapper.state.judge import Judge
 
 
@@ -109,9 +110,9 @@ def test_any_bytes_can_be_read_as_buckets():
     chance = random.Random(0)
     for _ in range(2000):
         fields = [chance.getrandbits(chance.choice([4, 9, 32])) for _ in range(5)]
-        table = buckets.FIELDS.pack(*fields) + bytes(chance.choices([0, 0, 1, 255], k=1000))
+        table = bytes(ranges := layouts.Ranges(*fields)) + bytes(chance.choices([0, 0, 1, 255], k=1000))
         for version, bits in BITS.items():
-            assert buckets.find(table, 0, version, chance.getrandbits(bits)) in (0, 1, 255, DENY << 6, *table[:24])
+            assert buckets.find(table, ranges, version, chance.getrandbits(bits)) in (0, 1, 255, DENY << 6, *table[:24])
 
 
 @pytest.mark.parametrize("variant", ["tcp", "udp", "tokens", "refused"])

@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import mmap
-import struct
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..parsing.prefixes import BITS
 from ..rules.model import DENY
 from ..rules.ranges import Ranges
+from .layouts import CROWDED, SLOTS, Spill
 
-FIELDS = struct.Struct("=Q4I")  # alf_ranges
-SLOTS = 16
 SLOT_SIZE = {4: 4, 6: 8}
-CROWDED = 0xFF
-_SPILL = struct.Struct("=II")
 _RANGES_EACH = 9  # At most, on average. With more, too many buckets would be crowded.
 _MOST_BYTES = 64 << 20
 
@@ -66,7 +62,8 @@ def build(ranges: Ranges) -> Buckets:
         own = every[first * size : (first + 1 if crowded else end) * size]
         own += own[-size:] * (SLOTS - len(own) // size)
         if crowded or (lows and any(lows[first + 1 : end])):
-            _SPILL.pack_into(own, 0, len(spills) // width << 8 | (CROWDED if crowded else own[0]), count)
+            head = len(spills) // width << 8 | (CROWDED if crowded else own[0])
+            own[:8] = bytes(Spill(first_and_tag=head, count=count))
             spills += ranges.starts[first * width : end * width]
             spills += ranges.tags[first:end] + bytes(-count % width)
         elif lows:
@@ -76,16 +73,16 @@ def build(ranges: Ranges) -> Buckets:
     return Buckets(base, shift, inner, slots, spills)
 
 
-def find(table: bytes | mmap.mmap, fields_at: int, version: int, address: int) -> int:
+def find(table: bytes | mmap.mmap, fields: Any, version: int, address: int) -> int:
     """The tag that the filter finds for an address. The table may be another user's, and hold anything."""
-    base, shift, inner, buckets_at, spills_at = FIELDS.unpack_from(table, fields_at)
     size, width = SLOT_SIZE[version], BITS[version] // 8
     top = address >> 8 * (width - size)
-    at = buckets_at + min(max((top >> shift) - base + 1, 0), inner + 1) * SLOTS * size
+    at: int = fields.buckets_at + min(max((top >> fields.shift) - fields.base + 1, 0), fields.inner + 1) * SLOTS * size
     bucket = table[at : at + SLOTS * size].ljust(SLOTS * size, b"\0")
-    head, count = _SPILL.unpack_from(bucket)
+    spill = Spill.from_buffer_copy(bucket)
+    head, count = spill.first_and_tag, spill.count
     if bucket[0] == CROWDED or (version == 6 and count):
-        starts_at = spills_at + (head >> 8) * width
+        starts_at = fields.spills_at + (head >> 8) * width
         tags_at = starts_at + count * width
         starts, tags = table[starts_at:tags_at], table[tags_at : tags_at + count]
         return Ranges(version, starts, tags).find(address) if tags else DENY << 6

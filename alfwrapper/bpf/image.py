@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import mmap
-import struct
 from hashlib import blake2b
 from typing import Any
 
@@ -15,10 +15,7 @@ from ..rules.model import Policy
 from ..rules.ranges import Ranges, flatten
 from . import buckets, layouts
 
-_START = struct.Struct("=II???xI")
-_SEQUENCE = struct.Struct("=QII64I")
-_HEADER_SIZE = 712
-_MAX_NOTES = 16 << 20
+_MAX_METADATA = 16 << 20
 
 
 def interface_hash(name: str) -> int:
@@ -32,44 +29,50 @@ def sequence_id(policy: Policy, kind: str) -> int:
     )
 
 
-def _sequence(policy: Policy, kind: str) -> bytes:
+def _sequence(policy: Policy, kind: str) -> Any:
     knocks: list[values.Knock] = getattr(policy, kind)
     ports = [(layouts.KNOCK_TCP if knock.tcp else layouts.KNOCK_UDP) | knock.port for knock in knocks]
     multiplier = 1
     while len(slots := {port * multiplier >> 26 & 63: port for port in ports}) < len(ports):
         multiplier = (multiplier + 0x9E3779B9) & 0xFFFFFFFF  # About one in eight fits the longest sequence.
     entries = [slots[slot] << 8 | ports.index(slots[slot]) + 1 if slot in slots else 0 for slot in range(64)]
-    return _SEQUENCE.pack(sequence_id(policy, kind), len(ports), multiplier, *entries)
+    return layouts.Sequence(id=sequence_id(policy, kind), count=len(ports), multiplier=multiplier, slot=tuple(entries))
 
 
 class TableImage:
-    """`notes` is what people and `reload` need to know. It is swapped with the rules it describes."""
+    """`metadata` is what people and `reload` need to know. It is swapped with the rules that it describes."""
 
-    def __init__(self, policy: Policy, notes: dict[str, Any]) -> None:
+    def __init__(self, policy: Policy, metadata: dict[str, Any]) -> None:
         self._parts: list[tuple[int, bytes | bytearray]] = []
-        self._size = _HEADER_SIZE
+        self._size = ctypes.sizeof(layouts.Rules)
         self.ranges = {version: flatten(policy.addresses, version) for version in BITS}
 
         grantors = [(key.id, key.secret) for key in policy.keys]
         grantors += [(sequence_id(policy, kind), b"") for kind in ("sequence", "source_ports") if getattr(policy, kind)]
         interval = policy.rate.period // policy.rate.burst if policy.rate else 0
-        fields = [
-            *map(self._ranges, self.ranges.values()),
-            self._set({interface_hash(name) for name in policy.interfaces}),
-            self._set({int.from_bytes(mac, "little") for mac in policy.macs}),
-            self._set({number for number, _ in grantors}),
-            struct.pack("=Q", self._keys([secret for _, secret in sorted(grantors) if secret])),
-            struct.pack("=3Q", policy.knock_open, policy.knock_timeout, policy.knock_skew // 10**6),
-            struct.pack("=2Q", interval, interval * policy.rate.burst if policy.rate else 0),
-            _sequence(policy, "source_ports"),
-            _sequence(policy, "sequence"),
-            bytes(8),
-        ]
-        ports_at = self._ports(policy)
-        text = json.dumps(notes).encode()
-        start = _START.pack(self._add(text), len(text), policy.dry_run, policy.closed, policy.knock_wide, ports_at)
-        self._parts.append((0, start + b"".join(fields)))
-        assert len(self._parts[-1][1]) == _HEADER_SIZE
+        text = json.dumps(metadata).encode()
+        header = layouts.Rules(
+            v4=self._ranges(self.ranges[4]),
+            v6=self._ranges(self.ranges[6]),
+            interfaces=self._set({interface_hash(name) for name in policy.interfaces}),
+            macs=self._set({int.from_bytes(mac, "little") for mac in policy.macs}),
+            grantors=self._set({number for number, _ in grantors}),
+            keys_at=self._keys([secret for _, secret in sorted(grantors) if secret]),
+            ports_at=self._ports(policy),
+            metadata_at=self._add(text),
+            metadata_size=len(text),
+            dry_run=policy.dry_run,
+            closed=policy.closed,
+            wide=policy.knock_wide,
+            open_ns=policy.knock_open,
+            timeout_ns=policy.knock_timeout,
+            skew_ms=policy.knock_skew // 10**6,
+            rate_interval_ns=interval,
+            rate_period_ns=interval * policy.rate.burst if policy.rate else 0,
+            source_ports=_sequence(policy, "source_ports"),
+            sequence=_sequence(policy, "sequence"),
+        )
+        self._parts.append((0, bytes(header)))
 
     def _add(self, part: bytes | bytearray) -> int:
         at = (self._size + 127) & ~127  # So that no bucket lies across two pages.
@@ -77,13 +80,15 @@ class TableImage:
         self._size = at + len(part)
         return at
 
-    def _ranges(self, ranges: Ranges) -> bytes:
+    def _ranges(self, ranges: Ranges) -> Any:
         base, shift, inner, slots, spills = buckets.build(ranges)
-        return buckets.FIELDS.pack(base, shift, inner, self._add(slots), self._add(spills))
+        return layouts.Ranges(
+            base=base, shift=shift, inner=inner, buckets_at=self._add(slots), spills_at=self._add(spills)
+        )
 
-    def _set(self, members: set[int]) -> bytes:
+    def _set(self, members: set[int]) -> Any:
         items = b"".join(member.to_bytes(16, "little") for member in sorted(members))
-        return struct.pack("=IIQ", self._add(items), len(members), min(members, default=2**64 - 1))
+        return layouts.Set(values_at=self._add(items), count=len(members), first=min(members, default=2**64 - 1))
 
     def _keys(self, secrets: list[bytes]) -> int:
         if not secrets:
@@ -116,18 +121,17 @@ class TableImage:
                 memory[at : at + len(part)] = part
 
 
-def read_notes(table: Map) -> Any:
-    with table.memory(mmap.ACCESS_READ) as memory:
-        at, size = _START.unpack_from(memory)[:2]
-        return json.loads(memory[at : at + min(size, _MAX_NOTES)])
-
-
-class Reader:
-    """Looks addresses up in a table, in place."""
+class TableReader:
+    """Reads a table in place."""
 
     def __init__(self, table: Map) -> None:
         self._memory = table.memory(mmap.ACCESS_READ)
+        self._header = layouts.Rules.from_buffer_copy(self._memory)
+
+    def metadata(self) -> Any:
+        at = self._header.metadata_at
+        return json.loads(self._memory[at : at + min(self._header.metadata_size, _MAX_METADATA)])
 
     def tag(self, address: Prefix) -> int:
-        fields_at = _START.size + buckets.FIELDS.size * (address.version == 6)
-        return buckets.find(self._memory, fields_at, address.version, address.network)
+        fields = self._header.v4 if address.version == 4 else self._header.v6
+        return buckets.find(self._memory, fields, address.version, address.network)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..errors import Error
 from ..kernel import bpf
-from . import image, layouts
+from . import layouts
 
 
 class Label(NamedTuple):
@@ -17,24 +17,36 @@ class Label(NamedTuple):
 
     name: str
     kinds: list[str]
-    cookies: list[int]  # Of its sockets. None of them for XDP.
+    cookies: list[int]  # Of the sockets that it is attached to.
     own_filter: str = ""  # A digest.
     format: int = layouts.FORMAT
 
     def packed(self) -> bytes:
         return json.dumps(self._asdict()).encode()
 
+    @classmethod
+    def read(cls, label_map: bpf.Map) -> Label:
+        fields = json.loads(label_map.get(layouts.FIRST) or b"{}")
+        if fields["format"] == layouts.FORMAT:
+            return cls(**fields)
+        # Every format has these fields, so a filter of another version can be found and named.
+        return cls(fields["name"], fields.get("kinds", []), fields["cookies"], "", fields["format"])
+
 
 def kernel_name(owner: int, role: str) -> str:
-    """The 15 characters that the kernel keeps. Four letters tell the roles apart."""
-    return f"alf{owner:08x}{role[:4]}"
+    return f"alf{owner:08x}{layouts.CODES[role]}"
 
 
-def owner_of(held: bpf.Map | bpf.Program) -> int | None:
-    digits = held.name[3:11]
-    if held.name.startswith("alf") and len(digits) == 8 and set(digits) <= set("0123456789abcdef"):
+def owner_of(item: bpf.Map | bpf.Program) -> int | None:
+    digits = item.name[3:11]
+    if item.name.startswith("alf") and len(digits) == 8 and set(digits) <= set("0123456789abcdef"):
         return int(digits, 16)
     return None
+
+
+def role_of(item: bpf.Map | bpf.Program) -> str:
+    """Empty for what is not one of the stock filter's maps or programs."""
+    return "" if owner_of(item) is None else layouts.ROLES.get(item.name[11:], "")
 
 
 def now() -> int:
@@ -43,44 +55,30 @@ def now() -> int:
 
 
 class KernelFilter:
+    """Maps and programs are known by their roles, which are the keys of layouts.CODES."""
+
     def __init__(self, maps: Iterable[bpf.Map], programs: Iterable[bpf.Program]) -> None:
-        self.maps = {held.name[11:]: held for held in maps if owner_of(held) is not None}
-        self.programs = {program.name[11:]: program for program in programs}
+        self.maps = {role: each for each in maps if (role := role_of(each))}
+        self.programs = {role_of(program): program for program in programs}
         self.id = self["label"].id
         self.owner = owner_of(self["label"]) or 0
-        fields = json.loads(self["label"].get(layouts.FIRST) or b"{}")
-        # Any format has these three, so a filter of another version can be found and named.
-        self.label = Label(fields["name"], fields.get("kinds", []), fields["cookies"], "", fields["format"])
-        if self.label.format == layouts.FORMAT:
-            self.label = Label(**fields)
+        self.label = Label.read(self["label"])
 
     def __getitem__(self, role: str) -> bpf.Map:
-        return self.maps[role[:4]]
-
-    def __setitem__(self, role: str, held: bpf.Map) -> None:
-        self.maps[role[:4]] = held
+        return self.maps[role]
 
     def __contains__(self, role: str) -> bool:
-        return role[:4] in self.maps
+        return role in self.maps
 
-    @property
-    def is_xdp(self) -> bool:
-        return "xdp" in self.programs
-
-    def first(self, role: str) -> bytes:
-        value = self[role].get(layouts.FIRST)
-        assert value is not None
-        return value
+    def first(self, role: str, layout: Any) -> Any:
+        """The only element of an array."""
+        return layout.from_buffer_copy(self[role].get(layouts.FIRST))
 
     def require_known_format(self) -> None:
         if self.label.format != layouts.FORMAT:
             raise Error(f"{self.label.name} was loaded by another version of alfwrapper; it still filters; restart it")
 
-    def notes(self) -> Any:
-        self.require_known_format()
-        return image.read_notes(self["table"])
-
-    def swap(self, filled: bpf.Map) -> None:
+    def swap(self, table: bpf.Map) -> None:
         """Every packet after this call sees the new table."""
-        self["rules"].put(layouts.FIRST, filled.fd.to_bytes(4, "little"))
-        self["table"] = filled
+        self["rules"].put(layouts.FIRST, table.fd.to_bytes(4, "little"))
+        self.maps["table"] = table

@@ -1,13 +1,22 @@
-"""What the stock filters and Python agree on. A change of any layout needs a new FORMAT."""
+"""Everything that the stock filters and Python must agree on, defined once. The C side is generated from it.
+
+Running filters outlive an upgrade, so a field is never moved or removed. New ones go at the end of a struct,
+and zero must mean that the feature is not in use.
+"""
 
 from __future__ import annotations
 
-import struct
+import ctypes
+from ctypes import c_int64 as s64
+from ctypes import c_uint8 as u8
+from ctypes import c_uint32 as u32
+from ctypes import c_uint64 as u64
+from typing import Any
 
+from ..knock import token
 from ..parsing import values
 from ..parsing.prefixes import BITS, Prefix
-from . import buckets
-from .compiler import FIRST_STEP
+from ..rules import model
 
 FORMAT = 1
 PAGE = 65536
@@ -15,6 +24,17 @@ FIRST = bytes(4)  # The key of an array's only element.
 FOREVER = 2**64 - 1
 MAX_LIVE, MAX_NESTING = 65536, 8
 KNOCK_TCP, KNOCK_UDP = 1 << 16, 2 << 16
+SLOTS, CROWDED = 16, 0xFF  # See filters/stock/buckets.h.
+
+# The kernel keeps 15 characters of a name, and the owner takes 11. So each map and program has a short code.
+CODES = {
+    "label": "labe", "rules": "rule", "table": "tabl", "live": "live", "any_live": "any_", "ports": "port",
+    "counters": "coun", "watch": "watc", "events": "even", "links": "link", "grants": "gran", "steps": "step",
+    "rates": "rate", "clock": "cloc", "seen": "seen", "spent": "spen", "scratch": "scra", "keeper": "keep",
+    "tcp": "tcp", "udp": "udp", "tokens": "toke", "sequence": "sequ", "xdp": "xdp",
+}  # fmt: skip
+ROLES = {code: role for role, code in CODES.items()}
+assert len(ROLES) == len(CODES) and max(map(len, ROLES)) <= 4
 
 PASSES = ("passed", "unparsed")
 DROPS = (
@@ -23,41 +43,113 @@ DROPS = (
 )  # fmt: skip
 REASONS = PASSES + DROPS
 
-DEFINES = {
+_CONSTANTS = {
     **{f"ALF_R_{reason.upper()}": number for number, reason in enumerate(REASONS)},
-    "ALF_PAGE": PAGE,
-    "ALF_SLOTS": buckets.SLOTS,
-    "ALF_CROWDED": buckets.CROWDED,
-    "ALF_FIRST_STEP": FIRST_STEP,
     "ALF_REASONS": len(REASONS),
-    "ALF_EVENTS_PER_SECOND": 1000,
+    "ALF_NOT_LISTED": model.NOT_LISTED,
+    "ALF_ALLOW": model.ALLOW,
+    "ALF_DENY": model.DENY,
+    "ALF_PAGE": PAGE,
+    "ALF_SLOTS": SLOTS,
+    "ALF_CROWDED": CROWDED,
     "ALF_MAX_LIVE": MAX_LIVE,
     "ALF_MAX_NESTING": MAX_NESTING,
     "ALF_MAX_STRAYS": values.MAX_STRAYS,
     "ALF_KNOCK_TCP": KNOCK_TCP,
     "ALF_KNOCK_UDP": KNOCK_UDP,
 }
+_STRUCTS: dict[Any, str] = {}
 
-ENTRY = struct.Struct("=QQQ")  # alf_entry
-PORT_ENTRY = struct.Struct("=QQ")  # alf_port_entry
-GRANT = struct.Struct("=QQ")  # alf_grant
-EVENT = struct.Struct("=24sQQqQQ")  # alf_event
-WATCH = struct.Struct("=QQQQ")  # alf_watch
-CLOCK = struct.Struct("=Qqq")  # alf_clock
-SPENT = struct.Struct("=16sQ")  # alf_spent
+
+def _struct(name: str, /, **fields: Any) -> Any:
+    """A ctypes structure, which the C knows as `struct alf_NAME`."""
+    made = type(name, (ctypes.Structure,), {"_fields_": list(fields.items())})
+    _STRUCTS[made] = f"alf_{name}"
+    return made
+
+
+# alfwrapper.h is public and declares this one itself. The generated header checks that the two agree.
+Address = _struct("address", version=u64, half=u64 * 2)
+
+# The table. Fields that end in _at are offsets into it.
+Ranges = _struct("ranges", base=u64, shift=u32, inner=u32, buckets_at=u32, spills_at=u32)
+Spill = _struct(
+    "spill",
+    first_and_tag=u32,  # Where it is, counted in starts. The tag of a crowded bucket is CROWDED.
+    count=u32,  # In IPv6, 0 without a spill. In IPv4 this is the second slot, unless the bucket is crowded.
+)
+Set = _struct("set", values_at=u32, count=u32, first=u64)  # Most sets have only their first member.
+Sequence = _struct(
+    "sequence",
+    id=u64,
+    count=u32,
+    multiplier=u32,  # It gives each port of the sequence a slot of its own.
+    slot=u32 * 64,  # The port, then 8 bits for its place.
+)
+Rules = _struct(
+    "rules",
+    metadata_at=u32, metadata_size=u32,
+    dry_run=u8, closed=u8, wide=u8, unused=u8,
+    ports_at=u32,
+    v4=Ranges, v6=Ranges,
+    interfaces=Set, macs=Set, grantors=Set,
+    keys_at=u64, open_ns=u64, timeout_ns=u64, skew_ms=u64, rate_interval_ns=u64, rate_period_ns=u64,
+    source_ports=Sequence, sequence=Sequence,
+    zero=u64,  # A zero that the verifier cannot know.
+)  # fmt: skip
+
+# An LPM trie takes 32 bits of length, and then matches the rest. So `head` is the version, above 32 plus the length.
+PrefixKey = _struct("prefix", head=u64, half=u64 * 2)
+Entry = _struct("entry", allow_until=u64, deny_until=u64, length=u64)
+PortEntry = _struct("port_entry", allow_until=u64, deny_until=u64)
+Grant = _struct("grant", until=u64, grantor=u64)  # The grantor is the id of a key or of a sequence.
+Event = _struct("event", source=Address, ifindex=u64, grantor=u64, clock_ahead_ms=s64, reason=u64, time=u64)
+# `watch` keeps pushing `until` ahead, so events stop however it ends.
+Watch = _struct("watch", until=u64, second=u64, sent=u64, left_out=u64)
+Clock = _struct("clock", started_ns=u64, tai_ahead_ms=s64, last_skew_ms=s64)
+_WORDS = {1: u8, 2: ctypes.c_uint16, 4: u32, 8: u64}
+_struct("token", **{name: _WORDS[width] * n if n > 1 else _WORDS[width] for name, (width, n) in token.FIELDS.items()})
+Tag = _struct("tag", half=u64 * 2)
+Spent = _struct("spent", tag=Tag, time_ms=u64)
+
+
+def _declaration(name: str, kind: Any) -> str:
+    if issubclass(kind, ctypes.Array):
+        return _declaration(f"{name}[{kind._length_}]", kind._type_)
+    if kind in _STRUCTS:
+        return f"struct {_STRUCTS[kind]} {name};"
+    return f"{'s' if kind._type_.islower() else 'u'}{8 * ctypes.sizeof(kind)} {name};"
+
+
+def c_header() -> str:
+    """The text of "layouts.h"."""
+    lines = ["#pragma once", *(f"#define {name} {value}" for name, value in _CONSTANTS.items())]
+    for kind, name in _STRUCTS.items():
+        if kind is not Address:
+            lines.append(f"struct {name} {{ {' '.join(_declaration(*field) for field in kind._fields_)} }};")
+        lines.append(f'_Static_assert(sizeof(struct {name}) == {ctypes.sizeof(kind)}, "{name}");')
+    return "\n".join(lines)
+
+
+def _halves(prefix: Prefix) -> Any:
+    return (u64 * 2).from_buffer_copy(prefix.packed.ljust(16, b"\0"))
+
+
+def _address(version: int, halves: Any) -> Prefix:
+    """Root reads maps that other users wrote, so any version is taken."""
+    version = 4 if version == 4 else 6
+    return Prefix(version, int.from_bytes(bytes(halves)[: BITS[version] // 8], "big"), BITS[version])
+
+
+def address_of(address: Any) -> Prefix:
+    return _address(address.version, address.half)
 
 
 def prefix_key(prefix: Prefix) -> bytes:
-    """struct alf_prefix"""
-    return struct.pack("=II16s", 32 + prefix.length, prefix.version, prefix.packed)
-
-
-def address_of(raw: bytes, version_at: int = 0) -> Prefix:
-    """From struct alf_address."""
-    version = 4 if raw[version_at] == 4 else 6
-    return Prefix(version, int.from_bytes(raw[8 : 8 + BITS[version] // 8], "big"), BITS[version])
+    return bytes(PrefixKey(head=prefix.version << 32 | 32 + prefix.length, half=_halves(prefix)))
 
 
 def prefix_of(key: bytes) -> Prefix:
-    address = address_of(key, 4)
-    return address.widened(min(max(key[0] - 32, 0), address.length))
+    fields = PrefixKey.from_buffer_copy(key)
+    address = _address(fields.head >> 32, fields.half)
+    return address.widened(min(max((fields.head & 0xFF) - 32, 0), address.length))

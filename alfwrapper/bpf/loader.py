@@ -4,49 +4,50 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Protocol
 
 from .. import shipped
 from ..errors import Error
 from ..kernel import bpf, privileges, sockets
-from ..rules.model import KINDS
+from ..rules.table import KEEPER_KINDS, KINDS
 from . import layouts
 from .compiler import Compiled, cache, compile_filter
-from .kernel_filter import KernelFilter, Label, kernel_name, owner_of
+from .kernel_filter import KernelFilter, Label, kernel_name, owner_of, role_of
 
 if TYPE_CHECKING:
     from .own_filter import OwnFilter
 
 # Each variant's source and program type. "tokens" hears signed knocks in datagrams for a TCP service.
 _VARIANTS = {
-    "tcp": ("combined.c", bpf.SOCKET_FILTER),
-    "udp": ("combined.c", bpf.SOCKET_FILTER),
-    "tokens": ("combined.c", bpf.SOCKET_FILTER),
+    "tcp": ("socket.c", bpf.SOCKET_FILTER),
+    "udp": ("socket.c", bpf.SOCKET_FILTER),
+    "tokens": ("socket.c", bpf.SOCKET_FILTER),
     "refused": ("refused.c", bpf.SOCKET_FILTER),
     "sequence": ("watcher.c", bpf.SK_LOOKUP),
     "xdp": ("xdp.c", bpf.XDP),
 }
-KEEPER_KINDS = {"interfaces", "sequence", "keys"}
 
 
 class Backend(Protocol):
     """Who makes the kernel's objects: this process, or the broker."""
 
-    def create(self, name: str, kinds: list[str], held: Sequence[socket.socket], pages: int) -> KernelFilter:
-        """A filter with a program for each protocol of the sockets, and a blank table."""
+    def create(
+        self, name: str, kinds: list[str], variants: list[str], on: Sequence[socket.socket], pages: int
+    ) -> KernelFilter:
+        """A filter with a program of each variant and a blank table. `on` are the sockets that it is for, if any."""
 
     def table(self, pages: int) -> bpf.Map: ...
 
     def program(self, loaded: KernelFilter, variant: str) -> bpf.Program: ...
 
-    def every(self) -> list[KernelFilter]:
-        """The filters that this user may see, in all network namespaces, closed ones too."""
+    def every(self, name: str | None = None) -> Iterator[KernelFilter]:
+        """The filters that this user may see, or those with this name: in all network namespaces, closed ones too."""
 
 
-def variants_for(held: Sequence[socket.socket]) -> list[str]:
-    return sorted({"tcp" if sockets.is_tcp(sock) else "udp" for sock in held}) or ["xdp"]
+def variants_for(on: Sequence[socket.socket]) -> list[str]:
+    return sorted({"tcp" if sockets.is_tcp(sock) else "udp" for sock in on})
 
 
 def table_shape(pages: int) -> bpf.Shape:
@@ -64,17 +65,17 @@ class Loader:
 
     def _compile(self, variant: str, kinds: list[str]) -> Compiled:
         if (key := (variant, *kinds)) not in self._compiled:
-            defines = {**layouts.DEFINES, **{f"ALF_{kind.upper()}": int(kind in kinds) for kind in KINDS}}
+            defines = {f"ALF_{kind.upper()}": int(kind in kinds) for kind in KINDS}
             defines.update(ALF_TCP=int(variant == "tcp"), ALF_TOKENS_ONLY=int(variant == "tokens"))
             defines.update(ALF_HARDENED=int(self._hardened))
             path = os.path.join(shipped.folder("filters"), _VARIANTS[variant][0])
-            self._compiled[key] = compile_filter(path, defines, self._store)
+            self._compiled[key] = compile_filter(path, defines, self._store, layouts.c_header())
         return self._compiled[key]
 
     def shapes(self, kinds: list[str], variants: list[str]) -> dict[str, bpf.Shape]:
         """The maps of such a filter, besides its table and label."""
         found = {"keeper": bpf.Shape(bpf.ARRAY, 4, 16, 1)} if KEEPER_KINDS.intersection(kinds) else {}
-        for variant in variants + ["sequence"] * ("sequence" in kinds):
+        for variant in [*variants, "sequence"] if "sequence" in kinds else variants:
             found.update({name: table.shape for name, table in self._compile(variant, kinds).tables.items()})
         del found["template"]  # The first table is the template, so that both are made the same way.
         return found
@@ -82,9 +83,10 @@ class Loader:
     def table(self, pages: int) -> bpf.Map:
         return bpf.Map.create(kernel_name(self._owner, "table"), table_shape(pages))
 
-    def create(self, name: str, kinds: list[str], held: Sequence[socket.socket], pages: int) -> KernelFilter:
-        variants = variants_for(held)
-        text = Label(name, kinds, list(map(sockets.cookie, held)), self._own.digest if self._own else "").packed()
+    def create(
+        self, name: str, kinds: list[str], variants: list[str], on: Sequence[socket.socket], pages: int
+    ) -> KernelFilter:
+        text = Label(name, kinds, list(map(sockets.cookie, on)), self._own.digest if self._own else "").packed()
         shapes = {**self.shapes(kinds, variants), "label": bpf.Shape(bpf.ARRAY, 4, len(text), 1)}
         blank = self.table(pages)
         maps = {
@@ -120,30 +122,44 @@ class Loader:
 
             raise verifier_error(compiled.source, str(rejection), start) from None
 
-    def every(self) -> list[KernelFilter]:
-        if not privileges.has(privileges.SYS_ADMIN):
-            raise Error("finding filters needs CAP_SYS_ADMIN; run this as root")
-        found: dict[int, KernelFilter] = {}
+    def _programs_by_filter(self, name: str | None) -> list[list[int]]:
+        """Program ids, so that no descriptor stays open for a filter until it is its turn."""
+        orders: dict[int, tuple[int, str] | None] = {}
+        programs: dict[int, list[int]] = {}
         for program in bpf.Program.every():
             owner = owner_of(program)
             if owner is None or self._owner not in (0, owner):
                 continue
-            maps = program.maps()
-            if any(held.name == kernel_name(owner, "label") for held in maps):
+            ids = program.map_ids()
+            label_id = next((number for number in ids if number in orders), None)
+            if label_id is None:
+                maps = map(bpf.Map.by_id, reversed(ids))
+                if (label := next((each for each in maps if role_of(each) == "label"), None)) is None:
+                    continue
+                label_id, orders[label.id] = label.id, None
                 with suppress(ValueError, KeyError, TypeError):  # Not ours, whatever its name.
-                    loaded = KernelFilter(maps, [])
-                    found.setdefault(loaded.id, loaded).programs[program.name[11:]] = program
-        for loaded in found.values():
-            refresh(loaded)
-        return list(found.values())
+                    orders[label_id] = (owner, str(Label.read(label).name))
+            programs.setdefault(label_id, []).append(program.id)
+        wanted = [(order, number) for number, order in orders.items() if order and name in (None, order[1])]
+        return [programs[number] for _, number in sorted(wanted)]
+
+    def every(self, name: str | None = None) -> Iterator[KernelFilter]:
+        if not privileges.has(privileges.SYS_ADMIN):
+            raise Error("finding filters needs CAP_SYS_ADMIN; run this as root")
+        for ids in self._programs_by_filter(name):
+            if programs := list(bpf.Program.every(ids)):
+                map_ids = {number for program in programs for number in program.map_ids()}
+                loaded = KernelFilter(map(bpf.Map.by_id, map_ids), programs)
+                _open_table(loaded)
+                yield loaded
 
 
-def refresh(loaded: KernelFilter) -> None:
+def _open_table(loaded: KernelFilter) -> None:
     """Open the table that is in force. A reload may free it between the two calls."""
     for _ in range(100):
         number = loaded["rules"].get(layouts.FIRST) if "rules" in loaded else None
         if number is None:
             return
         with suppress(FileNotFoundError):
-            loaded["table"] = bpf.Map.by_id(int.from_bytes(number, "little"))
+            loaded.maps["table"] = bpf.Map.by_id(int.from_bytes(number, "little"))
             return

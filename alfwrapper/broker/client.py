@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ..bpf.kernel_filter import KernelFilter
 from ..errors import Error
@@ -28,11 +28,11 @@ def _connect() -> socket.socket:
     return channel
 
 
-def _ask(request: wire.Request, held: Sequence[socket.socket] = ()) -> list[Objects]:
+def _ask(request: wire.Request, on: Sequence[socket.socket] = ()) -> list[Objects]:
     answers = []
     try:
         with _connect() as channel:
-            socket.send_fds(channel, [request.packed()], [sock.fileno() for sock in held])
+            socket.send_fds(channel, [request.packed()], [sock.fileno() for sock in on])
             while True:
                 data, fds, _, _ = socket.recv_fds(channel, wire.MAX_REPLY, wire.MAX_FDS)
                 for fd in fds:
@@ -44,8 +44,8 @@ def _ask(request: wire.Request, held: Sequence[socket.socket] = ()) -> list[Obje
                 if reply.status == wire.DONE:
                     return answers
     except (OSError, ValueError) as error:
-        mend = "try again, or ask an admin to look at `journalctl -u alfwrapper-broker`"
-        raise Error(f"the broker did not answer ({getattr(error, 'strerror', None) or error}); {mend}") from None
+        fix = "try again, or ask an admin to look at `journalctl -u alfwrapper-broker`"
+        raise Error(f"the broker did not answer ({getattr(error, 'strerror', None) or error}); {fix}") from None
 
 
 def is_listening() -> bool:
@@ -57,10 +57,12 @@ def is_listening() -> bool:
 
 
 class Broker:
-    def create(self, name: str, kinds: list[str], held: Sequence[socket.socket], pages: int) -> KernelFilter:
-        if len(held) > wire.MAX_FDS:
+    def create(
+        self, name: str, kinds: list[str], variants: list[str], on: Sequence[socket.socket], pages: int
+    ) -> KernelFilter:
+        if len(on) > wire.MAX_FDS:
             raise Error(f"the broker takes {wire.MAX_FDS} sockets per filter; split them over several")
-        return KernelFilter(*_ask(wire.Request(wire.CREATE, pages, tuple(kinds), name), held)[0])
+        return KernelFilter(*_ask(wire.Request(wire.CREATE, pages, tuple(kinds), name), on)[0])
 
     def table(self, pages: int) -> bpf.Map:
         return _ask(wire.Request(wire.TABLE, pages))[0][0][0]
@@ -70,5 +72,6 @@ class Broker:
             raise Error("Knock= needs CAP_NET_ADMIN, which the broker does not lend; run this as root")
         return _ask(wire.Request(wire.TOKENS, loaded.id))[0][1][0]
 
-    def every(self) -> list[KernelFilter]:
-        return [KernelFilter(*objects) for objects in _ask(wire.Request(wire.LIST))[:-1]]
+    def every(self, name: str | None = None) -> Iterator[KernelFilter]:
+        filters = (KernelFilter(*objects) for objects in _ask(wire.Request(wire.LIST))[:-1])
+        return (loaded for loaded in filters if name in (None, loaded.label.name))

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from ..bpf.compiler.cache import Cache
-from ..bpf.kernel_filter import KernelFilter, kernel_name, owner_of
+from ..bpf.kernel_filter import KernelFilter, owner_of, role_of
 from ..bpf.loader import Loader, table_shape, variants_for
 from ..errors import Error
 from ..kernel import bpf, privileges, sockets
@@ -85,28 +85,28 @@ class Session:
         else:
             self._create(request, [socket.socket(fileno=fd) for fd in fds])
 
-    def _create(self, request: wire.Request, held: list[socket.socket]) -> None:
-        if not all(map(sockets.is_plain, held)):
+    def _create(self, request: wire.Request, on: list[socket.socket]) -> None:
+        if not all(map(sockets.is_plain, on)):
             raise ValueError("only TCP and UDP sockets can be filtered")
-        kinds, variants = list(request.kinds), variants_for(held)
+        kinds, variants = list(request.kinds), variants_for(on)
         shapes = [*self._loader.shapes(kinds, variants).values(), table_shape(request.number)]
         with self._within_quota(1, sum(shape.memory for shape in shapes) + len(variants) * _PROGRAM_MEMORY):
-            loaded = self._loader.create(request.name, kinds, held, request.number)
+            loaded = self._loader.create(request.name, kinds, variants, on, request.number)
         self._send_filter(wire.DONE, loaded)
 
     @contextmanager
     def _within_quota(self, filters: int, memory: int) -> Iterator[None]:
         """Use is counted in the kernel, so it outlasts the broker, and covers whatever a user keeps open."""
         fcntl.lockf(self._settings.locks, fcntl.LOCK_EX, 1, self._uid)  # Until this process ends.
-        for held in bpf.Map.every():
-            if owner_of(held) == self._uid:
-                filters += held.name == kernel_name(self._uid, "label")
-                memory += held.shape.memory
+        for each in bpf.Map.every():
+            if owner_of(each) == self._uid:
+                filters += role_of(each) == "label"
+                memory += each.shape.memory
         memory += _PROGRAM_MEMORY * sum(owner_of(program) == self._uid for program in bpf.Program.every())
-        mend = "close a filtered socket and its connections, or ask an admin for more"
+        fix = "close a filtered socket and its connections, or ask an admin for more"
         if filters > self._settings.filters:
-            raise ValueError(f"your quota is {self._settings.filters} filters; {mend}")
+            raise ValueError(f"your quota is {self._settings.filters} filters; {fix}")
         if memory > self._settings.memory:
-            raise ValueError(f"your quota is {self._settings.memory >> 20} MiB of kernel memory; {mend}")
+            raise ValueError(f"your quota is {self._settings.memory >> 20} MiB of kernel memory; {fix}")
         with _as_loader():
             yield

@@ -6,12 +6,13 @@ import struct
 from typing import NamedTuple
 
 from ..parsing import values
+from ..rules.table import KINDS
 
 PATH = "/run/alfwrapper-broker.sock"
 VERSION = 1
 CREATE, TABLE, TOKENS, LIST = range(1, 5)
 DONE, MORE, REFUSED = range(3)
-KINDS = ("interfaces", "macs", "source_ports", "keys", "rate")
+KIND_BITS = {kind: rule.broker_bit for kind, rule in KINDS.items() if rule.broker_bit is not None}
 MAX_FDS = 64
 MAX_PAGES = 4096
 
@@ -28,7 +29,7 @@ class Request(NamedTuple):
     name: str = ""
 
     def packed(self) -> bytes:
-        bits = sum(1 << KINDS.index(kind) for kind in self.kinds)
+        bits = sum(1 << KIND_BITS[kind] for kind in self.kinds)
         return REQUEST.pack(_MAGIC, VERSION, self.operation, bits, 0, self.number, self.name.encode())
 
 
@@ -41,7 +42,7 @@ def parse_request(data: bytes) -> Request:
     _, _, operation, bits, _, number, name = REQUEST.unpack(data)
     request = Request(operation, 0 if operation == LIST else number)
     if operation == CREATE:
-        kinds = tuple(kind for place, kind in enumerate(KINDS) if bits >> place & 1)
+        kinds = tuple(kind for kind, bit in KIND_BITS.items() if bits >> bit & 1)
         request = Request(operation, number, kinds, values.name(name.rstrip(b"\0").decode("latin-1")))
     if operation not in (CREATE, TABLE, TOKENS, LIST) or request.packed() != data:
         raise ValueError("not a request")

@@ -5,11 +5,11 @@ import argparse
 from .. import arguments as shared
 from ..errors import Error, say, warn
 from ..kernel import diag, sockets
-from ..operations.report import endpoint
 from ..parsing import values
 from ..process import processes
 from ..systemd import checks, manager, units
-from ..targets import adoption, socket_filter
+from ..targets import adoption
+from ..targets.base import Job
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +32,7 @@ def _unit(options: argparse.Namespace) -> None:
     origin = unit.origin()
     checks.require_no_stray_rules(origin.read_unit())
     name = options.name or values.as_name(unit.name.removesuffix(".socket"))
-    job = socket_filter.Job(shared.read(origin), origin, name, bool(options.name), unit.name)
+    job = Job(shared.read(origin), origin, name, bool(options.name), unit.name)
     adoption.adopt(job, manager.unit_sockets(unit))
 
 
@@ -40,19 +40,19 @@ def _process(options: argparse.Namespace) -> None:
     origin = shared.origin(options)
     policy = shared.read(origin)
     pid, ports = options.pid[0], sorted(set(options.port))
-    held = [sock for port in ports for sock in processes.listeners(pid, port)]
+    listeners = [sock for port in ports for sock in processes.listeners(pid, port)]
     with open(f"/proc/{pid}/comm", errors="replace") as file:
         name = options.name or values.as_name(file.read().strip())
     earlier = {
         entry.cookie
-        for where in map(sockets.endpoint, held)
+        for where in map(sockets.endpoint, listeners)
         for entry in (diag.connections(where.family, where.packed, where.port) if where.tcp else ())
         if entry.inode
     }
-    adoption.adopt(socket_filter.Job(policy, origin, name, bool(options.name)), held)
-    print(f"filtered {len(held)} socket{'s' * (len(held) > 1)}, until the program closes them")
-    cookies = set(map(sockets.cookie, held))
-    for other in {endpoint(entry) for entry in diag.listeners() if entry.port in ports and entry.cookie not in cookies}:
+    adoption.adopt(Job(policy, origin, name, bool(options.name)), listeners)
+    print(f"filtered {len(listeners)} socket{'s' * (len(listeners) > 1)}, until the program closes them")
+    cookies = set(map(sockets.cookie, listeners))
+    for other in {entry.endpoint for entry in diag.listeners() if entry.port in ports and entry.cookie not in cookies}:
         warn(f"another program listens on {other}, and this filter is not on it")
     if earlier:
         say(f"{len(earlier)} earlier connections stay open; `alfwrapper deny --kill` ends a source's")

@@ -5,6 +5,7 @@ import argparse
 from .. import arguments as shared
 from ..errors import Error, printable, warn
 from ..rules import review
+from ..rules.model import Place
 from ..systemd import checks
 
 
@@ -12,7 +13,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s ([--xdp] RULES | --unit UNIT)"
     parser.add_argument("--unit", type=shared.filled, metavar="UNIT", help="a socket unit's name, or its file's path")
     parser.add_argument("--xdp", action="store_true", help="the rules are for `xdp attach`")
-    shared.add_rules(parser, xdp=True)
+    shared.add_rules(parser, Place.SOCKET | Place.XDP)
 
 
 def execute(options: argparse.Namespace) -> None:

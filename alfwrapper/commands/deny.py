@@ -19,7 +19,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     target = running.find(options.name)
-    ends_connections = options.kill and not target.link  # XDP drops them anyway.
+    ends_connections = options.kill and not target.target.judges_every_packet
     if ends_connections:
         kill.require_possible()
     edit = partial(live.changed, listing=DENY, duration=options.time)

@@ -6,6 +6,7 @@ from .. import arguments as shared
 from ..errors import Error, printable
 from ..parsing import prefixes, values
 from ..rules import verdict
+from ..rules.model import Place
 
 
 def _slot(text: str) -> int:
@@ -24,7 +25,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     add("--unit", type=shared.filled, metavar="UNIT", help="a socket unit's name, or its file's path")
     add("--name", type=shared.filled, metavar="NAME", help="a running filter, with its live entries and grants")
     add("--xdp", action="store_true", help="the rules are for `xdp attach`")
-    shared.add_rules(parser, xdp=True)
+    shared.add_rules(parser, Place.SOCKET | Place.XDP)
 
 
 def execute(options: argparse.Namespace) -> int:

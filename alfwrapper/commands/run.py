@@ -13,6 +13,7 @@ from ..process import listening
 from ..process.launch import Launch
 from ..systemd import own_unit
 from ..targets import socket_filter
+from ..targets.base import Job
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,39 +37,41 @@ def execute(options: argparse.Namespace) -> NoReturn:
     start(options, program)
 
 
-def _job(options: argparse.Namespace, program: str) -> socket_filter.Job:
+def _job(options: argparse.Namespace, program: str) -> Job:
     origin, unit = shared.origin(options), own_unit.name()
     name = options.name or values.as_name(unit.removesuffix(".service") or os.path.basename(program))
-    return socket_filter.Job(shared.read(origin), origin, name, bool(options.name), unit)
+    return Job(shared.read(origin), origin, name, bool(options.name), unit)
 
 
-def _guard(held: list[socket.socket]) -> None:
-    for sock in held:
+def _guard(listening_sockets: list[socket.socket]) -> None:
+    for sock in listening_sockets:
         if not sockets.is_filtered(sock):
-            mend = "add ExecStartPost=+alfwrapper attach --unit %n to the socket unit, or give rules here"
-            raise Error(f"{sockets.endpoint(sock)} has no filter, so the program is not started; {mend}")
+            fix = "add ExecStartPost=+alfwrapper attach --unit %n to the socket unit, or give rules here"
+            raise Error(f"{sockets.endpoint(sock)} has no filter, so the program is not started; {fix}")
 
 
 def _take_over(options: argparse.Namespace, program: str, count: int) -> list[socket.socket]:
     passed = listening.passed([*range(listening.FIRST_FD, listening.FIRST_FD + count), 0])
-    held = list({sockets.cookie(sock): sock for sock in passed}.values())
-    if not held:
+    listening_sockets = list({sockets.cookie(sock): sock for sock in passed}.values())
+    if not listening_sockets:
         raise Error("no IP socket was passed, so the program is not started; give --listen, or start the socket unit")
-    _check_inetd(options, all(map(sockets.is_tcp, held)) and len(held) >= count)
+    _check_inetd(options, all(map(sockets.is_tcp, listening_sockets)) and len(listening_sockets) >= count)
     if not options.flags:
-        _guard(held)
-        return held
+        _guard(listening_sockets)
+        return listening_sockets
     from ..targets import adoption
 
     job = _job(options, program)
     if job.unit:
+        from ..systemd import checks
+
         why = "knocks would go unheard whenever this service stops; put the rule in the socket unit"
-        socket_filter.require(job.policy, ("Knock",), why)
-    for connection in filter(sockets.is_connection, held):
+        job.policy.refuse(checks.is_late_for_a_service, why)
+    for connection in filter(sockets.is_connection, listening_sockets):
         adoption.admit(job.policy, connection)
-    if listeners := [sock for sock in held if not sockets.is_connection(sock)]:
+    if listeners := [sock for sock in listening_sockets if not sockets.is_connection(sock)]:
         adoption.adopt(job, listeners)
-    return held
+    return listening_sockets
 
 
 def _check_inetd(options: argparse.Namespace, all_tcp: bool) -> None:
@@ -83,19 +86,19 @@ def start(options: argparse.Namespace, program: list[str]) -> NoReturn:
             raise Error("sockets were passed too; leave out --listen to filter those")
         _check_inetd(options, all(address.tcp for address in options.listen))
         job = _job(options, program[0])
-        held, name = socket_filter.listen(job, list(map(listening.endpoint, options.listen))), job.name
+        listening_sockets, name = socket_filter.listen(job, list(map(listening.endpoint, options.listen))), job.name
         del job  # With --inetd this process stays, and the lists need not.
     else:
-        held = _take_over(options, program[0], count)
+        listening_sockets = _take_over(options, program[0], count)
     # A guard has used no capability, so those that the unit gave are the program's.
     launch.drop_privileges(-1 if options.flags else privileges.BPF)
     if options.inetd:
         from ..process import inetd
 
-        if sockets.is_connection(held[0]):
-            inetd.serve_one(launch, held[0])
-        inetd.serve(launch, held)
-    fds = [sock.detach() for sock in held]
+        if sockets.is_connection(listening_sockets[0]):
+            inetd.serve_one(launch, listening_sockets[0])
+        inetd.serve(launch, listening_sockets)
+    fds = [sock.detach() for sock in listening_sockets]
     if options.listen:
         launch.with_sockets(fds, name)
     launch.execute(count)

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import argparse
 import json
+from collections.abc import Iterable
 
 from ..kernel import diag
 from ..operations import formats, report
@@ -17,7 +18,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    filters = running.every() if options.name is None else [running.find(options.name)]
+    filters: Iterable[running.RunningFilter] = running.every() if options.name is None else [running.find(options.name)]
     listeners = diag.listeners()
     reports = [report.of(each, listeners) for each in filters]
     if options.json:

@@ -8,10 +8,11 @@ from ..errors import Error, printable
 from ..kernel.links import XDP_MODES
 from ..operations import lockout
 from ..parsing import values
+from ..rules.model import Place
 from ..state import judge
 from ..systemd import own_unit
 from ..targets import xdp
-from ..targets.socket_filter import Job
+from ..targets.base import Job
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,19 +25,21 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_new_name(parser, "the interface's")
     add("--mode", choices=XDP_MODES, metavar="MODE", help="native or generic (native where the driver has it)")
     shared.add_force(parser)
-    shared.add_rules(parser, sockets=False, xdp=True)
+    shared.add_rules(parser, Place.XDP)
 
 
 def execute(options: argparse.Namespace) -> None:
     if options.action == "detach":
         if options.flags or options.name or options.mode:
             raise Error("`xdp detach` takes only the interface; leave out the rest")
-        print(printable(f"{xdp.detach(xdp.find_link(options.link))}: detached from {options.link}"))
+        found = xdp.filter_on(xdp.find_link(options.link))
+        found.target.detach(found.loaded)
+        print(printable(f"{found.name}: detached from {options.link}"))
         return
     origin = shared.origin(options, xdp=True)
     policy, link = shared.read(origin), xdp.find_link(options.link)
     if not options.force and (session := lockout.session()):
-        lockout.check_link(session, link, partial(judge.under, policy, {}))
+        lockout.check_change(session, [xdp.XdpTarget(link)], partial(judge.under, policy, {}))
     job = Job(policy, origin, options.name or values.as_name(link.name), bool(options.name), own_unit.name())
-    name, mode = xdp.attach(job, link, [options.mode] if options.mode else list(XDP_MODES))
+    name, mode = xdp.XdpTarget.attach(job, xdp.Interface(link, [options.mode] if options.mode else list(XDP_MODES)))
     print(printable(f"{name}: attached to {link.name} in {mode} mode"))

@@ -30,11 +30,11 @@ def copy_links(known: Map) -> None:
     wanted = {
         link.ifindex.to_bytes(4, "little"): interface_hash(link.name).to_bytes(8, "little") for link in links.every()
     }
-    held = known.items()
-    for key in held.keys() - wanted.keys():
+    present = known.items()
+    for key in present.keys() - wanted.keys():
         known.delete(key)
     for key, name in wanted.items():
-        if held.get(key) != name:
+        if present.get(key) != name:
             known.put(key, name)
 
 
@@ -44,9 +44,10 @@ def tai_ahead_ms() -> int:
 
 
 def _follow_clock(clock: Map) -> None:
-    started, ahead, last_skew = layouts.CLOCK.unpack(clock.get(layouts.FIRST) or b"")
-    if ahead != tai_ahead_ms():
-        clock.put(layouts.FIRST, layouts.CLOCK.pack(started, tai_ahead_ms(), last_skew))
+    fields = layouts.Clock.from_buffer_copy(clock.get(layouts.FIRST))
+    if fields.tai_ahead_ms != tai_ahead_ms():
+        fields.tai_ahead_ms = tai_ahead_ms()
+        clock.put(layouts.FIRST, bytes(fields))
 
 
 class _Keeper:

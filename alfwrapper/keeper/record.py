@@ -26,7 +26,7 @@ def write(loaded: KernelFilter, pid: int) -> None:
 
 def pid(loaded: KernelFilter) -> int | None:
     """None when the keeper is dead, or none is needed."""
-    number, birth = _RECORD.unpack(loaded.first("keeper")) if "keeper" in loaded else (0, 0)
+    number, birth = _RECORD.unpack(loaded["keeper"].get(layouts.FIRST) or b"") if "keeper" in loaded else (0, 0)
     return number if number and _birth(number) == birth else None
 
 

@@ -32,9 +32,9 @@ def prime(loaded: KernelFilter) -> None:
         daemon.copy_links(loaded["links"])
     if "clock" in loaded:
         journal = _journal()
-        loaded["clock"].put(layouts.FIRST, layouts.CLOCK.pack(now(), daemon.tai_ahead_ms(), 0))
+        loaded["clock"].put(layouts.FIRST, bytes(layouts.Clock(started_ns=now(), tai_ahead_ms=daemon.tai_ahead_ms())))
         for token in spent.update(journal.fd):
-            loaded["seen"].put(layouts.SPENT.unpack(token)[0], bytes(loaded["seen"].shape.value_size))
+            loaded["seen"].put(bytes(layouts.Spent.from_buffer_copy(token).tag), bytes(loaded["seen"].shape.value_size))
 
 
 def _token_socket(where: Endpoint, served: list[Endpoint], program: bpf.Program) -> socket.socket:
@@ -49,8 +49,8 @@ def _token_socket(where: Endpoint, served: list[Endpoint], program: bpf.Program)
             return sock
         except OSError as error:
             if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
-                mend = "free it, or filter that socket with the same rules"
-                raise Error(f"signed knocks also arrive on {where}: {error.strerror}; {mend}") from None
+                fix = "free it, or filter that socket with the same rules"
+                raise Error(f"signed knocks also arrive on {where}: {error.strerror}; {fix}") from None
         time.sleep(0.02)
 
 
@@ -61,28 +61,28 @@ def _overlap(one: Endpoint, other: Endpoint) -> bool:
 class KeeperStarter:
     """Everything that can fail for a reason of the user's happens in the constructor."""
 
-    def __init__(self, way: Backend, loaded: KernelFilter, served: list[Endpoint]) -> None:
+    def __init__(self, backend: Backend, loaded: KernelFilter, served: list[Endpoint]) -> None:
         self._loaded = loaded
         self._protocols = sorted({socket.IPPROTO_TCP if each.tcp else socket.IPPROTO_UDP for each in served})
-        self._held: dict[str, bpf.Descriptor] = {
+        self._descriptors: dict[str, bpf.Descriptor] = {
             role: loaded[role] for role in ("links", "clock", "spent") if role in loaded
         }
         if "sequence" in loaded.label.kinds:
-            self._held["watcher"] = way.program(loaded, "sequence").watch_lookups()
+            self._descriptors["watcher"] = backend.program(loaded, "sequence").watch_lookups()
         if "keys" in loaded.label.kinds:
-            self._held["journal"] = _journal()
+            self._descriptors["journal"] = _journal()
             udp = [each for each in served if not each.tcp]
             wanted = [each._replace(tcp=False) for each in dict.fromkeys(served) if each.tcp]
             wanted = [each for each in wanted if not any(_overlap(each, other) for other in udp)]
             if wanted:
-                program = way.program(loaded, "tokens")
+                program = backend.program(loaded, "tokens")
                 for where in wanted:
-                    self._held[str(where)] = bpf.Descriptor(_token_socket(where, wanted, program).detach())
+                    self._descriptors[str(where)] = bpf.Descriptor(_token_socket(where, wanted, program).detach())
 
     def start(self) -> None:
         """Through a second fork, so that the keeper is nobody's child."""
         reader, ready = os.pipe()
-        fds = {role: held.fd for role, held in self._held.items()}
+        fds = {role: each.fd for role, each in self._descriptors.items()}
         orders = {"fds": fds, "ready": ready, "cookies": self._loaded.label.cookies, "protocols": self._protocols}
         if not (between := os.fork()):
             try:
@@ -97,7 +97,7 @@ class KeeperStarter:
         os.waitpid(between, 0)
         with open(reader, "rb") as answer:
             pid = answer.read()
-        self._held.clear()
+        self._descriptors.clear()
         if not pid:
             raise Error("the keeper process did not start; allow this service to fork, and to use AF_NETLINK")
         record.write(self._loaded, int(pid))

@@ -6,7 +6,7 @@ import errno
 import mmap
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -110,8 +110,8 @@ class Map(Descriptor):
 
     def _element(self, command: int, key: bytes, value: int = 0) -> None:
         assert len(key) == self.shape.key_size
-        held = buffer(key)
-        _bpf(command, "I4xQQQ", self.fd, address(held), value, 0)
+        key_buffer = buffer(key)
+        _bpf(command, "I4xQQQ", self.fd, address(key_buffer), value, 0)
 
     def get(self, key: bytes) -> bytes | None:
         """A per-CPU map gives every CPU's value, each padded to 8 bytes."""
@@ -126,8 +126,8 @@ class Map(Descriptor):
         assert len(value) == self.shape.value_size
         if self.shape.type in PER_CPU:
             value = value.ljust((len(value) + 7) // 8 * 8, b"\0") * possible_cpus()
-        held = buffer(value)
-        self._element(_UPDATE, key, address(held))
+        value_buffer = buffer(value)
+        self._element(_UPDATE, key, address(value_buffer))
 
     def delete(self, key: bytes) -> None:
         with suppress(FileNotFoundError):
@@ -183,19 +183,20 @@ class Program(Descriptor):
             raise Rejected(log.value.decode(errors="replace") or error.strerror) from None
 
     @classmethod
-    def every(cls) -> Iterator[Program]:
-        for number in _ids(_PROG_NEXT_ID):
+    def every(cls, ids: Iterable[int] | None = None) -> Iterator[Program]:
+        """All programs, or those of `ids` that still exist."""
+        for number in _ids(_PROG_NEXT_ID) if ids is None else ids:
             with suppress(FileNotFoundError):
                 yield cls(_bpf(_PROG_BY_ID, "3I", number, 0, 0))
 
-    def maps(self) -> list[Map]:
+    def map_ids(self) -> tuple[int, ...]:
         ids = buffer(4 * 128)
         (count,) = struct.unpack_from("=I", _info(self.fd, struct.pack("=52xIQ", 128, address(ids))), 52)
-        return [Map.by_id(number) for number in struct.unpack_from(f"={min(count, 128)}I", ids)]
+        return struct.unpack_from(f"={min(count, 128)}I", ids)
 
-    def bind(self, held: Map) -> None:
+    def bind(self, kept: Map) -> None:
         """Keep a map alive, and findable, for as long as the program lives."""
-        _bpf(_BIND_MAP, "3I", self.fd, held.fd, 0)
+        _bpf(_BIND_MAP, "3I", self.fd, kept.fd, 0)
 
     def watch_lookups(self) -> Descriptor:
         """Run an SK_LOOKUP program in this network namespace while the result is open."""

@@ -7,6 +7,7 @@ import struct
 from typing import NamedTuple
 
 from . import netlink
+from .sockets import Endpoint
 
 _BY_FAMILY, _DESTROY = 20, 21
 _ESTABLISHED, _TIME_WAIT, _CLOSE, _CLOSE_WAIT, _LISTEN = 1, 6, 7, 8, 10
@@ -36,6 +37,10 @@ class Entry(NamedTuple):
     @property
     def peer(self) -> bytes:
         return self.identity[20 : 24 if self.family == socket.AF_INET else 36]
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return Endpoint(self.protocol == socket.IPPROTO_TCP, socket.inet_ntop(self.family, self.local), self.port)
 
     @property
     def cookie(self) -> int:

@@ -131,14 +131,14 @@ def take(pid: int, fd: int) -> socket.socket:
         os.close(copy)
 
 
-def held_by(pid: int) -> dict[int, int]:
+def open_in(pid: int) -> dict[int, int]:
     """A process's socket descriptors, by inode."""
-    held = {}
+    found = {}
     for name in os.listdir(f"/proc/{pid}/fd"):
         try:
             target = os.readlink(f"/proc/{pid}/fd/{name}")
         except FileNotFoundError:
             continue
         if target.startswith("socket:["):
-            held[int(target[8:-1])] = int(name)
-    return held
+            found[int(target[8:-1])] = int(name)
+    return found

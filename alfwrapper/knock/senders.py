@@ -40,8 +40,8 @@ def _tap(target: Target, knock: Knock, source_port: int = 0) -> None:
             try:
                 sock.bind(("", source_port))
             except OSError as error:
-                mend = "a source port must be free, and from 1024 up unless you are root"
-                raise Error(f"cannot knock from port {source_port}: {error.strerror}; {mend}") from None
+                fix = "a source port must be free, and from 1024 up unless you are root"
+                raise Error(f"cannot knock from port {source_port}: {error.strerror}; {fix}") from None
         if knock.tcp:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("HH" if os.name == "nt" else "ii", 1, 0))
             sock.connect_ex(target.at(knock.port))

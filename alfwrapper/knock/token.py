@@ -3,23 +3,48 @@
 from __future__ import annotations
 
 import os
-import struct
 import time
 from hashlib import blake2s
+from typing import TYPE_CHECKING
 
 from ..parsing.prefixes import Prefix
-from .keys import Key
 
-_BODY = struct.Struct(">4sBBHI12sQ16s")
-_MAGIC, _TAG_SIZE = b"ALFK", 16
+if TYPE_CHECKING:
+    from .keys import Key
+
+_MAGIC = b"ALFK"
+
+
+# The fields in order, each with the width in bytes of its items and their number. Numbers are big-endian.
+# The filter's `struct alf_token` is generated from this.
+FIELDS = {
+    "magic": (4, 1), "version": (1, 1), "family": (1, 1), "port": (2, 1), "key_id": (4, 1),
+    "nonce": (4, 3), "time_ms": (8, 1), "admit": (8, 2), "tag": (8, 2),
+}  # fmt: skip
+_SIZES = {name: width * count for name, (width, count) in FIELDS.items()}
 
 
 def looks_like_one(payload: bytes) -> bool:
-    return len(payload) == _BODY.size + _TAG_SIZE and payload.startswith(_MAGIC)
+    return len(payload) == sum(_SIZES.values()) and payload.startswith(_MAGIC)
+
+
+def _packed(**fields: int | bytes) -> bytes:
+    return b"".join(
+        value.to_bytes(size, "big") if isinstance(value := fields[name], int) else value.ljust(size, b"\0")
+        for name, size in _SIZES.items()
+        if name != "tag"
+    )
 
 
 def make(key: Key, port: int, admit: Prefix | None = None, time_ms: int | None = None, nonce: bytes = b"") -> bytes:
-    family, address = (admit.version, admit.packed) if admit else (0, b"")
-    time_ms = time.time_ns() // 10**6 if time_ms is None else time_ms
-    body = _BODY.pack(_MAGIC, 1, family, port, key.id, nonce or os.urandom(12), time_ms, address)
-    return body + blake2s(body, key=key.secret, digest_size=_TAG_SIZE).digest()
+    body = _packed(
+        magic=_MAGIC,
+        version=1,
+        family=admit.version if admit else 0,
+        port=port,
+        key_id=key.id,
+        nonce=nonce or os.urandom(_SIZES["nonce"]),
+        time_ms=time.time_ns() // 10**6 if time_ms is None else time_ms,
+        admit=admit.packed if admit else b"",
+    )
+    return body + blake2s(body, key=key.secret, digest_size=_SIZES["tag"]).digest()

@@ -46,12 +46,12 @@ def change(options: argparse.Namespace, target: running.RunningFilter, edit: Edi
     targets: list[live.Target] = [*prefixes(options, warn), *(slot for slots in options.port for slot in slots)]
     if not targets:
         raise Error("give a prefix, or for XDP a --port")
-    if options.port and not target.link:
+    if options.port and "ports" not in target.loaded:
         raise Error(f"--port: {target.name} filters a socket, and only XDP has port rules; give a prefix")
     with files.locked(target.loaded):
         before = live.read(target.loaded)
         after = edit(before, targets)
         if guarded and (session := lockout.session()):
-            lockout.check_change(session, target, Judge(target.loaded, after))
+            lockout.check_change(session, target.targets, Judge(target.loaded, after))
         live.write(target.loaded, before, after)
     return before

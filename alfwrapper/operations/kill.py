@@ -21,7 +21,7 @@ def end_connections(target: RunningFilter, denied: list[Prefix]) -> int:
     """Spares a source that a longer live allow still lets in, and everyone in a dry run."""
     sockets.wait_for_packets_in_flight()
     judge, ended = Judge(target.loaded), 0
-    for listener in (entry for entry in target.sockets if entry.protocol == socket.IPPROTO_TCP):
+    for listener in (entry for entry in target.listeners if entry.protocol == socket.IPPROTO_TCP):
         for connection in diag.connections(listener.family, listener.local, listener.port):
             peer = from_packed(connection.peer)
             if any(prefix.covers(peer) for prefix in denied) and not judge(peer).passes:
@@ -30,6 +30,6 @@ def end_connections(target: RunningFilter, denied: list[Prefix]) -> int:
                     ended += 1
                 except OSError as error:
                     if error.errno not in (errno.ENOENT, errno.ESTALE):
-                        mend = "--kill needs a kernel with CONFIG_INET_DIAG_DESTROY"
-                        raise Error(f"{peer} is denied, but still connected: {error.strerror}; {mend}") from None
+                        fix = "--kill needs a kernel with CONFIG_INET_DIAG_DESTROY"
+                        raise Error(f"{peer} is denied, but still connected: {error.strerror}; {fix}") from None
     return ended

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Callable, NamedTuple
 
@@ -11,9 +12,9 @@ from ..kernel import links
 from ..parsing import prefixes
 from ..process.processes import lineage
 from ..rules import verdict
-from ..rules.model import Policy
+from ..rules.model import Policy, Reads
 from ..rules.verdict import Verdict
-from ..targets.running import RunningFilter
+from ..targets.base import Connection, Target
 
 Judge = Callable[[prefixes.Prefix, int, str], Verdict]  # From the client, the port and the interface.
 
@@ -51,31 +52,22 @@ def check_socket(policy: Policy, ports: set[int]) -> None:
     current = session()
     if current is None or current.port not in ports or policy.dry_run:
         return
-    for key in ("MAC", "Filter"):
-        if key in policy.quoted:
-            raise Error(f"{policy.quoted[key]}: this may lock out your SSH connection; try --dry-run, or add --force")
+    policy.refuse(
+        lambda rule: rule.is_condition and rule.reads == Reads.PACKET,
+        "this may lock out your SSH connection; try --dry-run, or add --force",
+    )
     listed = verdict.configured(policy, current.client)
     via = links.towards(current.client.packed) or "an unknown interface"
-    result = verdict.decide(verdict.RuleFacts.of(policy), listed, via, "a knock" * policy.knocks)
+    result = verdict.decide(verdict.RuleFacts.of(policy), listed, via, "a knock" if policy.knocks else "")
     if not result.passes:
         raise current.refusal(f"it is dropped by {result.why}")
     if policy.knocks and not listed.listing:
         say(f"your next login from {current.client} must knock; try it before you close this one")
 
 
-def check_link(current: Session, link: links.Link, judge: Judge) -> None:
-    """XDP knows no connections, so it would cut this one at once."""
-    if links.towards(current.client.packed) in (None, *links.above(link)):
-        result = judge(current.client, current.port, "")
-        if not result.passes:
-            raise current.refusal(f"it is dropped by {result.why}")
-
-
-def check_change(current: Session, target: RunningFilter, judge: Judge) -> None:
-    """On a socket this connection would stay, but it could be the last."""
-    if target.link:
-        check_link(current, target.link, judge)
-    elif any(entry.port == current.port for entry in target.sockets):
+def check_change(current: Session, targets: Sequence[Target], judge: Judge) -> None:
+    """Where only new connections are judged this one would stay, but it could be the last."""
+    if any(target.affects(Connection(*current)) for target in targets):
         result = judge(current.client, current.port, links.towards(current.client.packed) or "")
         if not result.passes and not result.may_knock:
             raise current.refusal(f"it is dropped by {result.why}")

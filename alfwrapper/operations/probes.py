@@ -11,8 +11,8 @@ from ..bpf.compiler import cache, child
 from ..bpf.loader import Loader
 from ..errors import Error
 from ..kernel import bpf, diag, privileges, sockets
-from ..rules.model import KINDS
 from ..rules.ranges import flatten
+from ..rules.table import KINDS
 from ..state import backends
 from ..targets import unprivileged
 
@@ -26,19 +26,19 @@ def _loads(kind: int, code: bytes = b"") -> Callable[[], object]:
 
 def _all_rules_attach() -> bool:
     with socket.socket() as sock:
-        loaded = Loader(os.geteuid()).create("doctor", list(KINDS), [sock], 1)
+        loaded = Loader(os.geteuid()).create("doctor", list(KINDS), ["tcp"], [sock], 1)
         sock.setsockopt(socket.SOL_SOCKET, sockets.SO_ATTACH_BPF, loaded.programs["tcp"].fd)
     return True
 
 
 def _filters_unprivileged() -> str:
-    held = privileges.capabilities()
-    privileges.set_capabilities(0, *held[1:])
+    before = privileges.capabilities()
+    privileges.set_capabilities(0, *before[1:])
     try:
         with socket.socket() as sock:
-            return unprivileged.attach(sock, {version: flatten([], version) for version in (4, 6)}, closed=True)
+            return unprivileged.filter_socket(sock, {version: flatten([], version) for version in (4, 6)}, closed=True)
     finally:
-        privileges.set_capabilities(*held)
+        privileges.set_capabilities(*before)
 
 
 def _can_destroy() -> bool:
@@ -66,7 +66,7 @@ def _cache_is_usable() -> bool:
 
 
 def results() -> Iterator[tuple[str, str, str]]:
-    """What, "ok" or "lacks" or "unknown", and the mend."""
+    """What, "ok" or "lacks" or "unknown", and the fix."""
     loads, root = privileges.can_load(), privileges.has(privileges.NET_ADMIN) and os.geteuid() == 0
     newer = "use Linux 6.1 or later"
     probes: list[tuple[str, bool, Callable[[], object], str]] = [
@@ -78,7 +78,7 @@ def results() -> Iterator[tuple[str, str, str]]:
             "all stock rules at once",
             loads,
             _all_rules_attach,
-            "mend the above, or `sysctl -w net.core.optmem_max=131072`",
+            "fix the above, or `sysctl -w net.core.optmem_max=131072`",
         ),
         ("destination-port knocks", root, _loads(bpf.SK_LOOKUP), newer),
         ("XDP", root, _loads(bpf.XDP), newer),
@@ -95,7 +95,7 @@ def results() -> Iterator[tuple[str, str, str]]:
             "use the broker, or a kernel with CONFIG_TCP_MD5SIG",
         ),
     ]
-    for what, can_try, probe, mend in probes:
+    for what, can_try, probe, fix in probes:
         if not can_try:
             yield what, "unknown", "run `doctor` as root to find out"
             continue
@@ -103,4 +103,4 @@ def results() -> Iterator[tuple[str, str, str]]:
             works = bool(probe())
         except (OSError, Error, bpf.Rejected):
             works = False
-        yield what, "ok" if works else "lacks", "" if works else mend
+        yield what, "ok" if works else "lacks", "" if works else fix

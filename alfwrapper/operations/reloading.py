@@ -10,12 +10,12 @@ from ..errors import Error
 from ..process import listening
 from ..rules import review, table
 from ..rules.model import Policy
-from ..rules.origin import Origin
 from ..state import files, judge, live, metadata
 from ..systemd import checks
-from ..targets.replace import replace
+from ..systemd.origin import Origin
 from ..targets.running import RunningFilter
-from . import lockout, report
+from ..targets.swapping import replace
+from . import lockout
 
 _TRIES = 5
 
@@ -25,7 +25,7 @@ def _versions(origin: Origin) -> list[object]:
     for setting in origin.settings():
         found.append(setting)
         with suppress(OSError, ValueError):
-            if setting.key in table.PATHS:
+            if table.RULES[setting.key].is_path:
                 status = os.stat(table.path_of(setting))
                 found.append((status.st_ino, status.st_size, status.st_mtime_ns))
     return found
@@ -43,7 +43,7 @@ def _reload(target: RunningFilter, known: metadata.Metadata, force: bool) -> Pol
         if known.shut and not candidate.shut and not force:
             raise Error("with no Allow= or knock left, every unlisted address would pass; add Deny=any, or use --force")
         if not force and (session := lockout.session()):
-            lockout.check_change(session, target, partial(judge.under, candidate, live.read(target.loaded)))
+            lockout.check_change(session, target.targets, partial(judge.under, candidate, live.read(target.loaded)))
         replace(target, policy := candidate, image)
         if _versions(known.origin) == versions:
             break
@@ -55,7 +55,7 @@ def _reload(target: RunningFilter, known: metadata.Metadata, force: bool) -> Pol
 def _moved_sockets(target: RunningFilter, origin: Origin) -> bool:
     with suppress(Error):
         wanted = {(w.tcp, w.packed, w.port) for w in map(listening.endpoint, checks.addresses(origin.read_unit()))}
-        return wanted != {(w.tcp, w.packed, w.port) for w in map(report.endpoint, target.sockets)}
+        return wanted != {(w.tcp, w.packed, w.port) for w in (entry.endpoint for entry in target.listeners)}
     return False
 
 
@@ -72,7 +72,8 @@ def reload(target: RunningFilter, force: bool) -> Policy:
             kept = "the old" if target.loaded["table"].id == in_force else "the last good"
             raise Error(f"{error}; {kept} rules stay in force") from None
     policy.warnings += review.surprises(policy)
-    policy.warnings += ["this is a dry run, so nothing is dropped"] * policy.dry_run
+    if policy.dry_run:
+        policy.warnings.append("this is a dry run, so nothing is dropped")
     if known.origin.unit and _moved_sockets(target, known.origin):
         policy.warnings.append(f"a change to the Listen lines needs `systemctl restart {known.unit}`")
     return policy

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 from typing import Any
 
 from ..bpf import layouts
@@ -10,16 +9,11 @@ from ..bpf.kernel_filter import KernelFilter, now
 from ..errors import Error
 from ..keeper import record
 from ..kernel import diag, privileges
-from ..kernel.sockets import Endpoint
 from ..parsing.prefixes import Prefix
 from ..state import live, metadata
 from ..targets.running import RunningFilter
 
 Report = dict[str, Any]
-
-
-def endpoint(entry: diag.Entry) -> Endpoint:
-    return Endpoint(entry.protocol == socket.IPPROTO_TCP, socket.inet_ntop(entry.family, entry.local), entry.port)
 
 
 def counts(loaded: KernelFilter) -> dict[str, int]:
@@ -55,22 +49,22 @@ def _problems(running: RunningFilter, listeners: list[diag.Entry]) -> list[str]:
     found = []
     if record.is_missing(running.loaded):
         found.append("its keeper is gone, so new interfaces and some knocks go unheard; `reload` starts another")
-    own = set(map(endpoint, running.sockets))
-    for shared in {endpoint(entry) for entry in listeners if entry.cookie not in running.loaded.label.cookies} & own:
+    own = {entry.endpoint for entry in running.listeners}
+    for shared in {entry.endpoint for entry in listeners if entry.cookie not in running.loaded.label.cookies} & own:
         found.append(f"another socket shares {shared}, and this filter is not on it; use `attach --pid`")
     return found
 
 
 def of(running: RunningFilter, listeners: list[diag.Entry]) -> Report:
-    loaded, link, time = running.loaded, running.link, now()
+    loaded, time = running.loaded, now()
     report: Report = {
         "name": running.name,
         "owner": privileges.user_name(loaded.owner),
-        "type": "xdp" if link else "socket",
+        "type": running.target.type,
         "unit": None,
-        "addresses": [str(endpoint(entry)) for entry in running.sockets],
-        "interface": link.name if link else None,
-        "mode": link.xdp[loaded.programs["xdp"].id] if link else None,
+        "addresses": [str(entry.endpoint) for entry in running.listeners],
+        "interface": None,
+        "mode": None,
         "dry_run": False,
         "rules": [],
         "live": [],
@@ -82,6 +76,7 @@ def of(running: RunningFilter, listeners: list[diag.Entry]) -> Report:
         "last_clock_skew_seconds": None,
         "keeper_pid": None,
         "problems": [],
+        **running.target.describe(),
     }
     try:
         known = metadata.read(loaded)
@@ -91,7 +86,7 @@ def of(running: RunningFilter, listeners: list[diag.Entry]) -> Report:
     report.update({total: counted.pop(total) for total in ("passed", "unparsed", "granted")})
     if counted["clock_skew"]:
         report["last_clock_skew_seconds"] = (
-            layouts.CLOCK.unpack(loaded.first("clock"))[2] / 1000 if "clock" in loaded else 0
+            loaded.first("clock", layouts.Clock).last_skew_ms / 1000 if "clock" in loaded else 0
         )
     grants = live.grants(loaded, known)
     return {

@@ -1,4 +1,4 @@
-"""Parsers for the values of rules. Each raises ValueError with the cause and the mend."""
+"""Parsers for the values of rules. Each raises ValueError with the cause and the fix."""
 
 from __future__ import annotations
 

@@ -91,5 +91,5 @@ class Launch:
         try:
             os.execve(self._path, self._arguments, self.environment)
         except OSError as error:
-            mend = "check its first line, and that the user may run it"
-            raise Error(f"{self._path}: {error.strerror}; {mend}") from None
+            fix = "check its first line, and that the user may run it"
+            raise Error(f"{self._path}: {error.strerror}; {fix}") from None

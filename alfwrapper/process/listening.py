@@ -49,12 +49,12 @@ def open_up(sock: socket.socket, where: Endpoint) -> None:
         if where.tcp:
             sock.listen(65535)  # The kernel cuts this to somaxconn.
     except OSError as error:
-        mends = {
+        fixes = {
             errno.EADDRINUSE: "stop what holds the port (`ss -lntup`), or pick another",
             errno.EACCES: "a port below 1024 needs root or CAP_NET_BIND_SERVICE",
         }
-        mend = mends.get(error.errno or 0, "pick an address of this machine (`ip address`)")
-        raise Error(f"cannot listen on {where}: {error.strerror or error}; {mend}") from None
+        fix = fixes.get(error.errno or 0, "pick an address of this machine (`ip address`)")
+        raise Error(f"cannot listen on {where}: {error.strerror or error}; {fix}") from None
 
 
 def passed_count() -> int:

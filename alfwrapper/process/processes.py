@@ -9,7 +9,7 @@ from contextlib import suppress
 from ..errors import Error
 from ..kernel import diag, sockets
 
-TRACE_MEND = "run this as root with CAP_SYS_PTRACE, under kernel.yama.ptrace_scope 2 or less"
+TRACE_FIX = "run this as root with CAP_SYS_PTRACE, under kernel.yama.ptrace_scope 2 or less"
 
 
 def parent(pid: int) -> int:
@@ -30,17 +30,17 @@ def lineage(pid: int) -> list[int]:
 def listeners(pid: int, port: int) -> list[socket.socket]:
     """Its own and its children's, and every socket that shares an address with those."""
     try:
-        sockets.held_by(pid)
+        sockets.open_in(pid)
     except FileNotFoundError:
         raise Error(f"--pid {pid}: no such process; `ss -lntup` shows who listens") from None
     except PermissionError:
-        raise Error(f"--pid {pid}: not permitted; {TRACE_MEND}") from None
+        raise Error(f"--pid {pid}: not permitted; {TRACE_FIX}") from None
     on_port = {entry.inode: entry for entry in diag.listeners() if entry.port == port}
     holders: dict[int, tuple[int, int]] = {}
     addresses = set()
     for other in (int(name) for name in os.listdir("/proc") if name.isdigit()):
         with suppress(OSError):
-            for inode, fd in sockets.held_by(other).items():
+            for inode, fd in sockets.open_in(other).items():
                 if entry := on_port.get(inode):
                     holders[inode] = (other, fd)
                     if pid in lineage(other):
@@ -53,7 +53,7 @@ def listeners(pid: int, port: int) -> list[socket.socket]:
             try:
                 taken.append(sockets.take(*holders[inode]))
             except (KeyError, OSError):
-                raise Error(f"a socket on port {port} is out of reach, so none was filtered; {TRACE_MEND}") from None
+                raise Error(f"a socket on port {port} is out of reach, so none was filtered; {TRACE_FIX}") from None
             if os.fstat(taken[-1].fileno()).st_ino != inode:
                 raise Error(f"process {pid} is changing its sockets; try again")
     return taken

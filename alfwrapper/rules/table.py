@@ -1,28 +1,16 @@
-"""The table of rules: each one's key, flag, parser and help."""
+"""The table of rules: each one's key, flag, parser, help and traits. Everything else is derived from it."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from typing import Callable, NamedTuple
+from typing import Any, Callable
 
 from ..errors import Error
 from ..parsing import prefixes, values
-from .model import ALLOW, DENY, Addresses, Policy, Setting
+from .model import ALLOW, DENY, Addresses, Place, Policy, Privilege, Reads, Rule, Setting
 
-# Puts a setting into a policy. It may give a note for the summary.
 Apply = Callable[[Policy, Setting], object]
-
-
-class Rule(NamedTuple):
-    key: str
-    flag: str
-    value: str  # Empty for a switch.
-    help: str
-    apply: Apply
-    sockets: bool = True
-    xdp: bool = False
-    secret: bool = False
 
 
 def path_of(setting: Setting) -> str:
@@ -56,9 +44,9 @@ def _address_file(listing: int) -> Apply:
 
 def _each(field: str, parse: Callable[[str], object]) -> Apply:
     def apply(policy: Policy, setting: Setting) -> None:
-        held = getattr(policy, field)
-        held += map(parse, values.words(setting.value))
-        if len(held) > values.MAX_SET:
+        listed = getattr(policy, field)
+        listed += map(parse, values.words(setting.value))
+        if len(listed) > values.MAX_SET:
             raise ValueError(f"at most {values.MAX_SET} can be listed")
 
     return apply
@@ -110,49 +98,63 @@ def _ports(policy: Policy, setting: Setting) -> None:
     ]
 
 
+_SOCKET, _XDP = Place.SOCKET, Place.XDP
+_ANY_KNOCK = ("Knock", "KnockSourcePorts", "KnockKeyFile")
+# Traits that several rules share.
+_ADDRESS_RULE: dict[str, Any] = {"places": _SOCKET | _XDP, "privilege": Privilege.NONE, "reads": Reads.ADDRESS}
+_KNOCK: dict[str, Any] = {"places": _SOCKET, "only_admits": True, "is_knock": True}
+_KNOCK_SETTING: dict[str, Any] = {"places": _SOCKET, "privilege": Privilege.NONE, "reads": Reads.ADDRESS}
+
 # fmt: off
 RULES = {rule.key: rule for rule in (
     Rule("Allow", "--allow", "PREFIXES", "let in addresses, prefixes, or " + ", ".join(prefixes.NAMED),
-         _addresses(ALLOW), xdp=True),
-    Rule("Deny", "--deny", "PREFIXES", "keep out addresses, prefixes, or the same words", _addresses(DENY), xdp=True),
-    Rule("AllowFile", "--allow-file", "FILE", "let in what a list file names", _address_file(ALLOW), xdp=True),
-    Rule("DenyFile", "--deny-file", "FILE", "keep out what a list file names", _address_file(DENY), xdp=True),
+         _addresses(ALLOW), **_ADDRESS_RULE),
+    Rule("Deny", "--deny", "PREFIXES", "keep out addresses, prefixes, or the same words",
+         _addresses(DENY), **_ADDRESS_RULE),
+    Rule("AllowFile", "--allow-file", "FILE", "let in what a list file names",
+         _address_file(ALLOW), **_ADDRESS_RULE, is_path=True),
+    Rule("DenyFile", "--deny-file", "FILE", "keep out what a list file names",
+         _address_file(DENY), **_ADDRESS_RULE, is_path=True),
     Rule("Interface", "--interface", "NAMES", "require one of these ingress interfaces",
-         _each("interfaces", values.interface)),
-    Rule("MAC", "--mac", "ADDRESSES", "require one of these source MAC addresses", _each("macs", values.mac)),
+         _each("interfaces", values.interface),
+         _SOCKET, Privilege.BROKER, Reads.INTERFACE, kind="interfaces", keeper=True, broker_bit=0),
+    Rule("MAC", "--mac", "ADDRESSES", "require one of these source MAC addresses",
+         _each("macs", values.mac),
+         _SOCKET, Privilege.BROKER, Reads.PACKET, kind="macs", broker_bit=1),
     Rule("Knock", "--knock", "PORTS", "open to a sequence of destination ports, like 7000,9000:udp,8000",
-         _only("sequence", lambda setting: values.sequence(setting.value)), secret=True),
+         _only("sequence", lambda setting: values.sequence(setting.value)),
+         **_KNOCK, privilege=Privilege.NET_ADMIN, kind="sequence", keeper=True, secret=True),
     Rule("KnockSourcePorts", "--knock-source-ports", "PORTS",
          "open to a sequence of source ports, knocked on the service's own port",
-         _only("source_ports", lambda setting: values.source_ports(setting.value)), secret=True),
-    Rule("KnockKeyFile", "--knock-key", "FILE", "open to knocks signed with this key; repeat it for more people", _key),
-    Rule("KnockOpen", "--knock-open", "TIME", "how long a grant lasts (30s)", _last("knock_open", values.duration)),
+         _only("source_ports", lambda setting: values.source_ports(setting.value)),
+         **_KNOCK, privilege=Privilege.BROKER, kind="source_ports", broker_bit=2, secret=True),
+    Rule("KnockKeyFile", "--knock-key", "FILE", "open to knocks signed with this key; repeat it for more people",
+         _key, **_KNOCK, privilege=Privilege.BROKER, kind="keys", keeper=True, broker_bit=3, is_path=True),
+    Rule("KnockOpen", "--knock-open", "TIME", "how long a grant lasts (30s)",
+         _last("knock_open", values.duration), **_KNOCK_SETTING, requires=_ANY_KNOCK),
     Rule("KnockTimeout", "--knock-timeout", "TIME", "how long a sequence may take (10s)",
-         _last("knock_timeout", values.duration)),
+         _last("knock_timeout", values.duration), **_KNOCK_SETTING, requires=("Knock", "KnockSourcePorts")),
     Rule("KnockSkew", "--knock-skew", "TIME", "how far a signing client's clock may be off (2min)",
-         _last("knock_skew", _skew)),
+         _last("knock_skew", _skew), **_KNOCK_SETTING, requires=("KnockKeyFile",)),
     Rule("KnockWide", "--knock-wide", "", "grant the client's whole /24 or /64, for carrier NAT",
-         _last("knock_wide", values.boolean)),
+         _last("knock_wide", values.boolean), **_KNOCK_SETTING, requires=_ANY_KNOCK),
     Rule("Rate", "--rate", "N/TIME", "limit new connections or datagrams per source, like 10/s or 5/min",
-         _last("rate", values.rate)),
-    Rule("Filter", "--filter", "FILE", "run your own C filter last, on every packet", _only("filter", path_of)),
-    Rule("Set", "--set", "MAP,KEY,VALUE", "put an entry into a map of your own filter", _set, secret=True),
-    Rule("DenyPort", "--deny-port", "PORTS", "XDP only: drop destination ports, like 23 or 6000-6063:tcp", _ports,
-         sockets=False, xdp=True),
-    Rule("DryRun", "--dry-run", "", "count what would be dropped, and pass it", _last("dry_run", values.boolean),
-         xdp=True),
+         _last("rate", values.rate),
+         _SOCKET, Privilege.BROKER, Reads.TIMING, kind="rate", broker_bit=4),
+    Rule("Filter", "--filter", "FILE", "run your own C filter last, on every packet",
+         _only("filter", path_of),
+         _SOCKET, Privilege.BPF, Reads.PACKET, is_path=True),
+    Rule("Set", "--set", "MAP,KEY,VALUE", "put an entry into a map of your own filter",
+         _set, _SOCKET, Privilege.NONE, Reads.ADDRESS, secret=True, requires=("Filter",)),
+    Rule("DenyPort", "--deny-port", "PORTS", "XDP only: drop destination ports, like 23 or 6000-6063:tcp",
+         _ports, _XDP, Privilege.NET_ADMIN, Reads.PORT),
+    Rule("DryRun", "--dry-run", "", "count what would be dropped, and pass it",
+         _last("dry_run", values.boolean), _SOCKET | _XDP, Privilege.BROKER, Reads.ADDRESS),
 )}
 # fmt: on
 
-_ANY_KNOCK = ("Knock", "KnockSourcePorts", "KnockKeyFile")
-_NEEDS = {
-    "KnockOpen": _ANY_KNOCK,
-    "KnockWide": _ANY_KNOCK,
-    "KnockTimeout": ("Knock", "KnockSourcePorts"),
-    "KnockSkew": ("KnockKeyFile",),
-    "Set": ("Filter",),
-}
-PATHS = ("AllowFile", "DenyFile", "KnockKeyFile", "Filter")
+KINDS = {rule.kind: rule for rule in RULES.values() if rule.kind}
+KEEPER_KINDS = {kind for kind, rule in KINDS.items() if rule.keeper}
 
 
 def quote(setting: Setting, reveal: bool = False) -> str:
@@ -171,24 +173,24 @@ def build(settings: Iterable[Setting], xdp: bool, no_rules: str) -> Policy:
     for setting in settings:
         rule = RULES[setting.key]
         try:
-            if not (rule.xdp if xdp else rule.sockets):
+            if not rule.places & (_XDP if xdp else _SOCKET):
                 raise ValueError("XDP is a plain block list; put this rule on a socket" if xdp else "only XDP has this")
             if not setting.value.strip():
                 raise ValueError(f"the value is empty; give {rule.value}")
             note = rule.apply(policy, setting)
         except ValueError as error:
             raise Error(f"{quote(setting, reveal=rule.key == 'Set')}: {error}") from None
+        policy.rules[rule.key] = rule
         policy.quoted.setdefault(rule.key, quote(setting))
         policy.summary.append(
             f"{rule.key}={'(hidden)' if rule.secret else setting.value}" + (f" ({note})" if note else "")
         )
-    for key, needed in _NEEDS.items():
-        if key in policy.quoted and not any(other in policy.quoted for other in needed):
-            wanted = " or ".join(f"{other}= ({RULES[other].flag})" for other in needed)
+    for key, rule in policy.rules.items():
+        if rule.requires and policy.rules.keys().isdisjoint(rule.requires):
+            wanted = " or ".join(f"{other}= ({RULES[other].flag})" for other in rule.requires)
             raise Error(f"{policy.quoted[key]}: this does nothing without {wanted}")
     if policy.knocks and policy.denies_any:
-        knock = next(policy.quoted[key] for key in _ANY_KNOCK if key in policy.quoted)
-        raise Error(f"{knock}: a denied address cannot knock, and all are denied; remove Deny=any")
+        policy.refuse(lambda rule: rule.is_knock, "a denied address cannot knock, and all are denied; remove Deny=any")
     if not policy.quoted.keys() - {"DryRun"}:
         raise Error(no_rules)
     if xdp and not policy.ports and not any(entry.listing == DENY for entry in policy.addresses):

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..parsing.prefixes import Prefix
-from .model import ALLOW, DENY, NOT_LISTED, Policy
+from .model import ALLOW, DENY, NOT_LISTED, Policy, Reads
+from .table import RULES
 
 
 class Finding(NamedTuple):
@@ -56,31 +57,29 @@ def configured_port(policy: Policy, slot: int) -> Finding:
     return next((Finding(DENY, rule) for slots, rule in policy.ports if slot in slots), Finding())
 
 
-def decide(
-    outline: RuleFacts, address: Finding, via: str = "", grant: str = "", port: Finding | None = None
-) -> Verdict:
+def decide(facts: RuleFacts, address: Finding, via: str = "", grant: str = "", port: Finding | None = None) -> Verdict:
     """Without `via`, a pass names the interfaces that it depends on."""
-    verdict = _first_packet(outline, address, via, grant, port)
-    if outline.dry_run:
+    verdict = _first_packet(facts, address, via, grant, port)
+    if facts.dry_run:
         return verdict if verdict.passes else Verdict(True, f"only in this dry run; else dropped by {verdict.why}")
-    unknowns = [key for key in ("Interface", "MAC", "Rate", "Filter") if key != "Interface" or not via]
-    unknowns += ["DenyPort"] * (port is None and not address.listing)
-    conditions = [outline.quoted[key] for key in unknowns if key in outline.quoted]
+    known = {Reads.INTERFACE: bool(via), Reads.PORT: port is not None or bool(address.listing)}
+    unknown = [key for key, rule in RULES.items() if rule.is_condition and not known.get(rule.reads)]
+    conditions = [facts.quoted[key] for key in unknown if key in facts.quoted]
     if verdict.passes and conditions:
         return Verdict(True, f"{verdict.why}; subject to {' and '.join(conditions)}")
     return verdict
 
 
-def _first_packet(outline: RuleFacts, address: Finding, via: str, grant: str, port: Finding | None) -> Verdict:
-    if via and outline.interfaces and via not in outline.interfaces:
-        return Verdict(False, f"{outline.quoted['Interface']} (it arrives on {via})")
+def _first_packet(facts: RuleFacts, address: Finding, via: str, grant: str, port: Finding | None) -> Verdict:
+    if via and facts.interfaces and via not in facts.interfaces:
+        return Verdict(False, f"{facts.quoted['Interface']} (it arrives on {via})")
     for finding in (address, port):
         if finding and finding.listing:
             return Verdict(finding.listing == ALLOW, finding.rule)
     if grant:
         return Verdict(True, grant)
-    if outline.knocks:
+    if facts.knocks:
         return Verdict(False, "the default: no rule lists it, and it has not knocked", may_knock=True)
-    if outline.closed:
+    if facts.closed:
         return Verdict(False, "the default: no rule lists it, and only what is allowed passes")
     return Verdict(True, "the default: no rule lists it, and only what is denied is dropped")

@@ -1,13 +1,20 @@
-"""Which way to the kernel is open to this process."""
+"""The one place that chooses who makes and finds the kernel's objects: this process, or the broker."""
 
 from __future__ import annotations
 
 import os
 
 from ..bpf.loader import Backend, Loader
+from ..errors import Error, say
 from ..kernel import privileges
+from ..rules.model import Policy, Privilege
 
 ENABLE_BROKER = "an admin can enable the broker: `systemctl enable --now alfwrapper-broker.socket`"
+_REFUSALS = {
+    Privilege.BROKER: f"without privilege only address rules can be enforced; {ENABLE_BROKER}",
+    Privilege.BPF: "this needs root or CAP_BPF; run it with sudo",
+    Privilege.NET_ADMIN: "hearing other ports needs root; use signed or source-port knocks instead",
+}
 
 
 def broker_listens() -> bool:
@@ -16,12 +23,46 @@ def broker_listens() -> bool:
     return is_listening()
 
 
-def broker() -> Backend | None:
+def _broker() -> Backend:
     from ..broker.client import Broker
 
-    return Broker() if os.geteuid() != 0 and broker_listens() else None
+    return Broker()
 
 
-def to_find() -> Backend | None:
+def privilege() -> Privilege:
+    """What this process has at its disposal."""
+    if privileges.can_load():
+        return Privilege.NET_ADMIN if privileges.has(privileges.NET_ADMIN) else Privilege.BPF
+    return Privilege.BROKER if os.geteuid() != 0 and broker_listens() else Privilege.NONE
+
+
+def require(policy: Policy, available: Privilege) -> None:
+    for needed in sorted(_REFUSALS, reverse=True):
+        if needed > available:
+            policy.refuse(lambda rule: rule.privilege == needed, _REFUSALS[needed])  # noqa: B023
+
+
+def for_loading(policy: Policy, available: Privilege, variants: list[str]) -> Backend:
+    """`available` is at least Privilege.BROKER."""
+    require(policy, available)
+    if available == Privilege.BROKER:
+        say("no CAP_BPF, so the broker loads the filter")
+        return _broker()
+    if not policy.filter:
+        return Loader(os.geteuid())
+    from ..bpf.own_filter import OwnFilter
+
+    return Loader(os.geteuid(), own=OwnFilter(policy, variants))
+
+
+def for_finding() -> Backend | None:
     """Only CAP_SYS_ADMIN may open programs by their id."""
-    return Loader(os.geteuid()) if privileges.has(privileges.SYS_ADMIN) else broker()
+    if privileges.has(privileges.SYS_ADMIN):
+        return Loader(os.geteuid())
+    return _broker() if os.geteuid() != 0 and broker_listens() else None
+
+
+def require_for_finding() -> Backend:
+    if backend := for_finding():
+        return backend
+    raise Error(f"filters can be seen by root, or through the broker; run this as root, or {ENABLE_BROKER}")

@@ -25,11 +25,19 @@ class Event(NamedTuple):
     time: int
 
 
+def _event(record: bytes) -> Event:
+    raw = layouts.Event.from_buffer_copy(record)
+    source, reason = layouts.address_of(raw.source), layouts.REASONS[raw.reason]
+    return Event(source, raw.ifindex, raw.grantor, raw.clock_ahead_ms, reason, raw.time)
+
+
 def _lease(loaded: KernelFilter, until: int) -> int:
     """Ask for events until then. Gives the count of those left out so far."""
     with loaded["watch"].memory() as memory:
-        memoryview(memory).cast("Q")[0] = until
-        return int(layouts.WATCH.unpack_from(memory)[3])
+        watch = layouts.Watch.from_buffer(memory)
+        watch.until, left_out = until, int(watch.left_out)
+        del watch  # The memory cannot be unmapped while this points into it.
+    return left_out
 
 
 def batches(loaded: KernelFilter) -> Iterator[tuple[list[Event], int]]:
@@ -42,10 +50,7 @@ def batches(loaded: KernelFilter) -> Iterator[tuple[list[Event], int]]:
         yield [], 0
         while True:
             select.select([ring], [], [], _NAP)
-            events = []
-            for record in ring.read():
-                source, ifindex, grantor, ahead, reason, time = layouts.EVENT.unpack(record)
-                events.append(Event(layouts.address_of(source), ifindex, grantor, ahead, layouts.REASONS[reason], time))
+            events = list(map(_event, ring.read()))
             total = _lease(loaded, now() + _LEASE)
             yield events, total - counted
             counted = total

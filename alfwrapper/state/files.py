@@ -28,8 +28,8 @@ def open_private(folder: str, name: str) -> int:
         os.makedirs(folder, 0o755, exist_ok=True)
         return os.open(f"{folder}/{name}", os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
     except OSError as error:
-        mend = "make it writable; in a unit, StateDirectory=alfwrapper does"
-        raise Error(f"{folder}/{name}: {error.strerror}; {mend}") from None
+        fix = "make it writable; in a unit, StateDirectory=alfwrapper does"
+        raise Error(f"{folder}/{name}: {error.strerror}; {fix}") from None
 
 
 @contextmanager

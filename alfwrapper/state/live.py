@@ -42,13 +42,16 @@ def describe(target: Target) -> str:
 
 def read(loaded: KernelFilter) -> Entries:
     """Expired entries too."""
-    entries: Entries = {
-        layouts.prefix_of(key): Entry(*layouts.ENTRY.unpack(value)[:2]) for key, value in loaded["live"].items().items()
-    }
+    entries: Entries = {}
+    for key, value in loaded["live"].items().items():
+        fields = layouts.Entry.from_buffer_copy(value)
+        entries[layouts.prefix_of(key)] = Entry(fields.allow_until, fields.deny_until)
     if "ports" in loaded:
         with loaded["ports"].memory(mmap.ACCESS_READ) as memory:
-            slots = enumerate(layouts.PORT_ENTRY.iter_unpack(memory[:]))
-        entries.update({slot: Entry(*times) for slot, times in slots if times != (0, 0)})
+            slots = (layouts.PortEntry * loaded["ports"].shape.entries).from_buffer_copy(memory)
+        for slot, fields in enumerate(slots):
+            if fields.allow_until or fields.deny_until:
+                entries[slot] = Entry(fields.allow_until, fields.deny_until)
     return entries
 
 
@@ -93,14 +96,16 @@ def write(loaded: KernelFilter, before: Entries, after: Entries) -> None:
         if isinstance(target, Prefix):
             loaded["live"].delete(layouts.prefix_key(target))
         else:
-            loaded["ports"].put(target.to_bytes(4, "little"), bytes(layouts.PORT_ENTRY.size))
+            loaded["ports"].put(target.to_bytes(4, "little"), bytes(layouts.PortEntry()))
     for target, entry in after.items():
         if before.get(target) == entry:
             continue
         if isinstance(target, Prefix):
-            loaded["live"].put(layouts.prefix_key(target), layouts.ENTRY.pack(*entry, target.length))
+            loaded["live"].put(
+                layouts.prefix_key(target), bytes(layouts.Entry(**entry._asdict(), length=target.length))
+            )
         else:
-            loaded["ports"].put(target.to_bytes(4, "little"), layouts.PORT_ENTRY.pack(*entry))
+            loaded["ports"].put(target.to_bytes(4, "little"), bytes(layouts.PortEntry(**entry._asdict())))
     if not after:
         loaded["any_live"].put(layouts.FIRST, bytes(8))
 
@@ -117,32 +122,32 @@ def finding(entries: Entries, asked: Target) -> Finding | None:
     return None
 
 
-def _every_grant(loaded: KernelFilter, notes: Metadata) -> dict[bytes, Grant | None]:
+def _every_grant(loaded: KernelFilter, known: Metadata) -> dict[bytes, Grant | None]:
     """None for one that the filter ignores: its key or sequence is gone, or KnockWide= has changed."""
     found: dict[bytes, Grant | None] = {}
     for key, value in loaded["grants"].items().items() if "grants" in loaded else ():
-        (until, grantor), prefix = layouts.GRANT.unpack(value), layouts.prefix_of(key)
-        by, wide = notes.grantor(grantor), prefix.length < BITS[prefix.version]
-        found[key] = Grant(prefix, by, until) if by and wide == notes.wide else None
+        fields, prefix = layouts.Grant.from_buffer_copy(value), layouts.prefix_of(key)
+        by, wide = known.grantor(fields.grantor), prefix.length < BITS[prefix.version]
+        found[key] = Grant(prefix, by, fields.until) if by and wide == known.wide else None
     return found
 
 
-def grants(loaded: KernelFilter, notes: Metadata) -> list[Grant]:
+def grants(loaded: KernelFilter, known: Metadata) -> list[Grant]:
     time = now()
-    return sorted(grant for grant in _every_grant(loaded, notes).values() if grant and time < grant.until)
+    return sorted(grant for grant in _every_grant(loaded, known).values() if grant and time < grant.until)
 
 
-def drop_void_grants(loaded: KernelFilter, notes: Metadata) -> None:
+def drop_void_grants(loaded: KernelFilter, known: Metadata) -> None:
     """Keeps them from coming back with their key."""
-    for key, grant in _every_grant(loaded, notes).items():
+    for key, grant in _every_grant(loaded, known).items():
         if grant is None:
             loaded["grants"].delete(key)
 
 
-def forget_grants(loaded: KernelFilter, notes: Metadata, prefix: Prefix) -> bool:
+def forget_grants(loaded: KernelFilter, known: Metadata, prefix: Prefix) -> bool:
     """Every grant that lets some of the prefix in."""
     found = [
-        grant.prefix for grant in grants(loaded, notes) if prefix.covers(grant.prefix) or grant.prefix.covers(prefix)
+        grant.prefix for grant in grants(loaded, known) if prefix.covers(grant.prefix) or grant.prefix.covers(prefix)
     ]
     for each in found:
         loaded["grants"].delete(layouts.prefix_key(each))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..bpf.image import TableImage, sequence_id
+from ..bpf.image import TableImage, TableReader, sequence_id
 from ..bpf.kernel_filter import KernelFilter
 from ..errors import Error
 from ..rules.model import Policy
-from ..rules.origin import Origin
 from ..rules.ranges import LATER_RULE
 from ..rules.verdict import RuleFacts
+from ..systemd.origin import Origin
 
 
 class Metadata(NamedTuple):
@@ -49,8 +49,9 @@ def image(policy: Policy, origin: Origin, unit: str) -> TableImage:
 
 def read(loaded: KernelFilter) -> Metadata:
     """Root reads what other users wrote, so nothing is taken on trust."""
+    loaded.require_known_format()
     try:
-        raw = Metadata(**loaded.notes())
+        raw = Metadata(**TableReader(loaded["table"]).metadata())
         closed, knocks, dry_run, interfaces, quoted = raw.outline
         return Metadata(
             Origin(*raw.origin),

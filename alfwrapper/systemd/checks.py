@@ -8,12 +8,22 @@ import shlex
 from ..errors import Error
 from ..parsing import listen
 from ..parsing.ini import Line
-from ..rules.model import KINDS
+from ..rules.model import Privilege, Reads, Rule
 from ..rules.table import RULES
 from .unit_syntax import SECTION
 from .units import LISTEN_KEYS, NoSuchUnit, Unit
 
 _HOOK = "ExecStartPost=+alfwrapper attach --unit %n"
+
+
+def is_late_for_a_connection(rule: Rule) -> bool:
+    """Of a connection that is past its handshake, only the peer's address can be judged."""
+    return rule.reads != Reads.ADDRESS
+
+
+def is_late_for_a_service(rule: Rule) -> bool:
+    """What hears other ports ends with the service, so nobody could start a stopped one."""
+    return rule.keeper and rule.privilege == Privilege.NET_ADMIN
 
 
 def addresses(unit: Unit) -> list[listen.Listen]:
@@ -93,8 +103,8 @@ def _service_reads_rules(unit: Unit) -> bool:
             raise Error(f"{line.place}: this reads other rules than those of {unit.name}; give that unit's own path")
         if words.count("--rules") > 1 or {"--listen", *(rule.flag for rule in RULES.values())}.intersection(words):
             raise Error(f"{line.place}: flags here would change the unit's rules; move them to {unit.name}")
-        late = (*KINDS.values(), "Filter") if unit.accepts else ("Knock",)
-        for rule in (rule for rule in unit.values(SECTION) if rule.key in late):
+        is_late = is_late_for_a_connection if unit.accepts else is_late_for_a_service
+        for rule in (rule for rule in unit.values(SECTION) if is_late(RULES[rule.key])):
             raise Error(f"{rule.place}: the service starts too late for {rule.key}=; add {_HOOK} instead")
         return True
     return False
@@ -109,5 +119,5 @@ def require_enforced(unit: Unit) -> None:
     require_no_stray_rules(unit)
     if not _has_hook(unit) and not _service_reads_rules(unit):
         cleared = [line.place for line in unit.lines if line.key == "ExecStartPost" and not line.value]
-        mend = f"add {_HOOK} to [Socket]" + ", after this line" * bool(cleared)
-        raise Error(f"{cleared[-1] if cleared else first}: nothing attaches the rules; {mend}")
+        fix = f"add {_HOOK} to [Socket]" + (", after this line" if cleared else "")
+        raise Error(f"{cleared[-1] if cleared else first}: nothing attaches the rules; {fix}")

@@ -11,8 +11,8 @@ from ..errors import Error
 from ..kernel import sockets
 from ..parsing import listen
 from ..process import listening
-from ..process.processes import TRACE_MEND
-from ..rules.origin import Origin
+from ..process.processes import TRACE_FIX
+from ..systemd.origin import Origin
 
 
 def is_user() -> bool:
@@ -74,7 +74,7 @@ def _manager_sockets() -> list[socket.socket]:
         pid = int(os.environ.get("MANAGERPID") or systemctl(*asked, user=False))
     taken = []
     try:
-        for fd in sockets.held_by(pid).values():
+        for fd in sockets.open_in(pid).values():
             try:
                 sock = sockets.take(pid, fd)
             except PermissionError:
@@ -86,11 +86,9 @@ def _manager_sockets() -> list[socket.socket]:
             else:
                 sock.close()
     except PermissionError:
-        mend = (
-            "start the service with `alfwrapper run --rules UNIT-FILE -- PROGRAM` instead" if is_user() else TRACE_MEND
-        )
+        fix = "start the service with `alfwrapper run --rules UNIT-FILE -- PROGRAM` instead" if is_user() else TRACE_FIX
         passing = "set PassFileDescriptorsToExec=yes (systemd 256 and later)"
-        raise Error(f"systemd's sockets are out of reach; {passing}, or {mend}") from None
+        raise Error(f"systemd's sockets are out of reach; {passing}, or {fix}") from None
     return taken
 
 
@@ -114,8 +112,8 @@ def unit_sockets(unit: UnitProperties, anywhere: bool = False) -> list[socket.so
         if len(matches) < addresses.count(address):
             raise Error(f"{unit.name}: systemd holds no socket on {where} in this network namespace; start the unit")
         if len(matches) > addresses.count(address) and not anywhere:
-            mend = "set PassFileDescriptorsToExec=yes (systemd 256 and later), or filter with `alfwrapper run`"
-            raise Error(f"{unit.name}: another unit also listens on {where}, and the two cannot be told apart; {mend}")
+            fix = "set PassFileDescriptorsToExec=yes (systemd 256 and later), or filter with `alfwrapper run`"
+            raise Error(f"{unit.name}: another unit also listens on {where}, and the two cannot be told apart; {fix}")
         found += matches
     return found
 

@@ -52,8 +52,8 @@ def _require_trusted() -> None:
         # In a sticky folder nobody can replace root's entries, but Python would import new ones beside the package.
         sticky = found.st_mode & stat.S_ISVTX and path != os.path.dirname(shipped.PACKAGE)
         if found.st_uid != 0 or (shared and not sticky and not stat.S_ISLNK(found.st_mode)):
-            mend = "install the .deb, or into a venv that only root can write, such as /opt/alfwrapper"
-            raise Error(f"{path}: a user can write this, and root would run it; {mend}")
+            fix = "install the .deb, or into a venv that only root can write, such as /opt/alfwrapper"
+            raise Error(f"{path}: a user can write this, and root would run it; {fix}")
 
 
 def for_units() -> str:

@@ -20,8 +20,8 @@ def _resembles_ours(section: str) -> bool:
 def _unknown_key(key: str) -> str:
     spellings = {word.lower(): rule.key for rule in RULES.values() for word in (rule.key, rule.flag[2:])}
     likely = get_close_matches(key.lower().strip("-").removeprefix("ipaddress")[:100], spellings, 1, 0.5)
-    mend = f"did you mean {spellings[likely[0]]}=?" if likely else f"the keys are {', '.join(RULES)}"
-    return f"unknown key {key[:100]}=; {mend}"
+    fix = f"did you mean {spellings[likely[0]]}=?" if likely else f"the keys are {', '.join(RULES)}"
+    return f"unknown key {key[:100]}=; {fix}"
 
 
 def parse(text: str, path: str, section: str = "") -> list[Line]:

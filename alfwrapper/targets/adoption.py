@@ -9,18 +9,19 @@ from ..errors import Error, say
 from ..kernel import sockets
 from ..parsing import prefixes
 from ..rules import verdict
-from ..rules.model import KINDS, Policy
+from ..rules.model import Policy
 from ..state import files, metadata
-from . import queues
-from .replace import replace
-from .socket_filter import Job, own_filters, put_on, require
+from ..systemd.checks import is_late_for_a_connection
+from . import queues, running, socket_filter
+from .base import Job
+from .swapping import replace
 
 
 def _recognise(job: Job, image: TableImage, locked: list[socket.socket], mark: int) -> None:
     """A lock is for good, so a locked socket must hold our filter, with these rules or room for them."""
     unknown = {sockets.cookie(sock): sock for sock in locked}
-    for each in own_filters() or ():
-        cookies = {entry.cookie for entry in each.sockets}
+    for each in running.own():
+        cookies = {entry.cookie for entry in each.listeners}
         if cookies <= unknown.keys() and cookies:
             with files.locked(each.loaded):
                 each = each.again()
@@ -29,8 +30,8 @@ def _recognise(job: Job, image: TableImage, locked: list[socket.socket], mark: i
                     source = f"the rules of {unit}" if unit else "rules from a command line"
                     raise Error(f"{each.name} is already filtered by {source}; keep the rules in one place")
                 if known.shut and not job.policy.shut:
-                    mend = "keep an Allow= or a knock, or restart the socket"
-                    raise Error(f"these rules would replace those of {each.name}, and open it to everyone; {mend}")
+                    fix = "keep an Allow= or a knock, or restart the socket"
+                    raise Error(f"these rules would replace those of {each.name}, and open it to everyone; {fix}")
                 replace(each, job.policy, image)
                 if known.summary != job.policy.summary:
                     say(f"these rules replace the earlier ones of {each.name}")
@@ -39,13 +40,13 @@ def _recognise(job: Job, image: TableImage, locked: list[socket.socket], mark: i
         where = sockets.endpoint(sock)
         if sockets.mark(sock) != mark or not sockets.is_filtered(sock):
             raise Error(f"{where} is locked with other rules; restart its socket unit to change them")
-        if job.policy.interfaces or job.policy.sequence or job.policy.keys:
+        if any(rule.keeper for rule in job.policy.rules.values()):
             raise Error(f"{where} has lost its keeper; restart its socket unit, or attach from its ExecStartPost=")
 
 
-def adopt(job: Job, held: list[socket.socket]) -> None:
+def adopt(job: Job, listeners: list[socket.socket]) -> None:
     """Sockets that are already open to the world."""
-    for sock in held:
+    for sock in listeners:
         if not sockets.is_plain(sock):
             raise Error(f"port {sock.getsockname()[1]}: only plain TCP and UDP can be filtered; turn off MPTCP or SCTP")
         if not sockets.in_this_namespace(sock):
@@ -53,13 +54,14 @@ def adopt(job: Job, held: list[socket.socket]) -> None:
             raise Error(f"{where} is in another network namespace; filter it from there, or from ExecStartPost=")
     image = metadata.image(job.policy, job.origin, job.unit)
     mark = _mark(job.policy, image)
-    groups = {state: [sock for sock in held if sockets.is_locked(sock) == state] for state in (True, False)}
+    groups = {state: [sock for sock in listeners if sockets.is_locked(sock) == state] for state in (True, False)}
     for locked, group in groups.items():
         if group and locked:
             _recognise(job, image, group, mark)
         elif group:
             # When one of a service's socket units is restarted, the others' filter still has the name.
-            put_on(job._replace(name_is_chosen=job.name_is_chosen and group == held), image, group, [])
+            named = job._replace(name_is_chosen=job.name_is_chosen and group == listeners)
+            socket_filter.attach(named, socket_filter.Sockets(group, image))
         # The mark comes last, so a start that dies halfway leaves the queue to the next one.
         if unclear := [sock for sock in group if not locked or sockets.mark(sock) != mark]:
             if not job.policy.dry_run:
@@ -80,7 +82,7 @@ def _mark(policy: Policy, image: TableImage) -> int:
 
 def admit(policy: Policy, connection: socket.socket) -> None:
     """A connected socket is past its handshake, so only its peer can be judged."""
-    require(policy, (*KINDS.values(), "Filter"), "a connection is too late for this; attach from the ExecStartPost=")
+    policy.refuse(is_late_for_a_connection, "a connection is too late for this; attach from the ExecStartPost=")
     try:
         peer = prefixes.parse_address(connection.getpeername()[0])
     except OSError:

@@ -16,7 +16,7 @@ from contextlib import suppress
 from ..kernel import diag, sockets
 from ..knock import token
 from ..parsing import prefixes
-from ..rules.model import ALLOW, NOT_LISTED, Policy
+from ..rules.model import ALLOW, NOT_LISTED, Policy, Reads
 from ..rules.ranges import Ranges
 
 _SO_PEEK_OFF = 42
@@ -30,7 +30,7 @@ class Admission:
 
     def _allows(self, peer: prefixes.Prefix) -> bool:
         policy = self._policy
-        if policy.interfaces or policy.macs or policy.filter:
+        if any(rule.is_condition and rule.reads != Reads.TIMING for rule in policy.rules.values()):
             return False
         listing = self._ranges[peer.version].find(peer.network) >> 6
         return listing == ALLOW or (listing == NOT_LISTED and not policy.closed)
@@ -129,9 +129,9 @@ def _clear_udp(sock: socket.socket, admission: Admission, interrupted: bool) -> 
             sock.recv(1, socket.MSG_DONTWAIT)
 
 
-def clear(held: list[socket.socket], admission: Admission, again: bool) -> None:
+def clear(listeners: list[socket.socket], admission: Admission, again: bool) -> None:
     sockets.wait_for_packets_in_flight()
-    for sock in held:
+    for sock in listeners:
         if sockets.is_tcp(sock):
             _clear_tcp(sock, admission)
         else:

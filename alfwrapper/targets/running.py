@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from ..bpf.kernel_filter import KernelFilter
 from ..bpf.loader import Backend
 from ..errors import Error
-from ..kernel import diag, links, privileges
+from ..kernel import diag, privileges
 from ..state import backends, metadata
+from .base import Connection, Survey, Target
+
+
+def _target_types() -> tuple[type[Target], ...]:
+    from .socket_filter import SocketTarget
+    from .xdp import XdpTarget
+
+    return SocketTarget, XdpTarget
 
 
 class RunningFilter(NamedTuple):
-    way: Backend
+    backend: Backend
     loaded: KernelFilter
-    sockets: list[diag.Entry]
-    link: links.Link | None
+    targets: list[Target]
 
     @property
     def is_own(self) -> bool:
@@ -26,34 +34,45 @@ class RunningFilter(NamedTuple):
     @property
     def name(self) -> str:
         """Each user has names of their own, so nobody can take another's."""
-        prefix = "" if self.is_own else f"{privileges.user_name(self.loaded.owner)}/"
-        return prefix + self.loaded.label.name
+        if self.is_own:
+            return self.loaded.label.name
+        return f"{privileges.user_name(self.loaded.owner)}/{self.loaded.label.name}"
+
+    @property
+    def target(self) -> Target:
+        """The place that the filter was made for."""
+        return self.targets[0]
+
+    @property
+    def listeners(self) -> list[diag.Entry]:
+        return [entry for target in self.targets for entry in target.listeners]
+
+    def affects(self, connection: Connection) -> bool:
+        return any(target.affects(connection) for target in self.targets)
 
     def again(self) -> RunningFilter:
         """The same filter, with the table that is in force now."""
-        for other in every(self.way):
+        for other in every(self.backend, self.loaded.label.name):
             if other.loaded.id == self.loaded.id:
                 return other
         raise Error(f"{self.name} has just closed; start it again")
 
 
-def every(way: Backend | None = None) -> list[RunningFilter]:
-    """Old connections keep a closed socket's program alive, so each program is matched with a listener."""
-    way = way or backends.to_find()
-    if way is None:
-        raise Error(
-            f"filters can be seen by root, or through the broker; run this as root, or {backends.ENABLE_BROKER}"
-        )
-    filters = way.every()
-    listening = {entry.cookie: entry for entry in diag.listeners()} if filters else {}
-    attached = {number: link for link in links.every() for number in link.xdp} if filters else {}
-    found = []
-    for loaded in filters:
-        held = [listening[cookie] for cookie in loaded.label.cookies if cookie in listening]
-        link = attached.get(loaded.programs["xdp"].id) if loaded.is_xdp else None
-        if held or link:
-            found.append(RunningFilter(way, loaded, held, link))
-    return sorted(found, key=lambda each: (each.loaded.owner, each.loaded.label.name))
+def every(backend: Backend | None = None, name: str | None = None) -> Iterator[RunningFilter]:
+    """By owner and name. Each one holds a dozen descriptors, so keep only those that you need.
+
+    Old connections keep a closed socket's program alive, so a filter counts only if a target finds it at work.
+    """
+    backend, survey = backend or backends.require_for_finding(), Survey()
+    for loaded in backend.every(name):
+        if targets := [target for kind in _target_types() for target in kind.find(loaded, survey)]:
+            yield RunningFilter(backend, loaded, targets)
+
+
+def own(name: str | None = None) -> Iterator[RunningFilter]:
+    """This user's filters, or none if this process cannot see them."""
+    if backend := backends.for_finding():
+        yield from (each for each in every(backend, name) if each.is_own)
 
 
 def _unit(running: RunningFilter) -> str:
@@ -64,13 +83,13 @@ def _unit(running: RunningFilter) -> str:
 
 def find(name: str) -> RunningFilter:
     """By its name, or by its unit's."""
-    filters = every()
-    found = [each for each in filters if each.name == name]
-    found = found or [each for each in filters if each.is_own and name and _unit(each) == name]
+    found = [each for each in every(name=name.rpartition("/")[2]) if each.name == name]
+    found = found or [each for each in own() if name and _unit(each) == name]
     if len(found) > 1:
         raise Error(f"{name}: {len(found)} filters answer to this name; restart one with a --name of its own")
     if not found:
-        known = f"there are: {', '.join(each.name for each in filters[:20])}" if filters else "none is running"
+        names = [each.name for each in every()]
+        known = f"there are: {', '.join(names[:20])}" if names else "none is running"
         raise Error(f"{name}: no such filter in this network namespace; {known}")
     found[0].loaded.require_known_format()
     return found[0]

@@ -7,10 +7,15 @@ import os
 import socket
 import struct
 
+from ..bpf.kernel_filter import KernelFilter
+from ..errors import Error, say
 from ..kernel import libc, sockets
 from ..parsing import prefixes
-from ..rules.model import DENY, NOT_LISTED
+from ..rules.model import DENY, NOT_LISTED, Place, Privilege
 from ..rules.ranges import Ranges
+from ..state import backends
+from .base import Job, Survey, Target
+from .socket_filter import Sockets
 
 _LOAD_WORD, _LOAD_PROTOCOL, _RETURN, _JUMP, _IF_EQUAL, _IF_ABOVE = 0x20, 0x28, 0x06, 0x05, 0x15, 0x25
 _NETWORK, _PROTOCOL = -0x100000, -0x1000
@@ -46,14 +51,16 @@ def _return_if_at_most(version: int, limit: int, result: int) -> list[Instructio
     code: list[Instruction] = []
     for number, word in enumerate(words):
         rest = 3 * (len(words) - 1 - number)
-        code += [(_LOAD_WORD, 0, 0, _NETWORK + 8 + 4 * number)] * (version == 6)
+        if version == 6:
+            code.append((_LOAD_WORD, 0, 0, _NETWORK + 8 + 4 * number))
         code.append((_IF_ABOVE, rest + 1, 0, word))
-        code += [(_IF_EQUAL, 0, rest - 1, word)] * bool(rest)
+        if rest:
+            code.append((_IF_EQUAL, 0, rest - 1, word))
     return [*code, (_RETURN, 0, 0, result)]
 
 
 def _family(version: int, spans: list[Span]) -> list[Instruction]:
-    code: list[Instruction] = [(_LOAD_WORD, 0, 0, _NETWORK + 12)] * (version == 4)
+    code: list[Instruction] = [(_LOAD_WORD, 0, 0, _NETWORK + 12)] if version == 4 else []
     for first, last in spans:
         if first:
             code += _return_if_at_most(version, first - 1, -1)
@@ -83,13 +90,13 @@ def _add_keys(sock: socket.socket, denied: dict[int, list[Span]]) -> None:
         if sock.family == socket.AF_INET:
             address = struct.pack("=H2x4s", sock.family, prefix.packed)
         else:
-            number = prefix.network | _MAPPED[0] * (prefix.version == 4)
+            number = prefix.network | _MAPPED[0] if prefix.version == 4 else prefix.network
             address = struct.pack("=H6x16s", sock.family, number.to_bytes(16, "big"))
         key = struct.pack("=128sBBHi80s", address, _WITH_PREFIX, prefix.length, len(secret), 0, secret)
         sock.setsockopt(socket.IPPROTO_TCP, _TCP_MD5SIG_EXT, key)
 
 
-def attach(sock: socket.socket, ranges: dict[int, Ranges], closed: bool) -> str:
+def filter_socket(sock: socket.socket, ranges: dict[int, Ranges], closed: bool) -> str:
     """Gives the name of the mechanism."""
     reachable = sockets.versions(sock)
     denied = {version: _denied(ranges[version], closed) if version in reachable else [] for version in ranges}
@@ -106,3 +113,30 @@ def attach(sock: socket.socket, ranges: dict[int, Ranges], closed: bool) -> str:
         if error.errno == errno.ENOMEM:
             raise TooMany from None
         raise
+
+
+class UnprivilegedTarget(Target):
+    type = "socket"
+    place = Place.SOCKET
+
+    @classmethod
+    def attach(cls, job: Job, where: Sockets) -> None:
+        backends.require(job.policy, Privilege.NONE)
+        try:
+            used = {filter_socket(sock, where.image.ranges, job.policy.closed) for sock in where.sockets}
+        except TooMany:
+            fix = f"use fewer and shorter ones, or listen on IPv4 alone, or {backends.ENABLE_BROKER}"
+            raise Error(f"these prefixes are too many to enforce without privilege; {fix}") from None
+        except OSError as error:
+            cause = f"this kernel filters nothing without privilege ({error.strerror})"
+            raise Error(f"{cause}; {backends.ENABLE_BROKER}") from None
+        for sock in where.sockets:
+            sockets.lock(sock)
+        mechanisms = " and ".join(sorted(used))
+        say(f"no CAP_BPF and no broker, so the rules hold through {mechanisms}, without status or reload")
+        where.bind()
+
+    @classmethod
+    def find(cls, loaded: KernelFilter, survey: Survey) -> list[Target]:
+        """These filters have no maps or programs to be found by."""
+        return []

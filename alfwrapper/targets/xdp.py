@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import errno
-import os
+from typing import Any, NamedTuple
 
-from ..bpf.loader import Loader
+from ..bpf.kernel_filter import KernelFilter
 from ..errors import Error
 from ..kernel import links, privileges
-from ..state import metadata
-from . import running
-from .socket_filter import Job, free_name
+from ..rules.model import Place
+from ..state import backends, metadata
+from . import creation, running
+from .base import Connection, Job, Survey, Target
+
+
+class Interface(NamedTuple):
+    link: links.Link
+    modes: list[str]  # They are tried in order.
 
 
 def find_link(name: str) -> links.Link:
@@ -22,40 +28,61 @@ def find_link(name: str) -> links.Link:
     raise Error(f"{name}: no such interface; see `ip link`")
 
 
-def _ours(link: links.Link) -> running.RunningFilter | None:
-    return next((each for each in running.every() if each.link and each.link.ifindex == link.ifindex), None)
-
-
 def _taken(link: links.Link) -> Error:
     return Error(f"{link.name} has another owner's XDP program, which stays; have that owner remove it")
 
 
-def attach(job: Job, link: links.Link, modes: list[str]) -> tuple[str, str]:
-    """Tries the modes in order. Gives the filter's name and the mode."""
-    if link.type != links.ETHERNET:
-        raise Error(f"{link.name} does not carry Ethernet frames, so its packets cannot be read; filter the sockets")
-    if link.xdp:
-        if ours := _ours(link):
+def filter_on(link: links.Link) -> running.RunningFilter:
+    for each in running.every():
+        if isinstance(each.target, XdpTarget) and each.target.link.ifindex == link.ifindex:
+            return each
+    raise _taken(link) if link.xdp else Error(f"{link.name} has no XDP filter; see `alfwrapper status`")
+
+
+class XdpTarget(Target):
+    type = "xdp"
+    place = Place.XDP
+    judges_every_packet = True
+
+    def __init__(self, link: links.Link, mode: str = "") -> None:
+        self.link, self._mode = link, mode
+
+    @classmethod
+    def attach(cls, job: Job, where: Interface) -> tuple[str, str]:
+        """Returns the filter's name and the mode."""
+        link, modes = where
+        if link.type != links.ETHERNET:
+            cause = "does not carry Ethernet frames, so its packets cannot be read"
+            raise Error(f"{link.name} {cause}; filter the sockets")
+        if link.xdp:
+            ours = filter_on(link)
             raise Error(f"{link.name} already has the filter {ours.name}; `reload` it, or `xdp detach` first")
-        raise _taken(link)
-    image = metadata.image(job.policy, job.origin, job.unit)
-    loaded = Loader(os.geteuid()).create(free_name(job, link.ifindex), [], [], image.pages)
-    image.write(loaded["table"])
-    for mode in modes:
-        try:
-            links.attach_xdp(link.ifindex, loaded.programs["xdp"].fd, mode)
-            return loaded.label.name, mode
-        except OSError as error:
-            if error.errno in (errno.EBUSY, errno.EEXIST):
-                raise _taken(link) from None
-            cause = error.strerror
-    raise Error(f"{link.name} refuses XDP in {' and '.join(modes)} mode: {cause}; see `dmesg`, or try --mode generic")
+        image = metadata.image(job.policy, job.origin, job.unit)
+        backend = backends.for_loading(job.policy, backends.privilege(), ["xdp"])
+        with creation.new_filter(backend, job, image, ["xdp"], link.ifindex) as loaded:
+            for mode in modes:
+                try:
+                    links.attach_xdp(link.ifindex, loaded.programs["xdp"].fd, mode)
+                    return loaded.label.name, mode
+                except OSError as error:
+                    if error.errno in (errno.EBUSY, errno.EEXIST):
+                        raise _taken(link) from None
+                    cause = str(error.strerror)
+            fix = "see `dmesg`, or try --mode generic"
+            raise Error(f"{link.name} refuses XDP in {' and '.join(modes)} mode: {cause}; {fix}")
 
+    @classmethod
+    def find(cls, loaded: KernelFilter, survey: Survey) -> list[Target]:
+        if "xdp" not in loaded.programs:
+            return []
+        number = loaded.programs["xdp"].id
+        return [cls(link, link.xdp[number]) for link in survey.interfaces if number in link.xdp]
 
-def detach(link: links.Link) -> str:
-    ours = _ours(link)
-    if ours is None:
-        raise _taken(link) if link.xdp else Error(f"{link.name} has no XDP filter; see `alfwrapper status`")
-    program = ours.loaded.programs["xdp"]
-    links.detach_xdp(link.ifindex, program.fd, link.xdp[program.id])
-    return ours.name
+    def describe(self) -> dict[str, Any]:
+        return {"interface": self.link.name, "mode": self._mode}
+
+    def affects(self, connection: Connection) -> bool:
+        return links.towards(connection.client.packed) in (None, *links.above(self.link))
+
+    def detach(self, loaded: KernelFilter) -> None:
+        links.detach_xdp(self.link.ifindex, loaded.programs["xdp"].fd, self._mode)

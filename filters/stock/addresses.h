@@ -2,16 +2,8 @@
 #pragma once
 #include "buckets.h"
 
-struct alf_prefix {
-    u64 head, half[2];
-};
-
-/* An LPM trie takes 32 bits of length, and then matches the rest: the version, and the address. */
+/* The head of a `struct alf_prefix`. */
 #define ALF_HEAD(version, length) ((version) << 32 | (32 + (length)))
-
-struct alf_entry {
-    u64 allow_until, deny_until, length;
-};
 
 BPF_LPM_TRIE(live, struct alf_prefix, struct alf_entry, ALF_MAX_LIVE);
 BPF_ARRAY(any_live, u64, 1); /* Set before the first entry is added. Until then a packet is spared the trie. */
@@ -51,7 +43,7 @@ ALF_INLINE u64 alf_uncover(struct alf_uncovering *state)
     return 1;
 }
 
-u64 alf_step_4(void *state) /* ALF_UNCOVER */
+u64 alf_step_uncover(void *state)
 {
     return alf_uncover(state);
 }
@@ -62,7 +54,7 @@ ALF_INLINE u64 alf_live(const struct alf_address *address)
         return ALF_NOT_LISTED;
     struct alf_uncovering state = {{ALF_HEAD(address->version, 128), {address->half[0], address->half[1]}}};
 
-    ALF_REPEAT(ALF_MAX_NESTING + 1, ALF_UNCOVER, &state);
+    ALF_REPEAT(ALF_MAX_NESTING + 1, uncover, &state);
     return state.listing;
 }
 
@@ -85,7 +77,7 @@ struct alf_question {
     struct alf_address address;
 };
 
-u64 alf_step_6(void *state) /* ALF_LOOK_UP */
+u64 alf_step_look_up(void *state)
 {
     const struct alf_question *question = state;
 
@@ -98,7 +90,7 @@ ALF_INLINE u64 alf_listing(const struct alf_table *table, const struct alf_addre
         return alf_look_up(table, address);
     struct alf_question question = {*table, *address};
 
-    return ALF_CALL(ALF_LOOK_UP, &question);
+    return ALF_CALL(look_up, &question);
 }
 
 /* Cuts an IPv6 address to its /64, and an IPv4 one by a mask in host order. */

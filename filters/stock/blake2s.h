@@ -20,7 +20,7 @@
 #define ALF_WORD(order, i) m[i] = (order >> (60 - 4 * (i)) & 15) < 12 ? message[(order >> (60 - 4 * (i)) & 15) % 12] : 0
 #define ALF_WORDS(order, i) ALF_WORD(order, i); ALF_WORD(order, i + 1); ALF_WORD(order, i + 2); ALF_WORD(order, i + 3)
 #define ALF_ORDERED_ROUND(order) \
-    ALF_WORDS(order, 0); ALF_WORDS(order, 4); ALF_WORDS(order, 8); ALF_WORDS(order, 12); ALF_CALL(ALF_ROUND, room)
+    ALF_WORDS(order, 0); ALF_WORDS(order, 4); ALF_WORDS(order, 8); ALF_WORDS(order, 12); ALF_CALL(round, room)
 
 /* Not on the stack, where with CAP_BPF alone each store would get a speculation barrier.
  * Packets reach a socket filter with softirqs off, so a CPU runs one at a time. */
@@ -44,7 +44,7 @@ ALF_INLINE void alf_round(struct alf_scratch *room)
     ALF_MIX(3, 4, 9, 14, 14);
 }
 
-u64 alf_step_5(void *room) /* ALF_ROUND */
+u64 alf_step_round(void *room)
 {
     alf_round(room);
     return 0;

@@ -1,4 +1,4 @@
-/* What the configured entries say of an address. alfwrapper/loading/buckets.py writes this part of the table.
+/* What the configured entries say of an address. alfwrapper/bpf/buckets.py writes this part of the table.
  *
  * The prefixes are flattened into sorted ranges that cover every address. A range's tag is a byte:
  * its listing in the top two bits, and below them the rule, for `explain`.
@@ -10,17 +10,11 @@
  *
  * Two kinds of bucket also have a spill, which is their ranges' whole starts and then their tags: a
  * crowded one, and one with a range that starts inside an IPv6 /64. All that lies outside the buckets
- * shares an outer one at each end, which is crowded as soon as it has two ranges. */
+ * shares an outer one at each end, which is crowded as soon as it has two ranges.
+ *
+ * A bucket's first range starts before the bucket, so its slot has room for a `struct alf_spill`. */
 #pragma once
 #include "search.h"
-
-enum alf_listing { ALF_NOT_LISTED, ALF_ALLOW, ALF_DENY };
-
-/* The first range starts before its bucket, so its slot has room for this. */
-struct alf_spill {
-    u32 first_and_tag; /* Where it is, counted in starts. The tag of a crowded bucket is ALF_CROWDED. */
-    u32 count;         /* In IPv6, 0 without a spill. In IPv4 it is the second slot, unless crowded. */
-};
 
 ALF_INLINE u64 alf_read(const u8 *slot, u64 size)
 {
@@ -75,7 +69,10 @@ ALF_INLINE u64 alf_configured(const struct alf_table *table, const struct alf_ra
 
     u64 width = size == 4 ? 4 : 16, starts_at = ranges->spills_at + (head >> 8) * width, count = bucket->count;
     struct alf_search search = {table->pages, starts_at, 0, count, top, low};
-    ALF_CALL(size == 4 ? ALF_SEARCH4 : ALF_SEARCH16, &search);
+    if (size == 4)
+        ALF_CALL(search4, &search);
+    else
+        ALF_CALL(search16, &search);
     u64 offset = starts_at + count * width + search.at;
     const u8 *tag = alf_within(alf_page(table, offset), offset, 1);
     return tag && search.left == 1 ? *tag >> 6 : ALF_DENY;

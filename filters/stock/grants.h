@@ -2,11 +2,6 @@
 #pragma once
 #include "addresses.h"
 
-struct alf_grant {
-    u64 until;
-    u64 grantor; /* The id of a key or of a sequence. */
-};
-
 /* Only finished knocks write here, so no flood of half-finished ones evicts a grant. */
 BPF_TABLE("lru_hash", struct alf_prefix, struct alf_grant, grants, 16384);
 

@@ -1,20 +1,8 @@
-/* Counters for `status` and events for `watch`.
- * The ALF_R_* reasons come from alfwrapper/loading/layout.py. */
+/* Counters for `status` and events for `watch`. */
 #pragma once
 #include "table.h"
 
-struct alf_event {
-    struct alf_address source;
-    u64 ifindex, grantor;
-    s64 clock_ahead_ms;
-    u64 reason, time;
-};
-_Static_assert(sizeof(struct alf_event) == 64, "EVENT in layout.py");
-
-struct alf_watch {
-    u64 until; /* `watch` keeps pushing this ahead, so events stop however it ends. */
-    u64 second, sent, left_out;
-};
+#define ALF_EVENTS_PER_SECOND 1000
 
 BPF_PERCPU_ARRAY(counters, u64, ALF_REASONS);
 BPF_F_TABLE("array", int, struct alf_watch, watch, 1, BPF_F_MMAPABLE);

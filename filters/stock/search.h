@@ -60,12 +60,12 @@ ALF_INLINE u64 alf_halve(struct alf_search *search, u64 size)
     return alf_halve_in(search, size, bpf_map_lookup_elem(search->pages, &number));
 }
 
-u64 alf_step_0(void *search) /* ALF_HALVE4 */
+u64 alf_step_halve4(void *search)
 {
     return alf_halve(search, 4);
 }
 
-u64 alf_step_1(void *search) /* ALF_HALVE16 */
+u64 alf_step_halve16(void *search)
 {
     return alf_halve(search, 16);
 }
@@ -74,18 +74,21 @@ u64 alf_step_1(void *search) /* ALF_HALVE16 */
 ALF_INLINE u64 alf_search(struct alf_search *search, u64 size)
 {
 #if ALF_HARDENED
-    ALF_REPEAT(24, size == 4 ? ALF_HALVE4 : ALF_HALVE16, search);
+    if (size == 4)
+        ALF_REPEAT(24, halve4, search);
+    else
+        ALF_REPEAT(24, halve16, search);
 #else
-    u64 held = -1;
+    u64 open_page = -1;
     const u8 *page = NULL;
 
 #pragma nounroll
     for (u64 step = 0; step < 24; step++) {
         u64 number = alf_offset(search, size, search->left / 2) / ALF_PAGE;
 
-        if (number != held) /* Most searches stay in one page, and a call costs more than a step. */
+        if (number != open_page) /* Most searches stay in one page, and a call costs more than a step. */
             page = bpf_map_lookup_elem(search->pages, &number);
-        held = number;
+        open_page = number;
         if (!alf_halve_in(search, size, page))
             break;
     }
@@ -93,12 +96,12 @@ ALF_INLINE u64 alf_search(struct alf_search *search, u64 size)
     return 0;
 }
 
-u64 alf_step_2(void *search) /* ALF_SEARCH4 */
+u64 alf_step_search4(void *search)
 {
     return alf_search(search, 4);
 }
 
-u64 alf_step_3(void *search) /* ALF_SEARCH16 */
+u64 alf_step_search16(void *search)
 {
     return alf_search(search, 16);
 }
@@ -112,7 +115,7 @@ ALF_INLINE s64 alf_find(const struct alf_table *table, const struct alf_set *set
         return 0;
     if (search.left < 2)
         return -1;
-    ALF_CALL(ALF_SEARCH16, &search);
+    ALF_CALL(search16, &search);
     const u64 *found = alf_item(table->pages, search.items_at + search.at * 16, 16);
     return found && *found == search.low ? search.at : -1;
 }

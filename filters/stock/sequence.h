@@ -24,8 +24,8 @@ ALF_INLINE u64 alf_place(const struct alf_sequence *sequence, u32 port)
 }
 
 /* Metadata a packet at that place. True when it finishes the sequence. */
-ALF_INLINE bool alf_step(const struct alf_table *table, const struct alf_sequence *sequence,
-                         const struct alf_address *source, u64 place)
+ALF_INLINE bool alf_advance_knock(const struct alf_table *table, const struct alf_sequence *sequence,
+                                  const struct alf_address *source, u64 place)
 {
     struct alf_knocker knocker = {alf_grantee(table, source), sequence->id};
     struct alf_progress *progress = steps.lookup(&knocker);

@@ -3,17 +3,15 @@
  * With CAP_BPF alone, Linux 6.1 and 6.12 refuse every loop: the verifier also follows the
  * mispredicted branch, which never ends. Unrolled, the filter would be too large to attach.
  * So a loop's body is a function, a step, and only the calls are unrolled. BCC cannot link
- * a call: one goes to the made-up helper ALF_FIRST_STEP + N, and the compiler's process
- * points it at the function alf_step_N.
+ * a call, so ALF_CALL(NAME, ...) calls a made-up helper, and alfwrapper/bpf/linker.py points
+ * that call at the function alf_step_NAME.
  *
  * ALF_HARDENED is 1 for such a loader. The kernel then adds barriers against speculation,
  * and the filter gives up some fast paths to stay small enough. */
 #pragma once
 #include "../alfwrapper.h"
 
-enum { ALF_HALVE4, ALF_HALVE16, ALF_SEARCH4, ALF_SEARCH16, ALF_UNCOVER, ALF_ROUND, ALF_LOOK_UP };
-
-#define ALF_CALL(step, state) ((u64(*)(void *))(ALF_FIRST_STEP + (long)(step)))(state)
+#define ALF_CALL(step, state) ((u64(*)(void *))ALF_STEP_##step)(state)
 
 /* Takes a step until it gives 0, at most so many times. */
 #define ALF_REPEAT(times, step, state) _Pragma("unroll") for (int i = 0; i < (times) && ALF_CALL(step, state); i++)

@@ -1,44 +1,17 @@
 /* The configured rules: one block of memory, swapped whole on a reload.
- * alfwrapper/loading/table.py writes it. Fields that end in _at are offsets into it.
+ * alfwrapper/bpf/image.py writes it, and alfwrapper/bpf/layouts.py defines its structs.
  *
  * With CAP_BPF alone, Linux 6.1 refuses a narrow store to a stack slot that holds a
  * known number. So all that the stock socket filter keeps on its stack is 64 bits wide. */
 #pragma once
 #include "../alfwrapper.h"
+#include "layouts.h" /* Generated. */
 
 #define ALF_SECOND 1000000000ULL
 
 /* Hides a value from the optimiser, which would drop a mask that the verifier
  * needs, or turn arithmetic back into a branch. */
 #define ALF_OPAQUE(value) asm volatile("" : "+r"(value))
-
-struct alf_ranges {
-    u64 base;
-    u32 shift, inner, buckets_at, spills_at;
-};
-
-struct alf_set {
-    u32 values_at, count;
-    u64 first; /* Most sets have no other. */
-};
-
-struct alf_sequence {
-    u64 id;
-    u32 count, multiplier; /* Which gives each of its ports a slot of its own. */
-    u32 slot[64];          /* The port, then 8 bits for its place. */
-};
-
-struct alf_rules {
-    u32 notes_at, notes_size;
-    u8 dry_run, closed, wide, unused;
-    u32 ports_at;
-    struct alf_ranges v4, v6;
-    struct alf_set interfaces, macs, grantors;
-    u64 keys_at, open_ns, timeout_ns, skew_ms, rate_interval_ns, rate_period_ns;
-    struct alf_sequence source_ports, sequence;
-    u64 zero; /* Which the verifier cannot know. */
-};
-_Static_assert(sizeof(struct alf_rules) == 712, "the header in table.py");
 
 struct alf_page {
     u8 byte[ALF_PAGE];

@@ -4,32 +4,6 @@
 #include "grants.h"
 #include "report.h"
 
-struct alf_tag {
-    u64 half[2];
-};
-
-struct alf_token {
-    u32 magic;
-    u8 version, family;
-    u16 port;
-    u32 key_id, nonce[3];
-    u64 time_ms;
-    u64 admit[2];
-    struct alf_tag tag;
-};
-_Static_assert(sizeof(struct alf_token) == 64, "docs/protocol.md");
-
-struct alf_clock {
-    u64 started_ns;
-    s64 tai_ahead_ms;
-    s64 last_skew_ms;
-};
-
-struct alf_spent {
-    struct alf_tag tag;
-    u64 time_ms;
-};
-
 BPF_ARRAY(clock, struct alf_clock, 1);
 BPF_TABLE("lru_hash", struct alf_tag, struct alf_address, seen, 16384);
 BPF_RINGBUF_OUTPUT(spent, 16); /* The keeper writes these down for the next start. */
@@ -37,20 +11,20 @@ BPF_RINGBUF_OUTPUT(spent, 16); /* The keeper writes these down for the next star
 static u64 (*const alf_tai_ns)(void) = (void *)208; /* bpf_ktime_get_tai_ns, which older BCC lacks */
 
 /* True when the packet's payload has a token's size and first bytes. */
-ALF_INLINE bool alf_read_token(struct __sk_buff *skb, struct alf_token *token)
+ALF_INLINE bool alf_read_token(const struct alf_packet *packet, struct alf_token *token)
 {
-    u32 payload = ALF_TCP ? load_byte(skb, ALF_TRANSPORT + 12) >> 4 << 2 : 8;
+    u32 payload = alf_packet_payload_at(packet);
 
-    if (skb->len != payload + sizeof(*token))
+    if (packet->skb->len != payload + sizeof(*token))
         return false;
     *token = (struct alf_token){}; /* With CAP_BPF alone, the verifier wants it written first. */
-    return !bpf_skb_load_bytes(skb, payload, token, sizeof(*token)) &&
-           token->magic == __builtin_bswap32(0x414c464b) && alf_opening(skb);
+    return !bpf_skb_load_bytes(packet->skb, payload, token, sizeof(*token)) &&
+           token->magic == __builtin_bswap32(0x414c464b) && alf_packet_is_opening(packet);
 }
 
 /* Grants, or gives the reason why not. */
-ALF_INLINE u64 alf_redeem(const struct alf_table *table, struct __sk_buff *skb, const struct alf_token *token,
-                          struct alf_event *event)
+ALF_INLINE u64 alf_redeem(const struct alf_table *table, const struct alf_packet *packet,
+                          const struct alf_token *token, struct alf_event *event)
 {
     u64 first = 0;
     u64 key_id = __builtin_bswap32(token->key_id);
@@ -60,15 +34,15 @@ ALF_INLINE u64 alf_redeem(const struct alf_table *table, struct __sk_buff *skb, 
         return ALF_R_UNKNOWN_KEY;
     event->grantor = key_id;
     const u32 *keyed = alf_item(table->pages, table->rules->keys_at + key * 32, 32);
-    if (!keyed || !alf_authentic(keyed, (const u32 *)token, (const u32 *)token->tag.half))
+    if (!keyed || !alf_authentic(keyed, (const u32 *)token, (const u32 *)token->tag))
         return ALF_R_FORGED;
     struct alf_clock *times = clock.lookup((void *)&first);
     if (!times || token->version != 1 || (token->family && token->family != 4 && token->family != 6))
         return ALF_R_MALFORMED;
-    if (__builtin_bswap16(token->port) != load_half(skb, ALF_TRANSPORT + 2))
+    if (__builtin_bswap16(token->port) != alf_packet_port(packet))
         return ALF_R_WRONG_PORT;
 
-    struct alf_spent used = {token->tag, __builtin_bswap64(token->time_ms)};
+    struct alf_spent used = {{{token->tag[0], token->tag[1]}}, __builtin_bswap64(token->time_ms)};
     s64 ahead = used.time_ms - (alf_tai_ns() / 1000000 - times->tai_ahead_ms), skew = table->rules->skew_ms;
     event->clock_ahead_ms = ahead;
     if (ahead > skew || ahead < -skew) {

@@ -9,8 +9,6 @@ from ...kernel.bpf import Shape
 from . import cache
 from .source import Source
 
-FIRST_STEP = 0x7000  # A call of the helper FIRST_STEP + N is linked to the function alf_step_N.
-
 
 class Table(NamedTuple):
     """A map that the C declares. BCC describes a type by its name, or as [name, fields, kind]."""
@@ -33,9 +31,14 @@ class Compiled(NamedTuple):
         return bytes(code)
 
 
-def compile_filter(path: str, defines: dict[str, int], store: cache.Cache = cache.SYSTEM) -> Compiled:
-    """Compile the function `filter`, or take it from the cache."""
-    source = Source(path, defines)
+def compile_filter(
+    path: str, defines: dict[str, int], store: cache.Cache = cache.SYSTEM, layouts: str = "", entry: str = "filter"
+) -> Compiled:
+    """Compile a file, or take it from the cache. `layouts` is the text of the header "layouts.h".
+
+    One compile links `filter` and every function alf_entry_*, and `entry` picks one of them.
+    """
+    source = Source(path, defines, layouts)
     key = cache.key(source.text) if source.self_contained else None
     result = store.read(key) if key else None
     if result is None:
@@ -46,4 +49,5 @@ def compile_filter(path: str, defines: dict[str, int], store: cache.Cache = cach
             store.write(key, result, public=source.is_shipped)
     fields = json.loads(result)
     tables = {name: Table(Shape(*shape), *types) for name, (shape, *types) in fields["maps"].items()}
-    return Compiled(source, bytes.fromhex(fields["code"]), tables, fields["uses"])
+    program = fields["programs"][entry]
+    return Compiled(source, bytes.fromhex(program["code"]), tables, program["uses"])

@@ -15,7 +15,7 @@ _MAX_FILES = 256
 def key(text: str) -> str:
     """Covers the source, and the files of ours that decide how it is compiled."""
     digest = blake2b(f"{__version__} {os.uname().machine}\n{text}".encode(), digest_size=20)
-    for name in ("child.py", "headers.py"):
+    for name in ("child.py", "headers.py", "../linker.py"):
         with open(os.path.join(os.path.dirname(__file__), name), "rb") as file:
             digest.update(file.read())
     return digest.hexdigest()

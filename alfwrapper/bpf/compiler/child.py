@@ -7,10 +7,10 @@ import importlib.util
 import json
 import os
 import sys
-from typing import Any, Callable
+from typing import Any
 
-from ...kernel.bpf import CALL, INSTRUCTION, OWN_FUNCTION, Map
-from . import FIRST_STEP
+from ...kernel.bpf import INSTRUCTION, Map
+from .. import linker
 from .headers import KERNEL_TREE
 
 NO_BCC, NO_ENTRY = 3, 4
@@ -39,20 +39,6 @@ def _import_bcc() -> Any:
     return module
 
 
-def _linked(function: Callable[[str], bytes]) -> bytearray:
-    """The entry function, followed by the steps that it calls. filters/stock/steps.h says why."""
-    code, places = bytearray(function("filter")), {}
-    at = -8
-    while (at := at + 8) < len(code):  # It grows, and a step may call another.
-        operation, registers, _, helper = INSTRUCTION.unpack_from(code, at)
-        if (operation, registers) == (CALL, 0) and helper >= FIRST_STEP:
-            if helper not in places:
-                places[helper] = len(code)
-                code += function(f"alf_step_{helper - FIRST_STEP}")
-            INSTRUCTION.pack_into(code, at, CALL, OWN_FUNCTION, 0, (places[helper] - at) // 8 - 1)
-    return code
-
-
 def main() -> int:
     """Compiles filter.c in the working directory into result.json."""
     for name, text in KERNEL_TREE.items():
@@ -68,15 +54,19 @@ def main() -> int:
     with open("filter.c", "rb") as source:
         code = source.read()
     lib = bcc.libbcc.lib
-    module = lib.bpf_module_create_c_from_string(code, _DEBUG_SOURCE if "lines" in sys.argv else 0, None, 0, True, None)
+    steps = linker.step_numbers(code.decode())
+    flags = (bcc.ct.c_char_p * len(steps))(*(f"-DALF_STEP_{name}={number}".encode() for name, number in steps.items()))
+    debug = _DEBUG_SOURCE if "lines" in sys.argv else 0
+    module = lib.bpf_module_create_c_from_string(code, debug, flags, len(flags), True, None)
     if not module:
         return 1
 
-    def function(name: str) -> bytes:
-        start = lib.bpf_function_start(module, name.encode())
-        return bytes(bcc.ct.string_at(start, lib.bpf_function_size(module, name.encode()))) if start else b""
-
-    if not (instructions := _linked(function)):
+    functions = {}
+    for number in range(lib.bpf_num_functions(module)):
+        name = lib.bpf_function_name(module, number)
+        start, size = lib.bpf_function_start(module, name), lib.bpf_function_size(module, name)
+        functions[name.decode()] = bytes(bcc.ct.string_at(start, size))
+    if "filter" not in functions:
         return NO_ENTRY
 
     maps, names = {}, {}
@@ -91,15 +81,18 @@ def main() -> int:
             json.loads(describe(module, name) or '""') for describe in (lib.bpf_table_key_desc, lib.bpf_table_leaf_desc)
         ]
         maps[name.decode()] = [Map(os.dup(fd)).shape, *types]
-    uses = []
-    for at in range(0, len(instructions), 8):
-        operation, registers, _, fd = INSTRUCTION.unpack_from(instructions, at)
-        if operation == _LOAD_64 and registers >> 4 == _MAP_FD:
-            if fd not in names:
-                print("error: a map is used that the filter does not declare")
-                return 1
-            uses.append((at, names[fd]))
-            instructions[at + 4 : at + 8] = bytes(4)
+    programs = {}
+    for entry in (name for name in functions if name == "filter" or name.startswith("alf_entry_")):
+        instructions, uses = linker.link(functions, entry, steps), []
+        for at in range(0, len(instructions), 8):
+            operation, registers, _, fd = INSTRUCTION.unpack_from(instructions, at)
+            if operation == _LOAD_64 and registers >> 4 == _MAP_FD:
+                if fd not in names:
+                    print("error: a map is used that the filter does not declare")
+                    return 1
+                uses.append((at, names[fd]))
+                instructions[at + 4 : at + 8] = bytes(4)
+        programs[entry] = {"code": instructions.hex(), "uses": uses}
     with open("result.json", "w") as file:
-        json.dump({"code": instructions.hex(), "maps": maps, "uses": uses}, file)
+        json.dump({"programs": programs, "maps": maps}, file)
     return 0

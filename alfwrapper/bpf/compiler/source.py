@@ -11,6 +11,7 @@ from ... import shipped
 from ...errors import Error
 
 _MAX_BYTES = 4 << 20
+_GENERATED = "/generated/layouts.h"
 _EXAMPLES = ("subnets.c", "interfaces.c", "knocking.c")
 
 
@@ -25,8 +26,8 @@ def locate(path: str) -> str:
 class Source:
     """`text` is all of it, and `origins` has the file and line of each of its lines."""
 
-    def __init__(self, path: str, defines: dict[str, int]) -> None:
-        self.path = path
+    def __init__(self, path: str, defines: dict[str, int], layouts: str = "") -> None:
+        self.path, self._layouts = path, layouts
         self.origins = [(path, 1)] * len(defines)
         self._lines = [f"#define {name} {value}" for name, value in defines.items()]
         self._size = 0
@@ -44,6 +45,8 @@ class Source:
         self.origins.append((path, number))
 
     def _read(self, path: str) -> list[str]:
+        if path == _GENERATED:
+            return self._layouts.split("\n")
         try:
             with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
                 if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
@@ -87,6 +90,8 @@ class Source:
             return None
         rest = rest[len("include") :].lstrip()
         name = rest[1:].partition('"' if rest[:1] == '"' else ">")[0]
+        if name == "layouts.h" and self._layouts:
+            return _GENERATED
         places = [os.path.dirname(path)] if rest[:1] == '"' or name.startswith("/") else []
         if name == "alfwrapper.h":
             places.append(shipped.folder("filters"))
@@ -113,7 +118,9 @@ class Source:
 def _ends_in_comment(line: str, commented: bool) -> bool:
     if '"' in line or "//" in line:
         line = re.sub(
-            r'/\*.*?(?:\*/|$)|("(?:\\.|[^"\\])*"|//.*)', lambda m: "" if m[1] else m[0], "/*" * commented + line
+            r'/\*.*?(?:\*/|$)|("(?:\\.|[^"\\])*"|//.*)',
+            lambda m: "" if m[1] else m[0],
+            f"/*{line}" if commented else line,
         )
         commented = False
     opened, closed = line.rfind("/*"), line.rfind("*/")

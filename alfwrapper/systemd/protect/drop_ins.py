@@ -25,7 +25,9 @@ def service_path(socket: str, service: str) -> str:
 
 
 def _line(setting: Setting) -> str:
-    value = os.path.abspath(table.path_of(setting)) if setting.key in table.PATHS else " ".join(setting.value.split())
+    value = (
+        os.path.abspath(table.path_of(setting)) if table.RULES[setting.key].is_path else " ".join(setting.value.split())
+    )
     if not value.isprintable() or value != value.strip() or value.endswith("\\"):
         raise Error(f"{table.quote(setting)}: a unit cannot hold this value; rename the file")
     return f"{setting.key}={value.replace('%', '%%')}\n"

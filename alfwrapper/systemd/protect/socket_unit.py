@@ -15,7 +15,7 @@ from ...kernel import diag
 from ...operations import lockout
 from ...rules import table
 from ...rules.model import Policy
-from ...rules.origin import Origin
+from ...systemd.origin import Origin
 from .. import checks, manager, own_command, unit_syntax
 from ..manager import UnitProperties, systemctl
 from ..units import Unit

@@ -5,15 +5,15 @@ from __future__ import annotations
 from ..bpf.image import TableImage
 from ..errors import Error
 from ..keeper import record
-from ..operations.report import endpoint
-from ..rules.model import KINDS, Policy
+from ..rules.model import Policy
+from ..rules.table import KINDS
 from ..state import live, metadata
 from .running import RunningFilter
 
 
 def _require_no_restart(running: RunningFilter, policy: Policy) -> None:
     label = running.loaded.label
-    needs = [f"the first {KINDS[kind]}=" for kind in policy.kinds if kind not in label.kinds]
+    needs = [f"the first {KINDS[kind].key}=" for kind in policy.kinds if kind not in label.kinds]
     if policy.filter or label.own_filter:
         from ..bpf.own_filter import digest
 
@@ -27,12 +27,12 @@ def replace(running: RunningFilter, policy: Policy, image: TableImage) -> None:
     """Live entries, grants, counters and connections stay. The caller holds the lock."""
     loaded = running.loaded
     _require_no_restart(running, policy)
-    table = running.way.table(image.pages)
+    table = running.backend.table(image.pages)
     image.write(table)
     if record.is_missing(loaded):
         from ..keeper.starter import KeeperStarter
 
-        KeeperStarter(running.way, loaded, list(map(endpoint, running.sockets))).start()
+        KeeperStarter(running.backend, loaded, [entry.endpoint for entry in running.listeners]).start()
     live.drop_void_grants(loaded, metadata.read(loaded))  # In case the last writer died before it got this far.
     loaded.swap(table)
     live.drop_void_grants(loaded, metadata.read(loaded))

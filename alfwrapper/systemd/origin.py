@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, NamedTuple
 
-from . import table
-from .model import Policy, Setting
+from ..rules import table
+from ..rules.model import Policy, Setting
 
 if TYPE_CHECKING:
-    from ..systemd.units import Unit
+    from .units import Unit
 
 RULES_FILE = "--rules"
 
@@ -51,7 +51,7 @@ def working_folder() -> str:
 
 def _unit(where: str, known: tuple[str, ...] = ()) -> Unit:
     """Root means the system's units. Other users mean their own, then the system's."""
-    from ..systemd.units import Unit, folders
+    from .units import Unit, folders
 
     if known or "/" in where:
         folder = os.path.dirname(os.path.abspath(known[0] if known else where))
@@ -65,7 +65,7 @@ def _unit(where: str, known: tuple[str, ...] = ()) -> Unit:
 def _rules_file(path: str) -> list[Setting]:
     from ..errors import Error
     from ..parsing import ini
-    from ..systemd import unit_syntax
+    from . import unit_syntax
 
     if path.endswith((".socket", ".service")):
         found = _unit(os.path.join(".", path) if "/" not in path else path).settings()

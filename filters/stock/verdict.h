@@ -1,0 +1,98 @@
+/* The verdict of the stock rules on an incoming packet, in the order that docs/rules.md gives.
+ * The loader defines ALF_<KIND> for each kind of rule in use, and the other kinds are compiled out.
+ *
+ * This does not know which hook the packet came from. The including file declares `struct alf_packet`,
+ * which has at least `skb`, and these functions of it:
+ *
+ *     alf_packet_source(packet, &address)   false when the source cannot be read
+ *     alf_packet_is_tcp(packet)
+ *     alf_packet_is_opening(packet)         a datagram, or the SYN that asks for a connection
+ *     alf_packet_source_port(packet), alf_packet_port(packet)
+ *     alf_packet_payload_at(packet)         an offset for bpf_skb_load_bytes()
+ */
+#pragma once
+#include "addresses.h"
+#include "links.h"
+#include "report.h"
+#define ALF_KNOCKS (ALF_SOURCE_PORTS || ALF_SEQUENCE || ALF_KEYS)
+#if ALF_KNOCKS
+#include "grants.h"
+#endif
+#if ALF_SOURCE_PORTS
+#include "sequence.h"
+#endif
+#if ALF_KEYS
+#include "token.h"
+#endif
+#if ALF_RATE
+#include "rate.h"
+#endif
+
+/* Returns 0 when the packet goes on to the rate limit. */
+ALF_INLINE u64 alf_unlisted(const struct alf_table *table, const struct alf_packet *packet, struct alf_event *event)
+{
+#if ALF_SOURCE_PORTS
+    const struct alf_sequence *sequence = &table->rules->source_ports;
+
+    if (sequence->count && alf_packet_is_opening(packet)) {
+        u64 place = alf_place(sequence, ALF_KNOCK_TCP | alf_packet_source_port(packet));
+
+        if (alf_advance_knock(table, sequence, &event->source, place)) {
+            event->grantor = sequence->id;
+            alf_grant(table, &event->source, sequence->id);
+            return ALF_R_GRANTED;
+        }
+        if (place)
+            return ALF_R_KNOCK;
+    }
+#endif
+#if ALF_KNOCKS
+    if (alf_granted(table, &event->source, !alf_packet_is_tcp(packet))) /* UDP has no connection to outlive a grant. */
+        return 0;
+#endif
+    return table->rules->closed ? ALF_R_UNLISTED : 0;
+}
+
+ALF_INLINE u64 alf_screen(const struct alf_table *table, const struct alf_packet *packet, struct alf_event *event,
+                          u64 *listing)
+{
+    if (!alf_packet_source(packet, &event->source))
+        return ALF_R_MALFORMED;
+    if (!alf_interface_matches(table, event->ifindex))
+        return ALF_R_INTERFACE;
+    if (!alf_mac_matches(table, packet->skb))
+        return ALF_R_MAC;
+    *listing = alf_listing(table, &event->source);
+    return *listing == ALF_DENY ? ALF_R_DENIED : 0;
+}
+
+ALF_INLINE bool alf_passes(const struct alf_packet *packet)
+{
+    struct alf_table table;
+
+    if (!alf_open(&table))
+        return false;
+
+    struct alf_event event = {.ifindex = packet->skb->ingress_ifindex};
+    u64 listing = ALF_DENY, reason = alf_screen(&table, packet, &event, &listing), pass = table.rules->dry_run;
+#if ALF_KEYS
+    struct alf_token token;
+
+    if (alf_read_token(packet, &token)) {
+        pass = false; /* Not even a dry run shows the program a token. */
+        if (!reason)
+            reason = alf_redeem(&table, packet, &token, &event);
+    } else if (ALF_TOKENS_ONLY) {
+        return false;
+    }
+#endif
+    if (!reason && listing != ALF_ALLOW)
+        reason = alf_unlisted(&table, packet, &event);
+#if ALF_RATE
+    if (!reason && table.rules->rate_interval_ns && alf_packet_is_opening(packet) &&
+        !alf_within_rate(&table, &event.source))
+        reason = ALF_R_RATE;
+#endif
+    alf_report(&event, reason);
+    return !reason || pass;
+}
