@@ -1,0 +1,120 @@
+"""The .deb, with the real dpkg and apt, in a throw-away overlay of this machine. No systemd runs there."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+from lab import ROOT, sh
+
+from alfwrapper import __version__
+
+HOOK = "[Socket]\nExecStartPost=+/usr/bin/alfwrapper attach --unit %n\n"
+PIP_COMMAND = '/usr/bin/python3 -I -S -c "import sys; from alfwrapper.cli import main; sys.exit(main())" /opt'
+
+
+@pytest.fixture(scope="module")
+def package(tmp_path_factory):
+    return Path(sh(f"{ROOT}/debian/build {tmp_path_factory.mktemp('package')}").strip())
+
+
+class Machine:
+    def __init__(self, root):
+        self.root = root
+
+    def run(self, script, check=True):
+        environment = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "DEBIAN_FRONTEND": "noninteractive"}
+        done = subprocess.run(
+            ["chroot", self.root, "sh", "-ec", script],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=300,
+        )
+        assert done.returncode == 0 or not check, done.stdout
+        return done
+
+    def write(self, path, text):
+        (self.root / path).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / path).write_text(text)
+
+    def has(self, path):
+        return os.path.lexists(self.root / path)
+
+
+@pytest.fixture
+def machine(lab, package):
+    """The lab's mount and network namespaces keep all of this private."""
+    root = lab.folder / "root"
+    sh(f"cd {lab.folder}; mkdir root upper work; mount -t overlay -o lowerdir=/,upperdir=upper,workdir=work none root")
+    lab.callback(sh, f"umount --recursive {root}")
+    for folder in ("run", "home", "dev", "var/lib/apt/lists"):
+        sh(f"mount -t tmpfs -o mode=755 tmpfs {root}/{folder}")
+    sh(f"mknod -m 666 {root}/dev/null c 1 3; cp {package} {root}/run/alfwrapper.deb")
+    made = Machine(root)
+    made.run("rm -rf /var/lib/man-db/auto-update /var/lib/alfwrapper /etc/alfwrapper /usr/local/bin/alfwrapper")
+    made.run("dpkg -i /run/alfwrapper.deb")
+    return made
+
+
+def test_lintian_finds_nothing_but_the_missing_licence(package):
+    report = subprocess.run(["lintian", "--allow-root", package], capture_output=True, text=True, timeout=600)
+    assert re.findall(r"^[EW]: .*", report.stdout, re.MULTILINE) == ["E: alfwrapper: no-copyright-file"], report.stderr
+    assert package.name == f"alfwrapper_{__version__}_all.deb"
+
+
+def test_removal_names_the_units_that_need_it_and_upgrades_go_through(machine):
+    system, user = "etc/systemd/system", ".config/systemd/user"
+    dependent = {
+        "ssh.socket": (f"{system}/ssh.socket.d/alfwrapper.conf", HOOK),
+        "ssh.service": (f"{system}/ssh.service.d/alfwrapper-ssh.conf", f"ExecStartPre=+{PIP_COMMAND} attach --verify"),
+        "web.socket": ("run/systemd/system/web.socket", "[X-Alfwrapper 8080]\r\nAllow=::1\r\n"),
+        "long@.service": (f"{system}/long@.service", "ExecStart = env \\\n# why\n  alfwrapper run -- x"),
+        "shell.service": ("usr/lib/systemd/system/shell.service", "ExecStart=sh -c 'alfwrapper run -- x'"),
+        "alfwrapper-mine.service": (f"{system}/alfwrapper-mine.service", "ExecStart=-alfwrapper reload web"),
+        "needy.service": (f"{system}/needy.service", "[Unit]\nRequires=a.service alfwrapper-broker.socket"),
+        "alfwrapper-xdp@eth0.service": (f"{system}/multi-user.target.wants/alfwrapper-xdp@eth0.service", ""),
+        "shared.service (all users)": ("etc/systemd/user/shared.service", "ExecStart=python3 -m alfwrapper run -- x"),
+        "mine.service (user alice)": (f"srv/alice/{user}/mine.service", "ExecStart=alfwrapper run -- x"),
+        "mine.socket (user unlisted)": (f"home/unlisted/{user}/mine.socket", HOOK),
+    }
+    unrelated = {
+        f"{system}/off.socket": "#ExecStartPost=+alfwrapper attach --unit %n\n",
+        f"{system}/off.socket.d/alfwrapper.conf.disabled": HOOK,
+        f"{system}/feed.service": "Description=for alfwrapper\nExecStart=cp a /var/lib/alfwrapper/feeds/web/a\n",
+        f"{system}/alfwrapper-broker.service.d/quota.conf": "ExecStart=\nExecStart=alfwrapper broker --filters 99\n",
+    }
+    machine.run(f"useradd -d /srv/alice alice; mkdir -p /srv/alice/{user}; mkfifo /srv/alice/{user}/pipe.service")
+    for path, text in [*dependent.values(), *unrelated.items()]:
+        machine.write(path, text)
+
+    for verb in ("remove", "purge"):
+        refusal = machine.run(f"apt-get --yes {verb} alfwrapper", check=False)
+        named = dict(re.findall(r"^  (\S+\.(?:socket|service).*): /(.*)", refusal.stdout, re.MULTILINE))
+        assert refusal.returncode and named == {unit: path for unit, (path, _) in dependent.items()}
+        assert "ALFWRAPPER_FORCE_REMOVE=1" in refusal.stdout
+        assert machine.run("dpkg-query -W -f '${db:Status-Status}' alfwrapper").stdout == "installed"
+    machine.run("dpkg -i /run/alfwrapper.deb; alfwrapper check --allow ::1")
+
+    machine.run("ALFWRAPPER_FORCE_REMOVE=1 apt-get --yes remove alfwrapper")
+    assert not machine.has("usr/bin/alfwrapper") and machine.has(dependent["ssh.socket"][0])
+
+
+def test_purge_removes_our_folders_but_not_the_admins_keys_and_lists(machine):
+    ours = ["var/cache/alfwrapper/a", "var/cache/private/alfwrapper-broker/a", "run/alfwrapper/a"]
+    ours += ["var/lib/alfwrapper/spent-tokens", "var/lib/alfwrapper/sets/office"]
+    lists = ["var/lib/alfwrapper/feeds/web/bad.txt", "etc/alfwrapper/sets/office.set"]
+    keys = ["etc/alfwrapper/laptop.key", "var/lib/alfwrapper/keys/phone"]
+    for path in ours + lists:
+        machine.write(path, "192.0.2.1\n")
+    for path in keys:
+        machine.run(f"alfwrapper keygen /{path}")
+    assert "kept /etc/alfwrapper" in machine.run("apt-get --yes purge alfwrapper").stdout
+    assert [path for path in ours + lists + keys if machine.has(path)] == lists + keys
+
+    machine.run(f"cd /; rm {' '.join(lists + keys)}; dpkg -i /run/alfwrapper.deb; dpkg --purge alfwrapper")
+    search = "find /etc /run /var/cache /var/lib /usr/lib/python3 /usr/lib/systemd -xdev -name '*alfwrapper*'"
+    assert machine.run(search).stdout == "/run/alfwrapper.deb\n"
