@@ -1,23 +1,87 @@
 """The man pages and the shell completions."""
 
+import re
+import shlex
 import subprocess
 
-from lab import sh
+import pytest
+from lab import ROOT, sh
 
 from alfwrapper import cli
 from alfwrapper.packaging import staging
 from alfwrapper.rules.table import RULES
 
 
-def test_help_and_man_page_agree_with_the_table(tmp_path):
-    staging.write(tmp_path, staging.files("units", "share", "alfwrapper"))
-    manuals = [
-        sh(f"MANWIDTH=400 LC_ALL=C man --warnings -l {page} 2>&1") for page in sorted(tmp_path.glob("share/man/*/*"))
-    ]
-    assert "warning" not in "".join(manuals) and all(f"alfwrapper {verb}" in manuals[0] for verb in cli.VERBS)
+@pytest.fixture(scope="module")
+def staged(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("staged")
+    staging.write(folder, staging.files("units", "share", "alfwrapper"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def manuals(staged):
+    return [sh(f"MANWIDTH=400 LC_ALL=C man --warnings -l {page} 2>&1") for page in sorted(staged.glob("share/man/*/*"))]
+
+
+def test_help_and_man_page_agree_with_the_table(manuals):
+    assert "warning:" not in "".join(manuals) and all(f"alfwrapper {verb}" in manuals[0] for verb in cli.VERBS)
     usage = " ".join(cli.parser_for("check").format_help().split())
     for rule in RULES.values():
         assert f"{rule.key}=" in manuals[1] and rule.help in manuals[1] and rule.flag in usage
 
-    script = "source share/bash-completion/*/*; COMP_WORDS=(alfwrapper run --allow-); COMP_CWORD=2; _alfwrapper"
-    assert subprocess.check_output(["bash", "-c", f"{script}; echo $COMPREPLY"], cwd=tmp_path) == b"--allow-file\n"
+
+def test_each_verb_has_all_its_options_in_the_man_page(manuals):
+    sections = dict(re.findall(r"^   (\w+)\n((?:\n|       .*\n)*)", manuals[0], re.MULTILINE))
+    for verb in cli.VERBS:
+        flags = set(re.findall(r"^  (--[\w-]+|-\d)", cli.parser_for(verb).format_help(), re.MULTILINE))
+        listed = set(re.findall(r"^       (-[\w-]+)", sections[verb], re.MULTILINE))
+        assert listed == flags - {rule.flag for rule in RULES.values()}, verb
+
+
+def test_man_pages_have_the_usual_sections(manuals):
+    assert len(manuals) == 2
+    for page in manuals:
+        assert {"NAME", "SYNOPSIS", "EXIT STATUS", "FILES", "EXAMPLES", "SEE ALSO"} <= set(page.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("run --allow-", ["--allow-file"]),
+        ("pro", ["protect"]),
+        ("", list(cli.VERBS)),
+        ("xdp ", ["attach", "detach"]),
+        ("xdp attach eth0 --mode g", ["generic"]),
+        ("check --dry-run --allow ::1 --un", ["--unit"]),
+        ("check --deny-file ", []),  # bash then completes file names.
+    ],
+)
+def test_bash_completes(staged, line, expected):
+    words = ["alfwrapper", *line.split(" ")]
+    script = f"source share/bash-completion/*/*; COMP_WORDS=({shlex.join(words)}); COMP_CWORD={len(words) - 1}"
+    script += '; _alfwrapper; echo "${COMPREPLY[@]}"; complete -p alfwrapper'
+    offered, registration = subprocess.check_output(["bash", "-c", script], cwd=staged, text=True).splitlines()
+    assert offered.split() == expected and registration == "complete -o default -F _alfwrapper alfwrapper"
+
+
+def test_zsh_completes_verbs_repeated_rules_and_files(staged):
+    script = r"""
+        zmodload zsh/zpty
+        zpty shell zsh -f -i
+        zpty -w shell 'fpath=($PWD/share/zsh/*(/) $fpath); autoload compinit; compinit -u -D'
+        zpty -w shell 'alfwrapper() { print -r -- "ran:$*:" }'
+        zpty -w shell $'alfwrapper chec\t--dry-run --allow-f\tunit\t --allow-f\tx'
+        zpty -r shell seen '*ran:check*:*'
+        print -r -- $seen
+    """
+    seen = subprocess.check_output(["zsh", "-fc", script], cwd=staged, text=True, timeout=60)
+    assert "ran:check --dry-run --allow-file units --allow-file x:" in seen
+
+
+def test_every_shipped_unit_is_staged(staged):
+    def names(folder, pattern):
+        return sorted(path.name for path in folder.glob(pattern))
+
+    assert names(staged, "units/*") == names(ROOT, "units/alfwrapper-*") != []
+    assert names(staged, "lib/systemd/user/*") == names(ROOT, "units/user/*")

@@ -1,89 +1,64 @@
-"""Man pages and shell completion, made from the parsers and the rules table, so they cannot disagree."""
+"""The man pages. docutils builds them from the sources in man/, with each verb's help and the rules table filled in."""
 
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterator
+import re
+from functools import partial
+from pathlib import Path
+from string import Template
 
+from docutils.core import publish_string
+
+from .. import __version__, cli
 from ..rules.table import RULES
 
-Parsers = dict[str, argparse.ArgumentParser]
-
-_MEANING = (
-    "With Interface= or MAC=, a packet must match them.",
-    "Live entries come first, then configured ones. Within each, the longest prefix decides, and on a tie Deny wins.",
-    "An address that nothing lists passes if it holds a knock grant. Otherwise it is dropped when the rules have any "
-    "Allow, AllowFile or knock, and passes when they have none. In XDP it always passes.",
-    "Rate= applies to what has passed so far.",
-    "Your own filter runs last, and on every packet. The rest does not judge an established TCP connection again.",
-)
-_SEE_ALSO = ".SH SEE ALSO\n.BR {},\n.BR systemd.socket (5),\nand the guides in alfwrapper's docs folder.\n"
+# Wide enough that --help gives each option one line.
+_UNWRAPPED = partial(argparse.RawDescriptionHelpFormatter, max_help_position=1000, width=100_000)
 
 
-def _roff(text: str) -> str:
-    return "\\&" + text.replace("%%", "%").replace("\\", "\\e").replace("-", "\\-")
+def _literal(text: str) -> str:
+    """Escapes whatever reStructuredText could read as markup."""
+    return re.sub(r"([^\w\s]|_)", r"\\\1", text)
 
 
-def _item(term: str, meaning: str) -> str:
-    return f".TP\n\\fB{_roff(term)}\\fR\n{_roff(meaning)}\n"
+def _definition(term: str, meaning: str) -> str:
+    return f"**{_literal(term)}**\n    {_literal(meaning)}\n"
 
 
-def _options(parser: argparse.ArgumentParser) -> Iterator[argparse.Action]:
-    return (action for action in parser._actions if action.help != argparse.SUPPRESS and action.dest != "help")
+def _usage(parser: argparse.ArgumentParser) -> str:
+    forms = parser.format_usage().removeprefix("usage:").strip().splitlines()
+    return "".join(f"| {_literal(form.strip())}\n".replace("alfwrapper", "**alfwrapper**", 1) for form in forms)
 
 
-def command_page(parsers: Parsers) -> str:
-    text = ".TH ALFWRAPPER 1\n.SH NAME\nalfwrapper \\- the firewall that belongs to the application\n"
-    text += ".SH DESCRIPTION\nFilters a program's listening sockets in the kernel. RULES are the flags in\n"
-    text += ".BR alfwrapper.rules (5).\n.SH COMMANDS\n"
-    rule_flags = {rule.flag for rule in RULES.values()}
-    for verb, parser in parsers.items():
-        text += f".SS {_roff(verb or 'FILTER.c')}\n"
-        for usage in str(parser.usage).splitlines():
-            text += f".B {_roff(usage.strip() % {'prog': parser.prog})}\n.br\n"
-        text += f"{_roff(str(parser.description))}\n"
-        for action in _options(parser):
-            if not rule_flags.intersection(action.option_strings):
-                text += _item(" ".join([*action.option_strings, str(action.metavar or "")]).strip(), str(action.help))
-    text += ".SH EXIT STATUS\n0 for success, and 2 or more for an error. explain gives 0 for a pass and 1 for a drop.\n"
-    return text + _SEE_ALSO.format("alfwrapper.rules (5)")
+def _command(verb: str) -> str:
+    parser = cli.parser_for(verb)
+    parser.formatter_class = _UNWRAPPED
+    documented_elsewhere = {"-h,", *(rule.flag for rule in RULES.values())}
+    options = re.findall(r"^  (\S.*?)  +(\S.*)$", parser.format_help().removesuffix(f"{parser.epilog}\n"), re.MULTILINE)
+    definitions = [_definition(*option) for option in options if option[0].split()[0] not in documented_elsewhere]
+    title = verb or "FILTER.c"
+    paragraphs = [f"{title}\n{'-' * max(len(title), 4)}", _usage(parser), _literal(parser.description or "")]
+    epilog = "".join(f"| {_literal(line)}\n" for line in (parser.epilog or "").splitlines())
+    return "\n\n".join([*paragraphs, "".join(definitions), epilog])
 
 
-def rules_page() -> str:
-    text = ".TH ALFWRAPPER.RULES 5\n.SH NAME\nalfwrapper.rules \\- who may reach a socket\n.SH DESCRIPTION\n"
-    text += "Rules are flags, or keys in a \\-\\-rules file or in the [X\\-Alfwrapper] section of a socket unit.\n"
-    text += "Repeated keys add up, and an empty value clears a key.\n.SH RULES\n"
-    for rule in RULES.values():
-        text += _item(f"{rule.key}={rule.value or 'yes'}, {rule.flag} {rule.value}".strip(), rule.help)
-    text += ".SH MEANING\n" + "".join(f".IP {number}. 4\n{_roff(step)}\n" for number, step in enumerate(_MEANING, 1))
-    return text + _SEE_ALSO.format("alfwrapper (1)")
-
-
-def _words(parsers: Parsers) -> Iterator[tuple[str, str]]:
-    for verb, parser in parsers.items():
-        options = list(_options(parser))
-        words = [word for action in options for word in action.option_strings or action.choices or ()]
-        if verb:
-            yield verb, " ".join(["--help", *words])
-
-
-def bash_completion(parsers: Parsers) -> str:
-    cases = "".join(f"        {verb}) words='{words}' ;;\n" for verb, words in _words(parsers))
-    return f"""_alfwrapper() {{
-    local words= current=${{COMP_WORDS[COMP_CWORD]}}
-    if ((COMP_CWORD == 1)); then
-        words='{" ".join(filter(None, parsers))}'
-    elif [[ $current == -* || $COMP_CWORD == 2 && ${{COMP_WORDS[1]}} == xdp ]]; then
-        case ${{COMP_WORDS[1]}} in
-{cases}        esac
-    fi
-    mapfile -t COMPREPLY < <(compgen -W "$words" -- "$current")
-}}
-complete -o default -F _alfwrapper alfwrapper
-"""
-
-
-def zsh_completion(parsers: Parsers) -> str:
-    cases = "".join(f"    {verb}) compadd -- {words} || _files ;;\n" for verb, words in _words(parsers))
-    verbs = " ".join(filter(None, parsers))
-    return f"#compdef alfwrapper\n((CURRENT == 2)) && {{ compadd {verbs}; return }}\ncase $words[2] in\n{cases}esac\n"
+def pages() -> dict[str, str]:
+    """Each page's roff, by file name."""
+    verbs = (*cli.VERBS, "")
+    parts = {
+        "version": __version__,
+        "synopsis": "".join(_usage(cli.parser_for(verb)) for verb in verbs),
+        "commands": "\n\n".join(map(_command, verbs)),
+        "rules": "".join(
+            _definition(f"{rule.key}={rule.value or 'yes'}, {rule.flag} {rule.value}".strip(), rule.help)
+            for rule in RULES.values()
+        ),
+    }
+    settings = {"halt_level": 2, "output_encoding": "unicode", "traceback": True, "_disable_config": True}
+    return {
+        path.stem: publish_string(
+            Template(path.read_text("utf-8")).substitute(parts), writer_name="manpage", settings_overrides=settings
+        )
+        for path in sorted(Path(__file__).with_name("man").glob("*.rst"))
+    }

@@ -1,37 +1,45 @@
-"""The files that a package or `install` puts on a machine. As a program: stages them for the .deb."""
+"""The files that the .deb or `install` puts on a machine. As a program: stages them for the .deb."""
 
 from __future__ import annotations
 
 import os
 import sys
+from pathlib import Path
 
-from .. import cli, shipped
+from .. import shipped
+from ..errors import warn
 from ..systemd import own_command
-from . import manuals
+from . import generated
 
 
-def _shipped(name: str, command: str) -> str:
-    with open(os.path.join(shipped.folder("units"), name)) as file:
-        return file.read().replace(own_command.PACKAGED, command)
+def _documentation(share: str) -> dict[str, str]:
+    try:
+        contents = generated.files()
+    except ImportError as error:
+        warn(f"man pages and completions are left out: {error}; install docutils and shtab, and build again")
+        return {}
+    zsh = "site-functions" if "local" in share else "vendor-completions"
+    return {
+        f"{share}/bash-completion/completions/alfwrapper": contents.pop("completion.bash"),
+        f"{share}/zsh/{zsh}/_alfwrapper": contents.pop("completion.zsh"),
+        **{f"{share}/man/man{name[-1]}/{name}": page for name, page in contents.items()},
+    }
 
 
 def files(units: str, share: str, command: str) -> dict[str, str]:
-    """Content by path. `command` is how units call alfwrapper."""
-    parsers = {verb: cli.parser_for(verb) for verb in (*cli.VERBS, "")}
-    names = [name for name in sorted(os.listdir(shipped.folder("units"))) if name.startswith("alfwrapper-")]
-    zsh = "site-functions" if "local" in share else "vendor-completions"
-    return {
-        **{f"{units}/{name}": _shipped(name, command) for name in names},
-        f"{share}/man/man1/alfwrapper.1": manuals.command_page(parsers),
-        f"{share}/man/man5/alfwrapper.rules.5": manuals.rules_page(),
-        f"{share}/bash-completion/completions/alfwrapper": manuals.bash_completion(parsers),
-        f"{share}/zsh/{zsh}/_alfwrapper": manuals.zsh_completion(parsers),
-        **{
-            f"{share}/alfwrapper/{name}": _shipped(name, command)
-            for name in ("drop-ins/socket.conf", "drop-ins/service.conf")
-        },
-        "etc/fail2ban/action.d/alfwrapper.conf": _shipped("fail2ban/alfwrapper.conf", command),
+    """Content by path. `units` is the folder for system units, and `command` is how units call alfwrapper."""
+    destinations = {
+        "alfwrapper-*": units,
+        "user/*": os.path.join(os.path.dirname(share), "lib/systemd/user"),
+        "drop-ins/*": f"{share}/alfwrapper/drop-ins",
+        "fail2ban/*": "etc/fail2ban/action.d",
     }
+    contents = {
+        f"{folder}/{path.name}": path.read_text("utf-8").replace(own_command.PACKAGED, command)
+        for pattern, folder in destinations.items()
+        for path in sorted(Path(shipped.folder("units")).glob(pattern))
+    }
+    return {**contents, **_documentation(share)}
 
 
 def write(root: str, contents: dict[str, str]) -> None:
@@ -39,7 +47,7 @@ def write(root: str, contents: dict[str, str]) -> None:
     for name, text in contents.items():
         path = os.path.join(root, name)
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(f"{path}.new", "w") as file:
+        with open(f"{path}.new", "w", encoding="utf-8") as file:
             file.write(text)
         os.rename(f"{path}.new", path)
 
