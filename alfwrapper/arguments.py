@@ -7,9 +7,10 @@ from typing import Any, Callable, TypeVar
 
 from .errors import warn
 from .parsing import values
+from .rules import review
 from .rules.model import Place, Policy
-from .rules.table import RULES
-from .systemd.origin import RULES_FILE, Origin, working_folder
+from .rules.table import RULES, SECTIONS
+from .systemd.origin import PORTS, RULES_FILE, Origin, working_folder
 
 T = TypeVar("T")
 
@@ -44,7 +45,7 @@ def add_rule(group: argparse._ActionsContainer, key: str, shown: bool = True) ->
     group.add_argument(rule.flag, action=_Collect, dest="flags", const=key, default=[], help=text, **shape)
 
 
-def add_rules(parser: argparse.ArgumentParser, places: Place = Place.SOCKET) -> None:
+def add_rules(parser: argparse.ArgumentParser, places: Place = Place.SOCKET | Place.CGROUP) -> None:
     """Rules that do not apply are still parsed, so that they are refused with their reason."""
     group = parser.add_argument_group("RULES")
     for rule in RULES.values():
@@ -55,13 +56,17 @@ def add_rules(parser: argparse.ArgumentParser, places: Place = Place.SOCKET) -> 
     )
 
 
+def add_ports(parser: argparse.ArgumentParser, text: str = SECTIONS.help) -> None:
+    parser.add_argument(PORTS, action=_Collect, dest="flags", const=PORTS, type=filled, metavar="PORTS", help=text)
+
+
 def origin(options: argparse.Namespace, xdp: bool = False) -> Origin:
     return Origin(options.flags, working_folder(), getattr(options, "unit", None) or "", xdp=xdp)
 
 
 def read(source: Origin) -> Policy:
     policy = source.read()
-    for warning in policy.warnings:
+    for warning in (*policy.warnings, *review.at_start(policy)):
         warn(warning)
     return policy
 

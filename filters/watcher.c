@@ -10,7 +10,12 @@ int filter(struct bpf_sk_lookup *packet)
     struct alf_event event = {.source = {4, .word = {packet->remote_ip4}}, .ifindex = packet->ingress_ifindex};
     struct alf_table table;
 
-    if (!alf_open(&table) || !table.rules->sequence.count)
+    if (!alf_open(&table))
+        return SK_PASS;
+#if ALF_SECTIONS
+    alf_enter_section(&table, table.rules->sequence_section);
+#endif
+    if (!table.rules->sequence.count)
         return SK_PASS;
     if (packet->family == 10) { /* AF_INET6 */
         const volatile u32 *word = packet->remote_ip6;

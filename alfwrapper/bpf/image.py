@@ -8,8 +8,9 @@ import mmap
 from hashlib import blake2b
 from typing import Any
 
+from ..errors import Error
 from ..kernel.bpf import Map
-from ..parsing import values
+from ..parsing import ports, values
 from ..parsing.prefixes import BITS, Prefix
 from ..rules.model import Policy
 from ..rules.ranges import Ranges, flatten
@@ -40,27 +41,44 @@ def _sequence(policy: Policy, kind: str) -> Any:
 
 
 class TableImage:
-    """`metadata` is what people and `reload` need to know. It is swapped with the rules that it describes."""
+    """`metadata` and `details` are for people and for `reload`. They are swapped with the rules they describe."""
 
-    def __init__(self, policy: Policy, metadata: dict[str, Any]) -> None:
+    def __init__(self, policy: Policy, metadata: dict[str, Any], details: dict[str, Any]) -> None:
+        self._policy = policy
         self._parts: list[tuple[int, bytes | bytearray]] = []
-        self._size = ctypes.sizeof(layouts.Rules)
-        self.ranges = {version: flatten(policy.addresses, version) for version in BITS}
+        self._size = len(policy.sections) * layouts.SECTION_SIZE + ctypes.sizeof(layouts.Rules)
+        self._flattened = [{version: flatten(part.addresses, version) for version in BITS} for part in policy.parts]
 
+        self._header, *sections = (self._section(number, part) for number, part in enumerate(policy.parts))
+        self._parts += [(each.section * layouts.SECTION_SIZE, bytes(each)) for each in sections]
+        if policy.sections:
+            self._add_port_table()
+        if policy.outgoing:
+            self._add_destinations()
+        text = json.dumps(metadata).encode()
+        self._header.metadata_at, self._header.metadata_size = self._add(text), len(text)
+        self._digested = len(self._parts)
+        text = json.dumps(details).encode()
+        self._header.details_at, self._header.details_size = self._add(text), len(text)
+        self._parts.append((0, bytes(self._header)))
+
+    def ranges(self, slot: int | None = None) -> dict[int, Ranges]:
+        """By IP version, for the section that holds for a port."""
+        return self._flattened[self._policy.parts.index(self._policy.section(slot))]
+
+    def _section(self, number: int, policy: Policy) -> Any:
         grantors = [(key.id, key.secret) for key in policy.keys]
         grantors += [(sequence_id(policy, kind), b"") for kind in ("sequence", "source_ports") if getattr(policy, kind)]
         interval = policy.rate.period // policy.rate.burst if policy.rate else 0
-        text = json.dumps(metadata).encode()
         header = layouts.Rules(
-            v4=self._ranges(self.ranges[4]),
-            v6=self._ranges(self.ranges[6]),
-            interfaces=self._set({interface_hash(name) for name in policy.interfaces}),
+            section=number,
+            v4=self._ranges(self._flattened[number][4]),
+            v6=self._ranges(self._flattened[number][6]),
+            interfaces=self._set(set(map(interface_hash, policy.interfaces))),
             macs=self._set({int.from_bytes(mac, "little") for mac in policy.macs}),
             grantors=self._set({number for number, _ in grantors}),
             keys_at=self._keys([secret for _, secret in sorted(grantors) if secret]),
             ports_at=self._ports(policy),
-            metadata_at=self._add(text),
-            metadata_size=len(text),
             dry_run=policy.dry_run,
             closed=policy.closed,
             wide=policy.knock_wide,
@@ -72,12 +90,48 @@ class TableImage:
             source_ports=_sequence(policy, "source_ports"),
             sequence=_sequence(policy, "sequence"),
         )
-        self._parts.append((0, bytes(header)))
+        if policy.trusted_interfaces:
+            header.trusted_interfaces = self._set(set(map(interface_hash, policy.trusted_interfaces)))
+        return header
+
+    def _add_port_table(self) -> None:
+        numbers = bytearray(ports.SLOTS)
+        for number, part in enumerate(self._policy.parts):
+            if part.ports:
+                part.ports.mark(numbers, number)
+            if part.sequence:
+                self._header.sequence_section = number
+        self._header.sections_at = self._add(numbers)
+
+    def _add_destinations(self) -> None:
+        """Ports for which the same rules hold share one list of ranges."""
+        entries, numbers = self._policy.outgoing, bytearray(ports.SLOTS)
+        edges = sorted(
+            {0, ports.SLOTS, *(at for each in entries if each.ports for span in each.ports.spans for at in span)}
+        )
+        groups: dict[tuple[bool, ...], int] = {}
+        for start, stop in zip(edges, edges[1:]):
+            number = groups.setdefault(
+                tuple(not each.ports or each.ports.covers(start) for each in entries), len(groups)
+            )
+            if number > 255:
+                raise Error("the outgoing rules treat over 256 groups of ports differently; let more rules share ports")
+            numbers[start:stop] = bytes([number]) * (stop - start)
+        lists = []
+        for holds in groups:
+            # A rule for other ports stays in its place, emptied, so that the rules keep their numbers.
+            chosen = [each if kept else each._replace(codes={4: [], 6: []}) for each, kept in zip(entries, holds)]
+            lists.append(layouts.Destinations(v4=self._ranges(flatten(chosen, 4)), v6=self._ranges(flatten(chosen, 6))))
+        self._header.destination_ports_at = self._add(numbers)
+        self._header.destinations_at = self._add(b"".join(map(bytes, lists)))
+        self._header.outgoing_closed = self._policy.outgoing_closed
 
     def _add(self, part: bytes | bytearray) -> int:
         at = (self._size + 127) & ~127  # So that no bucket lies across two pages.
         self._parts.append((at, part))
         self._size = at + len(part)
+        if self._size >> 32:
+            raise Error("these rules need a table of over 4 GiB; use shorter lists, or fewer groups of ports")
         return at
 
     def _ranges(self, ranges: Ranges) -> Any:
@@ -98,10 +152,10 @@ class TableImage:
         return self._add(b"".join(map(keyed_state, secrets)))
 
     def _ports(self, policy: Policy) -> int:
-        if not policy.ports:
+        if not policy.denied_ports:
             return 0
-        denied = bytearray(2 * 65536)
-        for slots, _ in policy.ports:
+        denied = bytearray(ports.SLOTS)
+        for slots, _ in policy.denied_ports:
             denied[slots.start : slots.stop] = b"\1" * len(slots)
         return self._add(denied)
 
@@ -110,9 +164,11 @@ class TableImage:
         return self._size // layouts.PAGE + 1
 
     def digest(self) -> bytes:
+        """The same for the same rules, also in another version, and when a file was only touched."""
         digest = blake2b()
-        for _, part in self._parts:
+        for _, part in self._parts[: self._digested]:
             digest.update(part)
+        digest.update(bytes(self._header)[: layouts.Rules.details_at.offset])
         return digest.digest()
 
     def write(self, table: Map) -> None:
@@ -128,10 +184,27 @@ class TableReader:
         self._memory = table.memory(mmap.ACCESS_READ)
         self._header = layouts.Rules.from_buffer_copy(self._memory)
 
-    def metadata(self) -> Any:
-        at = self._header.metadata_at
-        return json.loads(self._memory[at : at + min(self._header.metadata_size, _MAX_METADATA)])
+    def _json(self, at: int, size: int) -> Any:
+        return json.loads(self._memory[at : at + min(size, _MAX_METADATA)] or b"{}")
 
-    def tag(self, address: Prefix) -> int:
-        fields = self._header.v4 if address.version == 4 else self._header.v6
-        return buckets.find(self._memory, fields, address.version, address.network)
+    def metadata(self) -> tuple[Any, Any]:
+        header = self._header
+        return self._json(header.metadata_at, header.metadata_size), self._json(header.details_at, header.details_size)
+
+    def _find(self, layout: Any, at: int, address: Prefix) -> int:
+        size = ctypes.sizeof(layout)
+        lists = layout.from_buffer_copy(self._memory[at : at + size].ljust(size, b"\0"))
+        return buckets.find(
+            self._memory, lists.v4 if address.version == 4 else lists.v6, address.version, address.network
+        )
+
+    def tag(self, address: Prefix, section: int = 0) -> int:
+        return self._find(layouts.Rules, section * layouts.SECTION_SIZE, address)
+
+    def outgoing_tag(self, address: Prefix, slot: int) -> int:
+        if not (at := self._header.destination_ports_at):
+            return 0
+        number = int.from_bytes(self._memory[at + slot : at + slot + 1], "little")
+        return self._find(
+            layouts.Destinations, self._header.destinations_at + number * ctypes.sizeof(layouts.Destinations), address
+        )

@@ -14,12 +14,13 @@ from ctypes import c_uint64 as u64
 from typing import Any
 
 from ..knock import token
-from ..parsing import values
+from ..parsing import ports, values
 from ..parsing.prefixes import BITS, Prefix
 from ..rules import model
 
 FORMAT = 1
 PAGE = 65536
+SECTION_SIZE = 1024
 FIRST = bytes(4)  # The key of an array's only element.
 FOREVER = 2**64 - 1
 MAX_LIVE, MAX_NESTING = 65536, 8
@@ -31,7 +32,9 @@ CODES = {
     "label": "labe", "rules": "rule", "table": "tabl", "live": "live", "any_live": "any_", "ports": "port",
     "counters": "coun", "watch": "watc", "events": "even", "links": "link", "grants": "gran", "steps": "step",
     "rates": "rate", "clock": "cloc", "seen": "seen", "spent": "spen", "scratch": "scra", "keeper": "keep",
-    "tcp": "tcp", "udp": "udp", "tokens": "toke", "sequence": "sequ", "xdp": "xdp",
+    "cgroup": "cgro", "exempt": "exem", "flows": "flow", "clients": "clie", "refusals": "refu",
+    "tcp": "tcp", "udp": "udp", "tokens": "toke", "sequence": "sequ", "xdp": "xdp", "anchor": "anch",
+    "ingress": "ingr", "send4": "snd4", "send6": "snd6", "connect4": "con4", "connect6": "con6",
 }  # fmt: skip
 ROLES = {code: role for role, code in CODES.items()}
 assert len(ROLES) == len(CODES) and max(map(len, ROLES)) <= 4
@@ -41,7 +44,8 @@ DROPS = (
     "interface", "mac", "denied", "unlisted", "rate", "filter", "port", "malformed",
     "knock", "granted", "unknown_key", "forged", "wrong_port", "clock_skew", "before_start", "replayed",
 )  # fmt: skip
-REASONS = PASSES + DROPS
+OUTGOING = ("sent", "refused")
+REASONS = PASSES + DROPS + OUTGOING
 
 _CONSTANTS = {
     **{f"ALF_R_{reason.upper()}": number for number, reason in enumerate(REASONS)},
@@ -49,6 +53,10 @@ _CONSTANTS = {
     "ALF_NOT_LISTED": model.NOT_LISTED,
     "ALF_ALLOW": model.ALLOW,
     "ALF_DENY": model.DENY,
+    "ALF_TRUST": model.TRUST,
+    "ALF_SECTION_SIZE": SECTION_SIZE,
+    "ALF_MAX_SECTIONS": model.MAX_SECTIONS,
+    "ALF_UDP": ports.UDP,
     "ALF_PAGE": PAGE,
     "ALF_SLOTS": SLOTS,
     "ALF_CROWDED": CROWDED,
@@ -96,7 +104,17 @@ Rules = _struct(
     keys_at=u64, open_ns=u64, timeout_ns=u64, skew_ms=u64, rate_interval_ns=u64, rate_period_ns=u64,
     source_ports=Sequence, sequence=Sequence,
     zero=u64,  # A zero that the verifier cannot know.
+    details_at=u32, details_size=u32,
+    trusted_interfaces=Set,
+    section=u32,  # Its own number. The header of section N is at N * SECTION_SIZE.
+    sections_at=u32,  # A section's number for each slot.
+    sequence_section=u32,  # The one that has Knock=.
+    destination_ports_at=u32,  # For each slot, which of the Destinations holds.
+    destinations_at=u32,
+    outgoing_closed=u32,
 )  # fmt: skip
+assert ctypes.sizeof(Rules) <= 768, "the first tables have zeros up to here, and data from here on"
+Destinations = _struct("destinations", v4=Ranges, v6=Ranges, unused=u64 * 2)
 
 # An LPM trie takes 32 bits of length, and then matches the rest. So `head` is the version, above 32 plus the length.
 PrefixKey = _struct("prefix", head=u64, half=u64 * 2)
@@ -104,11 +122,17 @@ Entry = _struct("entry", allow_until=u64, deny_until=u64, length=u64)
 PortEntry = _struct("port_entry", allow_until=u64, deny_until=u64)
 Grant = _struct("grant", until=u64, grantor=u64)  # The grantor is the id of a key or of a sequence.
 Event = _struct("event", source=Address, ifindex=u64, grantor=u64, clock_ahead_ms=s64, reason=u64, time=u64)
+# For a refused destination, `source` is that destination and `grantor` its slot.
 # `watch` keeps pushing `until` ahead, so events stop however it ends.
 Watch = _struct("watch", until=u64, second=u64, sent=u64, left_out=u64)
 Clock = _struct("clock", started_ns=u64, tai_ahead_ms=s64, last_skew_ms=s64)
 _WORDS = {1: u8, 2: ctypes.c_uint16, 4: u32, 8: u64}
 _struct("token", **{name: _WORDS[width] * n if n > 1 else _WORDS[width] for name, (width, n) in token.FIELDS.items()})
+# On a cgroup. The other end of a datagram: `head` is the version, above our port and then theirs.
+Peer = _struct("peer", head=u64, half=u64 * 2)
+Destination = _struct("destination", address=Address, slot=u64)
+# The slots that a filter leaves alone, as bits. With `refuse`, everything on the other slots is dropped.
+Exempt = _struct("exempt", refuse=u64, word=u64 * (ports.SLOTS // 64))
 Tag = _struct("tag", half=u64 * 2)
 Spent = _struct("spent", tag=Tag, time_ms=u64)
 

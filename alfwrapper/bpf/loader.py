@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 from .. import shipped
 from ..errors import Error
 from ..kernel import bpf, privileges, sockets
-from ..rules.table import KEEPER_KINDS, KINDS
+from ..rules.table import BUILT_IN_KINDS, KEEPER_KINDS, KINDS
 from . import layouts
 from .compiler import Compiled, cache, compile_filter
 from .kernel_filter import KernelFilter, Label, kernel_name, owner_of, role_of
@@ -64,6 +64,7 @@ class Loader:
         self._compiled: dict[tuple[str, ...], Compiled] = {}
 
     def _compile(self, variant: str, kinds: list[str]) -> Compiled:
+        kinds = [kind for kind in KINDS if kind in kinds and kind not in BUILT_IN_KINDS]
         if (key := (variant, *kinds)) not in self._compiled:
             defines = {f"ALF_{kind.upper()}": int(kind in kinds) for kind in KINDS}
             defines.update(ALF_TCP=int(variant == "tcp"), ALF_TOKENS_ONLY=int(variant == "tokens"))
@@ -86,7 +87,12 @@ class Loader:
     def create(
         self, name: str, kinds: list[str], variants: list[str], on: Sequence[socket.socket], pages: int
     ) -> KernelFilter:
-        text = Label(name, kinds, list(map(sockets.cookie, on)), self._own.digest if self._own else "").packed()
+        text = Label(
+            name,
+            sorted({*kinds, *BUILT_IN_KINDS}),
+            list(map(sockets.cookie, on)),
+            self._own.digest if self._own else "",
+        ).packed()
         shapes = {**self.shapes(kinds, variants), "label": bpf.Shape(bpf.ARRAY, 4, len(text), 1)}
         blank = self.table(pages)
         maps = {

@@ -6,7 +6,7 @@ import struct
 from typing import NamedTuple
 
 from ..parsing import values
-from ..rules.table import KINDS
+from ..rules.table import BUILT_IN_KINDS, KINDS
 
 PATH = "/run/alfwrapper-broker.sock"
 VERSION = 1
@@ -29,7 +29,7 @@ class Request(NamedTuple):
     name: str = ""
 
     def packed(self) -> bytes:
-        bits = sum(1 << KIND_BITS[kind] for kind in self.kinds)
+        bits = sum(1 << KIND_BITS[kind] for kind in self.kinds if kind not in BUILT_IN_KINDS)
         return REQUEST.pack(_MAGIC, VERSION, self.operation, bits, 0, self.number, self.name.encode())
 
 

@@ -13,7 +13,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s ([--xdp] RULES | --unit UNIT)"
     parser.add_argument("--unit", type=shared.filled, metavar="UNIT", help="a socket unit's name, or its file's path")
     parser.add_argument("--xdp", action="store_true", help="the rules are for `xdp attach`")
-    shared.add_rules(parser, Place.SOCKET | Place.XDP)
+    shared.add_rules(parser, Place.SOCKET | Place.CGROUP | Place.XDP)
 
 
 def execute(options: argparse.Namespace) -> None:

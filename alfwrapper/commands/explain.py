@@ -25,7 +25,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     add("--unit", type=shared.filled, metavar="UNIT", help="a socket unit's name, or its file's path")
     add("--name", type=shared.filled, metavar="NAME", help="a running filter, with its live entries and grants")
     add("--xdp", action="store_true", help="the rules are for `xdp attach`")
-    shared.add_rules(parser, Place.SOCKET | Place.XDP)
+    shared.add_rules(parser, Place.SOCKET | Place.CGROUP | Place.XDP)
 
 
 def execute(options: argparse.Namespace) -> int:

@@ -33,7 +33,7 @@ def _line(event: events.Event, known: metadata.Metadata) -> str:
     interface = f"#{event.ifindex}"
     with suppress(OSError):
         interface = socket.if_indextoname(event.ifindex)
-    action = "grant" if event.reason == "granted" else "would drop" if known.outline.dry_run else "drop"
+    action = "grant" if event.reason == "granted" else "would drop" if known.dry_run else "drop"
     words = [f"{action} {event.reason}" if action != "grant" else action]
     words += [f"({known.grantor(event.grantor) or 'a new key'})"] * bool(event.grantor)
     if event.reason in ("clock_skew", "before_start"):

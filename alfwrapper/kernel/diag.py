@@ -11,6 +11,7 @@ from .sockets import Endpoint
 
 _BY_FAMILY, _DESTROY = 20, 21
 _ESTABLISHED, _TIME_WAIT, _CLOSE, _CLOSE_WAIT, _LISTEN = 1, 6, 7, 8, 10
+_CGROUP_ID = 21
 _REQUEST = struct.Struct("=BBxxI48s")
 
 
@@ -20,6 +21,7 @@ class Entry(NamedTuple):
     identity: bytes  # struct inet_diag_sockid
     inode: int
     state: int
+    attributes: bytes = b""
 
     @property
     def is_queued(self) -> bool:
@@ -29,6 +31,20 @@ class Entry(NamedTuple):
     @property
     def port(self) -> int:
         return int.from_bytes(self.identity[:2], "big")
+
+    @property
+    def slot(self) -> int:
+        """Its port and protocol, as parsing.ports numbers them."""
+        return self.port if self.protocol == socket.IPPROTO_TCP else 65536 + self.port
+
+    @property
+    def cgroup(self) -> int:
+        """The id of the cgroup that it was created in."""
+        return int.from_bytes(netlink.attributes(self.attributes).get(_CGROUP_ID, b""), "little")
+
+    @property
+    def is_unconnected(self) -> bool:
+        return self.state in (_LISTEN, _CLOSE)
 
     @property
     def local(self) -> bytes:
@@ -50,7 +66,10 @@ class Entry(NamedTuple):
 def _dump(family: int, protocol: int, states: int, port: int = 0) -> list[Entry]:
     body = _REQUEST.pack(family, protocol, states, port.to_bytes(2, "big"))
     replies = netlink.request(netlink.SOCK_DIAG, _BY_FAMILY, body, dump=True)
-    return [Entry(family, protocol, reply[4:52], int.from_bytes(reply[68:72], "little"), reply[1]) for reply in replies]
+    return [
+        Entry(family, protocol, reply[4:52], int.from_bytes(reply[68:72], "little"), reply[1], reply[72:])
+        for reply in replies
+    ]
 
 
 def listeners(protocols: tuple[int, ...] = (socket.IPPROTO_TCP, socket.IPPROTO_UDP)) -> list[Entry]:

@@ -26,6 +26,11 @@ class Endpoint(NamedTuple):
         return socket.AF_INET6 if ":" in self.host else socket.AF_INET
 
     @property
+    def slot(self) -> int:
+        """Its port and protocol, as parsing.ports numbers them."""
+        return self.port if self.tcp else 65536 + self.port
+
+    @property
     def packed(self) -> bytes:
         return socket.inet_pton(self.family, self.host.partition("%")[0])
 

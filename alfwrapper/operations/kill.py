@@ -24,7 +24,7 @@ def end_connections(target: RunningFilter, denied: list[Prefix]) -> int:
     for listener in (entry for entry in target.listeners if entry.protocol == socket.IPPROTO_TCP):
         for connection in diag.connections(listener.family, listener.local, listener.port):
             peer = from_packed(connection.peer)
-            if any(prefix.covers(peer) for prefix in denied) and not judge(peer).passes:
+            if any(prefix.covers(peer) for prefix in denied) and not judge(peer, listener.slot).passes:
                 try:
                     diag.destroy(connection)
                     ended += 1

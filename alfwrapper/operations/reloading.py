@@ -13,6 +13,7 @@ from ..rules.model import Policy
 from ..state import files, judge, live, metadata
 from ..systemd import checks
 from ..systemd.origin import Origin
+from ..targets.opening import opens_to_everyone
 from ..targets.running import RunningFilter
 from ..targets.swapping import replace
 from . import lockout
@@ -40,8 +41,10 @@ def _reload(target: RunningFilter, known: metadata.Metadata, force: bool) -> Pol
         image = metadata.image(candidate, known.origin, known.unit)
         if _versions(known.origin) != versions:
             continue
-        if known.shut and not candidate.shut and not force:
-            raise Error("with no Allow= or knock left, every unlisted address would pass; add Deny=any, or use --force")
+        if not force and opens_to_everyone(target, candidate, image):
+            raise Error(
+                "these rules would open a closed port: every unlisted address would pass; add Deny=any, or use --force"
+            )
         if not force and (session := lockout.session()):
             lockout.check_change(session, target.targets, partial(judge.under, candidate, live.read(target.loaded)))
         replace(target, policy := candidate, image)
@@ -71,7 +74,7 @@ def reload(target: RunningFilter, force: bool) -> Policy:
         except Error as error:
             kept = "the old" if target.loaded["table"].id == in_force else "the last good"
             raise Error(f"{error}; {kept} rules stay in force") from None
-    policy.warnings += review.surprises(policy)
+    policy.warnings += [*review.surprises(policy), *review.at_start(policy)]
     if policy.dry_run:
         policy.warnings.append("this is a dry run, so nothing is dropped")
     if known.origin.unit and _moved_sockets(target, known.origin):

@@ -73,6 +73,7 @@ def of(running: RunningFilter, listeners: list[diag.Entry]) -> Report:
         "unparsed": 0,
         "granted": 0,
         "dropped": {},
+        "outgoing": None,
         "last_clock_skew_seconds": None,
         "keeper_pid": None,
         "problems": [],
@@ -83,6 +84,7 @@ def of(running: RunningFilter, listeners: list[diag.Entry]) -> Report:
     except Error as error:
         return {**report, "problems": [str(error)]}
     counted = counts(loaded)
+    outgoing = {reason: counted.pop(reason) for reason in layouts.OUTGOING}
     report.update({total: counted.pop(total) for total in ("passed", "unparsed", "granted")})
     if counted["clock_skew"]:
         report["last_clock_skew_seconds"] = (
@@ -92,11 +94,12 @@ def of(running: RunningFilter, listeners: list[diag.Entry]) -> Report:
     return {
         **report,
         "unit": known.unit or None,
-        "dry_run": known.outline.dry_run,
+        "dry_run": known.dry_run,
         "rules": known.summary,
         "live": _live(loaded, time),
         "grants": [{"prefix": str(g.prefix), "by": g.by, "seconds_left": _left(g.until, time)} for g in grants],
         "dropped": counted,
+        "outgoing": outgoing if known.outgoing_rules else None,
         "keeper_pid": record.pid(loaded),
         "problems": _problems(running, listeners),
     }

@@ -10,9 +10,13 @@ from ..parsing.values import SECOND, Knock, Rate
 
 if TYPE_CHECKING:
     from ..knock.keys import Key
-    from ..lists import AddressList
+    from ..parsing.ports import Ports
+    from ..parsing.prefixes import Prefix
+    from ..sets import AddressSet
+    from .files import FileReader
 
-NOT_LISTED, ALLOW, DENY = range(3)
+NOT_LISTED, ALLOW, DENY, TRUST = range(4)
+MAX_SECTIONS = 32  # With the plain one.
 
 
 class Place(IntFlag):
@@ -20,6 +24,7 @@ class Place(IntFlag):
 
     SOCKET = 1
     XDP = 2
+    CGROUP = 4
 
 
 class Privilege(IntEnum):
@@ -48,6 +53,7 @@ class Setting(NamedTuple):
     value: str
     place: str  # FILE:LINE, or nothing for a flag.
     folder: str  # What a relative path starts from.
+    ports: str = ""  # Those that its section names.
 
 
 class Rule(NamedTuple):
@@ -65,6 +71,7 @@ class Rule(NamedTuple):
     kind: str = ""  # If its code is compiled in only when it is used: the name of that part, and of its Policy field.
     keeper: bool = False
     broker_bit: int | None = None  # Its kind's bit in a request. Without one, the broker does not load it.
+    is_outgoing: bool = False
     is_knock: bool = False
     is_path: bool = False
     secret: bool = False
@@ -77,19 +84,25 @@ class Rule(NamedTuple):
 
 
 class Addresses(NamedTuple):
-    """What one Allow, Deny, AllowFile or DenyFile lists."""
+    """The prefixes that one rule lists: its own, or those of one file or set."""
 
     listing: int
     rule: str
     codes: dict[int, list[int]]
-    file: AddressList | None = None
-    path: str = ""
+    locate: Callable[[Prefix], str] | None = None  # For a file or a set: where it lists a prefix.
+    ports: Ports | None = None  # For an outgoing rule: the destination ports, if not all.
 
 
 class Policy:
-    def __init__(self, xdp: bool = False) -> None:
-        self.xdp = xdp
+    """The plain section, which also holds the sections for ports. Each of those is a Policy too."""
+
+    def __init__(self, xdp: bool, files: FileReader) -> None:
+        self.xdp, self.files = xdp, files
+        self.ports: Ports | None = None
+        self.sections: list[Policy] = []
         self.addresses: list[Addresses] = []
+        self.outgoing: list[Addresses] = []
+        self.trusted_interfaces: list[str] = []
         self.interfaces: list[str] = []
         self.macs: list[bytes] = []
         self.source_ports: list[Knock] = []
@@ -102,22 +115,50 @@ class Policy:
         self.rate: Rate | None = None
         self.filter = ""
         self.sets: list[tuple[str, str, str, str]] = []  # Map, key, value, and the rule to quote.
-        self.ports: list[tuple[range, str]] = []  # Slots, and the rule to quote.
+        self.denied_ports: list[tuple[range, str]] = []  # Slots, and the rule to quote.
         self.dry_run = False
         self.rules: dict[str, Rule] = {}  # Those in use, by key.
         self.quoted: dict[str, str] = {}  # For each key in use, its first rule, without secrets.
         self.summary: list[str] = []  # Every rule, without secrets.
         self.warnings: list[str] = []
+        self.descriptions: list[str] = []  # How each list and set was read.
+        self.address_sets: dict[str, AddressSet] = {}
+
+    def add_section(self, ports: Ports) -> Policy:
+        section = Policy(self.xdp, self.files)
+        section.ports = ports
+        section.warnings, section.descriptions, section.address_sets = (
+            self.warnings,
+            self.descriptions,
+            self.address_sets,
+        )
+        self.sections.append(section)
+        return section
+
+    @property
+    def parts(self) -> list[Policy]:
+        return [self, *self.sections]
+
+    def section(self, slot: int | None) -> Policy:
+        """The one that holds for a port."""
+        return next(
+            (each for each in self.sections if slot is not None and each.ports and each.ports.covers(slot)), self
+        )
+
+    def uses(self, is_wanted: Callable[[Rule], bool]) -> bool:
+        """Whether any section has such a rule."""
+        return any(is_wanted(rule) for part in self.parts for rule in part.rules.values())
 
     def refuse(self, is_refused: Callable[[Rule], bool], why: str) -> None:
         """Raise an error that quotes the first such rule, if one is in use."""
-        for key, rule in self.rules.items():
-            if is_refused(rule):
-                raise Error(f"{self.quoted[key]}: {why}")
+        for part in self.parts:
+            for key, rule in part.rules.items():
+                if is_refused(rule):
+                    raise Error(f"{part.quoted[key]}: {why}")
 
     @property
     def kinds(self) -> list[str]:
-        return sorted({rule.kind for rule in self.rules.values() if rule.kind})
+        return sorted({rule.kind for part in self.parts for rule in part.rules.values() if rule.kind})
 
     @property
     def knocks(self) -> bool:
@@ -129,15 +170,33 @@ class Policy:
         return not self.xdp and (self.knocks or any(entry.listing == ALLOW for entry in self.addresses))
 
     @property
+    def outgoing_closed(self) -> bool:
+        return any(entry.listing == ALLOW for entry in self.outgoing)
+
+    @property
+    def filters_incoming(self) -> bool:
+        """Whether this section has any rule for what comes in."""
+        return bool(self.addresses or self.trusted_interfaces) or self.can_drop
+
+    @property
+    def can_drop(self) -> bool:
+        has_condition = any(rule.is_condition for rule in self.rules.values())
+        return has_condition or self.knocks or any(entry.listing != TRUST for entry in self.addresses)
+
+    @property
     def denies_any(self) -> bool:
         denied = [entry.codes for entry in self.addresses if entry.listing == DENY]
         return all(any(0 in codes[version] for codes in denied) for version in (4, 6))  # 0 is the code of /0.
 
     @property
-    def shut(self) -> bool:
-        """Whether a stranger is dropped."""
+    def drops_strangers(self) -> bool:
         return self.closed or (not self.xdp and self.denies_any)
 
     @property
     def entries(self) -> int:
-        return sum(len(codes) for entry in self.addresses for codes in entry.codes.values())
+        return sum(
+            len(codes)
+            for part in self.parts
+            for entry in (*part.addresses, *part.outgoing)
+            for codes in entry.codes.values()
+        )

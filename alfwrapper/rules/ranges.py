@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..parsing.prefixes import BITS
-from .model import Addresses
+from .model import TRUST, Addresses
 
 # A range's tag is its listing in the top two bits, and the number of the rule that decides it.
-LATER_RULE = 63
+LATER_RULE = 62  # With 63, a trusted range's tag would be that of a crowded bucket.
 
 
 class Ranges(NamedTuple):
@@ -46,7 +46,7 @@ class _Starts:
 
 
 def flatten(addresses: list[Addresses], version: int) -> Ranges:
-    """The longest prefix decides. Of equal ones a Deny sorts last, and so lies on top."""
+    """The longest prefix decides. Of equal ones a Deny sorts last, and so lies on top. Nothing lies on Trust."""
     bits = BITS[version]
     entries = []
     for number, entry in enumerate(addresses):
@@ -58,7 +58,7 @@ def flatten(addresses: list[Addresses], version: int) -> Ranges:
     starts, tags = bytearray(), bytearray()
     size, sizes = bits // 8, [1 << bits - length for length in range(bits + 1)]
     around: list[tuple[int, int]] = []
-    done, end, tag, written = 0, (1 << bits) + 1, 0, -1
+    done, end, tag, written, trusted = 0, (1 << bits) + 1, 0, -1, TRUST << 6
     # This runs five million times, so it calls nothing that it can spell out.
     for packed in entries:
         first = packed >> 16
@@ -75,5 +75,7 @@ def flatten(addresses: list[Addresses], version: int) -> Ranges:
             end, tag = around.pop()
         around.append((end, tag))
         low = packed & 0xFFFF
-        end, tag = first + sizes[low >> 8], low & 0xFF
+        end = first + sizes[low >> 8]
+        if tag < trusted:
+            tag = low & 0xFF
     return Ranges(version, starts, tags)

@@ -2,26 +2,91 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterator
 
 from ..parsing import prefixes
-from .model import DENY, Policy
+from ..parsing.prefixes import BITS, Prefix
+from . import verdict
+from .model import ALLOW, DENY, TRUST, Addresses, Policy
+
+_RESOLVER_FILE = "/etc/resolv.conf"
+
+
+def _prefix(version: int, code: int) -> Prefix:
+    return Prefix(version, code >> 8, code & 0xFF)
+
+
+def _is_trusted(policy: Policy, prefix: Prefix) -> bool:
+    around = {prefix.widened(length).code for length in range(prefix.length + 1)}
+    return any(not around.isdisjoint(each.codes[prefix.version]) for each in policy.addresses if each.listing == TRUST)
+
+
+def _denied_private_space(policy: Policy, entry: Addresses) -> Iterator[str]:
+    """Public feeds often list private space as bogons, which cuts off the office too."""
+    for word, name in (("private", "private"), ("localhost", "loopback")):
+        for block in prefixes.named(word):
+            low, high = block.code, block.last << 8 | 0xFF
+            around = {block.widened(length).code for length in range(block.length)}
+            code = next((c for c in entry.codes[block.version] if low <= c <= high or c in around), None)
+            if code is not None and entry.locate and not _is_trusted(policy, block):
+                prefix = _prefix(block.version, code)
+                if not _is_trusted(policy, prefix):
+                    yield f"{entry.locate(prefix)}: {prefix} denies {name} addresses; keep those you need with Trust="
+                    break
+
+
+def _overridden_allows(policy: Policy, denied: Addresses, allowed: Addresses) -> Iterator[str]:
+    """The longest prefix decides, so a list that gains your address beats your Allow=."""
+    for version in BITS:
+        blocks: list[Prefix] = []
+        for code in sorted(allowed.codes[version]):
+            if code & 0xFF and not (blocks and blocks[-1].covers(_prefix(version, code))):
+                blocks.append(_prefix(version, code))
+        starts = [block.code for block in blocks]
+        for code in denied.codes[version] if blocks else ():
+            at = bisect_right(starts, code) - 1
+            if at < 0 or code >> 8 > blocks[at].last or _is_trusted(policy, prefix := _prefix(version, code)):
+                continue
+            place = denied.locate(prefix) if denied.locate else denied.rule
+            yield f"{place}: {prefix} overrides part of {allowed.rule}; to let it in regardless, use Trust="
+            return
+
+
+def _unreachable_resolvers(policy: Policy) -> Iterator[str]:
+    servers = []
+    try:
+        with open(_RESOLVER_FILE, errors="replace") as file:
+            rows = [line.split() for line in file]
+    except OSError:
+        rows = []
+    for row in rows:
+        try:
+            servers += [prefixes.parse_address(text) for text in row[1:2] if row[0] == "nameserver"]
+        except ValueError:
+            continue
+    servers = servers or [prefixes.parse_address("127.0.0.1")]  # The C library's default.
+    if not any(verdict.outgoing(policy, server, 65536 + 53).passes for server in servers):
+        fix = f"if it looks up names, add ConnectAllow={' '.join(map(str, servers))} port 53"
+        yield f"these rules leave the service no way to reach this machine's DNS resolver; {fix}"
 
 
 def surprises(policy: Policy) -> Iterator[str]:
-    """Public feeds often list private space as bogons, which cuts off the office too."""
-    for entry in policy.addresses:
-        if policy.knocks and entry.listing != DENY and any(0 in codes for codes in entry.codes.values()):
-            yield f"{entry.rule}: whoever is allowed needs no knock, and this allows everyone; narrow it"
-        if entry.listing != DENY or entry.file is None:
-            continue
-        for word, name in (("private", "private"), ("localhost", "loopback")):
-            for block in prefixes.named(word):
-                low, high = block.code, block.last << 8 | 0xFF
-                around = {block.widened(length).code for length in range(block.length)}
-                code = next((c for c in entry.codes[block.version] if low <= c <= high or c in around), None)
-                if code is not None:
-                    prefix = prefixes.Prefix(block.version, code >> 8, code & 0xFF)
-                    place = f"{entry.path}:{entry.file.line_of(prefix)}"
-                    yield f"{place}: {prefix} denies {name} addresses; allow those that you need with a longer prefix"
-                    break
+    for part in policy.parts:
+        for entry in part.addresses:
+            if part.knocks and entry.listing != DENY and any(0 in codes for codes in entry.codes.values()):
+                yield f"{entry.rule}: whoever is allowed needs no knock, and this allows everyone; narrow it"
+            if entry.listing == DENY and entry.locate:
+                yield from _denied_private_space(part, entry)
+                for allowed in part.addresses:
+                    if allowed.listing == ALLOW:
+                        yield from _overridden_allows(part, entry, allowed)
+        if part.filters_incoming and not part.can_drop:
+            trust = next(iter(part.quoted.values()))
+            yield f"{trust}: trust alone keeps nobody out; to admit only the trusted, add Deny=any"
+
+
+def at_start(policy: Policy) -> Iterator[str]:
+    """What is quick enough to check at every start."""
+    if policy.outgoing:
+        yield from _unreachable_resolvers(policy)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
-from ..errors import Error
 from ..parsing import prefixes, values
-from .model import ALLOW, DENY, Addresses, Place, Policy, Privilege, Reads, Rule, Setting
+from ..parsing.ports import Ports
+from .model import ALLOW, DENY, TRUST, Addresses, Place, Policy, Privilege, Reads, Rule, Setting
+
+if TYPE_CHECKING:
+    from ..sets import AddressSet
 
 Apply = Callable[[Policy, Setting], object]
 
@@ -19,25 +21,76 @@ def path_of(setting: Setting) -> str:
     return os.path.join(setting.folder, setting.value)
 
 
+def _address_set(policy: Policy, name: str) -> AddressSet:
+    from ..sets import read_set
+
+    if name not in policy.address_sets:
+        found = policy.address_sets[name] = read_set(name, prefixes.MAX_ENTRIES, policy.files.read_list)
+        policy.warnings += found.warnings
+        policy.descriptions += found.description
+    return policy.address_sets[name]
+
+
+def _listed(policy: Policy, setting: Setting, text: str, listing: int) -> list[Addresses]:
+    """The prefixes in a text, and then those of each @SET in it."""
+    rule, words, found = quote(setting), values.words(text), []
+    if plain := " ".join(word for word in words if not word.startswith("@")):
+        own = prefixes.parse_prefixes(plain, lambda warning: policy.warnings.append(f"{rule}: {warning}"))
+        codes = {version: [each.code for each in own if each.version == version] for version in prefixes.BITS}
+        found.append(Addresses(listing, rule, codes))
+    for word in words:
+        if word.startswith("@"):
+            members = _address_set(policy, word[1:])
+            found.append(
+                Addresses(listing, rule if len(words) == 1 else f"{rule}, in {word}", members.codes, members.locate)
+            )
+    return found
+
+
+def _count(entries: int) -> str:
+    return f"{entries} {'entry' if entries == 1 else 'entries'}"
+
+
+def _note(found: list[Addresses]) -> str:
+    has_set = any(entry.locate for entry in found)
+    return _count(sum(len(codes) for entry in found for codes in entry.codes.values())) if has_set else ""
+
+
 def _addresses(listing: int) -> Apply:
-    def apply(policy: Policy, setting: Setting) -> None:
-        rule = quote(setting)
-        found = prefixes.parse_prefixes(setting.value, lambda text: policy.warnings.append(f"{rule}: {text}"))
-        codes = {version: [p.code for p in found if p.version == version] for version in prefixes.BITS}
-        policy.addresses.append(Addresses(listing, rule, codes))
+    def apply(policy: Policy, setting: Setting) -> str:
+        policy.addresses += (found := _listed(policy, setting, setting.value, listing))
+        return _note(found)
+
+    return apply
+
+
+def _destinations(listing: int) -> Apply:
+    def apply(policy: Policy, setting: Setting) -> str:
+        words = values.words(setting.value)
+        at = words.index("port") if "port" in words else len(words)
+        has_port = any(
+            word.isdigit() or "]:" in word or (word.count(":") == 1) or word == "ports" for word in words[:at]
+        )
+        if (at in (0, len(words) - 1) and "port" in words) or has_port:
+            raise ValueError("write PREFIXES or PREFIXES port PORTS, like `10.1.0.5 port 5432` or `any port 443`")
+        ports = Ports.parse(" ".join(words[at + 1 :])) if at < len(words) else None
+        found = _listed(policy, setting, " ".join(words[:at]), listing)
+        policy.outgoing += [entry._replace(ports=ports) for entry in found]
+        return _note(found)
 
     return apply
 
 
 def _address_file(listing: int) -> Apply:
     def apply(policy: Policy, setting: Setting) -> str:
-        from ..lists import read_list
-
         path = path_of(setting)
-        found = read_list(path, prefixes.MAX_ENTRIES - policy.entries)
+        found = policy.files.read_list(path, prefixes.MAX_ENTRIES - policy.entries)
         policy.warnings += found.warnings
-        policy.addresses.append(Addresses(listing, quote(setting), found.codes, found, path))
-        return f"{len(found)} {'entry' if len(found) == 1 else 'entries'}"
+        policy.descriptions.append(f"{path}: {found.description}")
+        policy.addresses.append(
+            Addresses(listing, quote(setting), found.codes, lambda prefix: f"{path}:{found.line_of(prefix)}")
+        )
+        return _count(len(found))
 
     return apply
 
@@ -72,9 +125,9 @@ def _skew(text: str) -> int:
 
 
 def _key(policy: Policy, setting: Setting) -> str:
-    from ..knock import keys
-
-    key = keys.read(path_of(setting))
+    key = policy.files.read_key(path_of(setting))
+    if key is None:
+        return "left out"
     for other in policy.keys:
         if key.id == other.id or key.name == other.name:
             raise ValueError(f"{other.name} has the same secret or name; give each person a key of their own")
@@ -93,34 +146,43 @@ def _set(policy: Policy, setting: Setting) -> str:
 
 
 def _ports(policy: Policy, setting: Setting) -> None:
-    policy.ports += [
+    policy.denied_ports += [
         (slots, quote(setting)) for word in values.words(setting.value) for slots in values.port_range(word)
     ]
 
 
-_SOCKET, _XDP = Place.SOCKET, Place.XDP
+_SERVICE, _XDP = Place.SOCKET | Place.CGROUP, Place.XDP
 _ANY_KNOCK = ("Knock", "KnockSourcePorts", "KnockKeyFile")
 # Traits that several rules share.
-_ADDRESS_RULE: dict[str, Any] = {"places": _SOCKET | _XDP, "privilege": Privilege.NONE, "reads": Reads.ADDRESS}
-_KNOCK: dict[str, Any] = {"places": _SOCKET, "only_admits": True, "is_knock": True}
-_KNOCK_SETTING: dict[str, Any] = {"places": _SOCKET, "privilege": Privilege.NONE, "reads": Reads.ADDRESS}
+_ADDRESS_RULE: dict[str, Any] = {"places": _SERVICE | _XDP, "privilege": Privilege.NONE, "reads": Reads.ADDRESS}
+_KNOCK: dict[str, Any] = {"places": _SERVICE, "only_admits": True, "is_knock": True}
+_KNOCK_SETTING: dict[str, Any] = {"places": _SERVICE, "privilege": Privilege.NONE, "reads": Reads.ADDRESS}
+_OUTGOING: dict[str, Any] = {
+    "places": Place.CGROUP, "privilege": Privilege.BROKER, "reads": Reads.ADDRESS, "kind": "outgoing", "broker_bit": 7,
+    "is_outgoing": True,
+}  # fmt: skip
 
 # fmt: off
 RULES = {rule.key: rule for rule in (
-    Rule("Allow", "--allow", "PREFIXES", "let in addresses, prefixes, or " + ", ".join(prefixes.NAMED),
+    Rule("Allow", "--allow", "PREFIXES", "let in addresses, prefixes, @SETS, or " + ", ".join(prefixes.NAMED),
          _addresses(ALLOW), **_ADDRESS_RULE),
-    Rule("Deny", "--deny", "PREFIXES", "keep out addresses, prefixes, or the same words",
+    Rule("Deny", "--deny", "PREFIXES", "keep out addresses, prefixes, @SETS, or the same words",
          _addresses(DENY), **_ADDRESS_RULE),
     Rule("AllowFile", "--allow-file", "FILE", "let in what a list file names",
          _address_file(ALLOW), **_ADDRESS_RULE, is_path=True),
     Rule("DenyFile", "--deny-file", "FILE", "keep out what a list file names",
          _address_file(DENY), **_ADDRESS_RULE, is_path=True),
+    Rule("Trust", "--trust", "PREFIXES", "always let these in, whatever the other stock rules say",
+         _addresses(TRUST), **_ADDRESS_RULE, only_admits=True, kind="trust"),
+    Rule("TrustInterface", "--trust-interface", "NAMES", "always let in what arrives on these interfaces",
+         _each("trusted_interfaces", values.interface), _SERVICE, Privilege.BROKER, Reads.INTERFACE,
+         only_admits=True, kind="trusted_interfaces", keeper=True, broker_bit=6),
     Rule("Interface", "--interface", "NAMES", "require one of these ingress interfaces",
          _each("interfaces", values.interface),
-         _SOCKET, Privilege.BROKER, Reads.INTERFACE, kind="interfaces", keeper=True, broker_bit=0),
+         _SERVICE, Privilege.BROKER, Reads.INTERFACE, kind="interfaces", keeper=True, broker_bit=0),
     Rule("MAC", "--mac", "ADDRESSES", "require one of these source MAC addresses",
          _each("macs", values.mac),
-         _SOCKET, Privilege.BROKER, Reads.PACKET, kind="macs", broker_bit=1),
+         _SERVICE, Privilege.BROKER, Reads.PACKET, kind="macs", broker_bit=1),
     Rule("Knock", "--knock", "PORTS", "open to a sequence of destination ports, like 7000,9000:udp,8000",
          _only("sequence", lambda setting: values.sequence(setting.value)),
          **_KNOCK, privilege=Privilege.NET_ADMIN, kind="sequence", keeper=True, secret=True),
@@ -140,20 +202,32 @@ RULES = {rule.key: rule for rule in (
          _last("knock_wide", values.boolean), **_KNOCK_SETTING, requires=_ANY_KNOCK),
     Rule("Rate", "--rate", "N/TIME", "limit new connections or datagrams per source, like 10/s or 5/min",
          _last("rate", values.rate),
-         _SOCKET, Privilege.BROKER, Reads.TIMING, kind="rate", broker_bit=4),
+         _SERVICE, Privilege.BROKER, Reads.TIMING, kind="rate", broker_bit=4),
+    Rule("ConnectAllow", "--connect-allow", "DESTINATIONS",
+         "let the service connect and send only to these: PREFIXES, or PREFIXES port PORTS",
+         _destinations(ALLOW), **_OUTGOING),
+    Rule("ConnectDeny", "--connect-deny", "DESTINATIONS", "keep the service from connecting or sending to these",
+         _destinations(DENY), **_OUTGOING),
     Rule("Filter", "--filter", "FILE", "run your own C filter last, on every packet",
          _only("filter", path_of),
-         _SOCKET, Privilege.BPF, Reads.PACKET, is_path=True),
+         Place.SOCKET, Privilege.BPF, Reads.PACKET, is_path=True),
     Rule("Set", "--set", "MAP,KEY,VALUE", "put an entry into a map of your own filter",
-         _set, _SOCKET, Privilege.NONE, Reads.ADDRESS, secret=True, requires=("Filter",)),
+         _set, Place.SOCKET, Privilege.NONE, Reads.ADDRESS, secret=True, requires=("Filter",)),
     Rule("DenyPort", "--deny-port", "PORTS", "XDP only: drop destination ports, like 23 or 6000-6063:tcp",
          _ports, _XDP, Privilege.NET_ADMIN, Reads.PORT),
     Rule("DryRun", "--dry-run", "", "count what would be dropped, and pass it",
-         _last("dry_run", values.boolean), _SOCKET | _XDP, Privilege.BROKER, Reads.ADDRESS),
+         _last("dry_run", values.boolean), _SERVICE | _XDP, Privilege.BROKER, Reads.ADDRESS),
 )}
 # fmt: on
 
-KINDS = {rule.kind: rule for rule in RULES.values() if rule.kind}
+# No key sets this, but having sections for ports has the traits of a rule.
+SECTIONS = Rule(
+    "sections", "--port", "PORTS", "the rules hold for these ports only, like 8080 or 9090:udp", lambda *_: None,
+    _SERVICE, Privilege.BROKER, Reads.ADDRESS, kind="sections", broker_bit=5,
+)  # fmt: skip
+
+KINDS = {rule.kind: rule for rule in (*RULES.values(), SECTIONS) if rule.kind}
+BUILT_IN_KINDS = ("trust",)  # Every filter has these, except one that an earlier version loaded.
 KEEPER_KINDS = {kind for kind, rule in KINDS.items() if rule.keeper}
 
 
@@ -165,34 +239,3 @@ def quote(setting: Setting, reveal: bool = False) -> str:
     if setting.place:
         return f"{setting.place}: {rule.key}={value}"
     return f"{rule.flag} {value}".strip() if rule.value else rule.flag
-
-
-def build(settings: Iterable[Setting], xdp: bool, no_rules: str) -> Policy:
-    """`no_rules` is the message for settings that would filter nothing."""
-    policy = Policy(xdp)
-    for setting in settings:
-        rule = RULES[setting.key]
-        try:
-            if not rule.places & (_XDP if xdp else _SOCKET):
-                raise ValueError("XDP is a plain block list; put this rule on a socket" if xdp else "only XDP has this")
-            if not setting.value.strip():
-                raise ValueError(f"the value is empty; give {rule.value}")
-            note = rule.apply(policy, setting)
-        except ValueError as error:
-            raise Error(f"{quote(setting, reveal=rule.key == 'Set')}: {error}") from None
-        policy.rules[rule.key] = rule
-        policy.quoted.setdefault(rule.key, quote(setting))
-        policy.summary.append(
-            f"{rule.key}={'(hidden)' if rule.secret else setting.value}" + (f" ({note})" if note else "")
-        )
-    for key, rule in policy.rules.items():
-        if rule.requires and policy.rules.keys().isdisjoint(rule.requires):
-            wanted = " or ".join(f"{other}= ({RULES[other].flag})" for other in rule.requires)
-            raise Error(f"{policy.quoted[key]}: this does nothing without {wanted}")
-    if policy.knocks and policy.denies_any:
-        policy.refuse(lambda rule: rule.is_knock, "a denied address cannot knock, and all are denied; remove Deny=any")
-    if not policy.quoted.keys() - {"DryRun"}:
-        raise Error(no_rules)
-    if xdp and not policy.ports and not any(entry.listing == DENY for entry in policy.addresses):
-        policy.warnings.append("nothing is denied yet: in XDP, Allow= only makes exceptions")
-    return policy

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..bpf import image
+from ..bpf.image import TableReader
 from ..bpf.kernel_filter import KernelFilter
 from ..parsing.prefixes import Prefix
 from ..rules import verdict
@@ -11,34 +11,45 @@ from ..rules.verdict import Finding, RuleFacts, Verdict
 from . import live, metadata
 
 
+def _finding(tag: int, rules: list[str]) -> Finding:
+    listing, number = divmod(tag, 64)
+    return Finding(listing, rules[number] if number < len(rules) else "a configured rule")
+
+
 class Judge:
     """`entries` stand in for the live ones, to try a change before it is made."""
 
     def __init__(self, loaded: KernelFilter, entries: live.Entries | None = None) -> None:
-        self._metadata = metadata.read(loaded)
+        self.metadata = metadata.read(loaded)
         self._entries = live.read(loaded) if entries is None else entries
-        self._grants = live.grants(loaded, self._metadata)
-        self._table = image.TableReader(loaded["table"])
+        self._grants = live.grants(loaded, self.metadata)
+        self._table = TableReader(loaded["table"])
 
-    def listed(self, address: Prefix) -> Finding:
-        if found := live.finding(self._entries, address):
-            return found
-        listing, number = divmod(self._table.tag(address), 64)
-        rules = self._metadata.address_rules
-        return Finding(listing, rules[number] if number < len(rules) else "a configured rule")
+    def listed(self, address: Prefix, slot: int | None = None) -> Finding:
+        number = self.metadata.section_number(slot)
+        configured = _finding(self._table.tag(address, number), self.metadata.sections[number].address_rules)
+        return verdict.with_live(configured, live.finding(self._entries, address))
 
     def _port(self, slot: int) -> Finding:
-        configured = (Finding(DENY, rule) for start, stop, rule in self._metadata.port_rules if start <= slot < stop)
+        configured = (Finding(DENY, rule) for start, stop, rule in self.metadata.port_rules if start <= slot < stop)
         return live.finding(self._entries, slot) or next(configured, Finding())
 
     def __call__(self, address: Prefix, slot: int | None = None, via: str = "") -> Verdict:
-        grant = next((f"a knock grant ({each.by})" for each in self._grants if each.prefix.covers(address)), "")
+        section = self.metadata.section(slot)
+        grants = (each for each in self._grants if each.prefix.covers(address) and each.by in section.grantors.values())
+        grant = next((f"a knock grant ({each.by})" for each in grants), "")
         port = None if slot is None else self._port(slot)
-        return verdict.decide(self._metadata.outline, self.listed(address), via, grant, port)
+        return verdict.decide(section.facts, self.listed(address, slot), via, grant, port)
+
+    def outgoing(self, destination: Prefix, slot: int) -> Verdict:
+        found = _finding(self._table.outgoing_tag(verdict.reached(destination), slot), self.metadata.outgoing_rules)
+        facts = self.metadata.sections[0].facts
+        return verdict.decide_outgoing(found, "ConnectAllow" in facts.quoted, facts.dry_run)
 
 
 def under(policy: Policy, entries: live.Entries, address: Prefix, slot: int | None = None, via: str = "") -> Verdict:
     """The verdict of rules that are not in force yet."""
-    port = None if slot is None else live.finding(entries, slot) or verdict.configured_port(policy, slot)
-    listed = live.finding(entries, address) or verdict.configured(policy, address)
-    return verdict.decide(RuleFacts.of(policy), listed, via, "", port)
+    section = policy.section(slot)
+    port = None if slot is None else live.finding(entries, slot) or verdict.configured_port(section, slot)
+    listed = verdict.with_live(verdict.configured(section, address), live.finding(entries, address))
+    return verdict.decide(RuleFacts.of(section), listed, via, "", port)

@@ -127,8 +127,8 @@ def _every_grant(loaded: KernelFilter, known: Metadata) -> dict[bytes, Grant | N
     found: dict[bytes, Grant | None] = {}
     for key, value in loaded["grants"].items().items() if "grants" in loaded else ():
         fields, prefix = layouts.Grant.from_buffer_copy(value), layouts.prefix_of(key)
-        by, wide = known.grantor(fields.grantor), prefix.length < BITS[prefix.version]
-        found[key] = Grant(prefix, by, fields.until) if by and wide == known.wide else None
+        by = known.grantor(fields.grantor, wide=prefix.length < BITS[prefix.version])
+        found[key] = Grant(prefix, by, fields.until) if by else None
     return found
 
 

@@ -1,72 +1,146 @@
-"""What is kept in a filter's table for people, and for `reload`."""
+"""What is kept in a filter's table for people, and for `reload`.
+
+It is two JSON documents. The first has what every version knows, and never gains a field, because a socket's
+mark is a digest of it. The second, the details, has a version of its own, and older tables lack it.
+"""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..bpf.image import TableImage, TableReader, sequence_id
 from ..bpf.kernel_filter import KernelFilter
 from ..errors import Error
+from ..parsing.ports import Ports
 from ..rules.model import Policy
 from ..rules.ranges import LATER_RULE
 from ..rules.verdict import RuleFacts
 from ..systemd.origin import Origin
 
+_DETAILS_VERSION = 1
+
+
+class Section(NamedTuple):
+    ports: Ports | None  # None for the plain section.
+    facts: RuleFacts
+    address_rules: list[str]  # By the number in a range's tag.
+    grantors: dict[str, str]  # The name of each key and sequence, by its id.
+    wide: bool
+    filters_incoming: bool
+    has_keys: bool
+
 
 class Metadata(NamedTuple):
     origin: Origin  # Holds secrets, so it is never shown.
     unit: str
-    outline: RuleFacts
     summary: list[str]
-    address_rules: list[str]  # By the number in a range's tag.
+    sections: list[Section]  # The plain one is first.
     port_rules: list[tuple[int, int, str]]
-    grantors: dict[str, str]
-    wide: bool
-    shut: bool
+    outgoing_rules: list[str]  # By the number in a range's tag.
+    sets: list[str]  # The names of those that the rules use.
+    stamps: dict[str, Any]  # See rules.files.FileReader, as for `problems`.
+    problems: list[str]
 
-    def grantor(self, number: int) -> str | None:
-        return self.grantors.get(str(number))
+    @property
+    def dry_run(self) -> bool:
+        """Whether any section is one."""
+        return any(section.facts.dry_run for section in self.sections)
+
+    def section_number(self, slot: int | None) -> int:
+        named = (
+            n for n, each in enumerate(self.sections) if slot is not None and each.ports and each.ports.covers(slot)
+        )
+        return next(named, 0)
+
+    def section(self, slot: int | None) -> Section:
+        return self.sections[self.section_number(slot)]
+
+    def grantor(self, number: int, wide: bool | None = None) -> str | None:
+        """Its name, or None if no section honours such a grant."""
+        sections = (each for each in self.sections if wide in (None, each.wide))
+        return next(filter(None, (each.grantors.get(str(number)) for each in sections)), None)
+
+
+def _section(part: Policy) -> Section:
+    grantors = {str(key.id): f"key {key.name}" for key in part.keys}
+    for kind, name in (("sequence", "sequence"), ("source_ports", "source ports")):
+        if getattr(part, kind):
+            grantors[str(sequence_id(part, kind))] = name
+    rules = [entry.rule for entry in part.addresses[:LATER_RULE]]
+    has_keys = "KnockKeyFile" in part.rules
+    return Section(part.ports, RuleFacts.of(part), rules, grantors, part.knock_wide, part.filters_incoming, has_keys)
+
+
+def of(policy: Policy, origin: Origin, unit: str) -> Metadata:
+    return Metadata(
+        origin=origin,
+        unit=unit,
+        summary=policy.summary,
+        sections=list(map(_section, policy.parts)),
+        port_rules=[(slots.start, slots.stop, rule) for slots, rule in policy.denied_ports],
+        outgoing_rules=[entry.rule for entry in policy.outgoing[:LATER_RULE]],
+        sets=list(policy.address_sets),
+        stamps=policy.files.stamps,
+        problems=policy.files.problems,
+    )
 
 
 def image(policy: Policy, origin: Origin, unit: str) -> TableImage:
-    grantors = {key.id: f"key {key.name}" for key in policy.keys}
-    for kind, name in (("sequence", "sequence"), ("source_ports", "source ports")):
-        if getattr(policy, kind):
-            grantors[sequence_id(policy, kind)] = name
-    notes = Metadata(
-        origin,
-        unit,
-        RuleFacts.of(policy),
-        policy.summary,
-        [entry.rule for entry in policy.addresses[:LATER_RULE]],
-        [(slots.start, slots.stop, rule) for slots, rule in policy.ports],
-        {str(number): name for number, name in grantors.items()},
-        policy.knock_wide,
-        policy.shut,
+    known = of(policy, origin, unit)
+    plain = known.sections[0]
+    first = {
+        "origin": origin,
+        "unit": unit,
+        "outline": plain.facts[:5],
+        "summary": known.summary,
+        "address_rules": plain.address_rules,
+        "port_rules": known.port_rules,
+        "grantors": plain.grantors,
+        "wide": plain.wide,
+        "shut": policy.drops_strangers,
+    }
+    details = {field: getattr(known, field) for field in ("sections", "outgoing_rules", "sets", "stamps", "problems")}
+    return TableImage(policy, first, {"version": _DETAILS_VERSION, **details})
+
+
+def _texts(items: Any) -> list[str]:
+    return list(map(str, items))
+
+
+def _text_values(mapping: Any) -> dict[str, str]:
+    return {key: str(value) for key, value in mapping.items()}
+
+
+def _read_section(ports: Any, facts: Any, rules: Any, grantors: Any, *switches: Any) -> Section:
+    closed, knocks, dry_run, interfaces, quoted, trusted = RuleFacts(*facts)
+    return Section(
+        Ports(tuple((int(start), int(stop)) for start, stop in ports[0])) if ports else None,
+        RuleFacts(
+            bool(closed), bool(knocks), bool(dry_run), _texts(interfaces), _text_values(quoted), (*_texts(trusted),)
+        ),
+        _texts(rules),
+        _text_values(grantors),
+        *map(bool, switches),
     )
-    return TableImage(policy, notes._asdict())
 
 
 def read(loaded: KernelFilter) -> Metadata:
     """Root reads what other users wrote, so nothing is taken on trust."""
     loaded.require_known_format()
     try:
-        raw = Metadata(**TableReader(loaded["table"]).metadata())
-        closed, knocks, dry_run, interfaces, quoted = raw.outline
+        first, details = TableReader(loaded["table"]).metadata()
+        has_keys = "keys" in loaded.label.kinds
+        plain = (None, first["outline"], first["address_rules"], first["grantors"], first["wide"], True, has_keys)
         return Metadata(
-            Origin(*raw.origin),
-            str(raw.unit),
-            RuleFacts(bool(closed), bool(knocks), bool(dry_run), list(map(str, interfaces)), _texts(quoted)),
-            list(map(str, raw.summary)),
-            list(map(str, raw.address_rules)),
-            [(int(start), int(stop), str(rule)) for start, stop, rule in raw.port_rules],
-            _texts(raw.grantors),
-            bool(raw.wide),
-            bool(raw.shut),
+            origin=Origin(*first["origin"]),
+            unit=str(first["unit"]),
+            summary=_texts(first["summary"]),
+            sections=[_read_section(*fields) for fields in details.get("sections") or [plain]],
+            port_rules=[(int(start), int(stop), str(rule)) for start, stop, rule in first["port_rules"]],
+            outgoing_rules=_texts(details.get("outgoing_rules", ())),
+            sets=_texts(details.get("sets", ())),
+            stamps=dict(details.get("stamps", {})),
+            problems=_texts(details.get("problems", ())),
         )
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
         raise Error(f"{loaded.label.name}: its table is missing or damaged; restart it") from None
-
-
-def _texts(mapping: dict[str, str]) -> dict[str, str]:
-    return {key: str(value) for key, value in mapping.items()}

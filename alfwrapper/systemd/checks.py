@@ -10,7 +10,6 @@ from ..parsing import listen
 from ..parsing.ini import Line
 from ..rules.model import Privilege, Reads, Rule
 from ..rules.table import RULES
-from .unit_syntax import SECTION
 from .units import LISTEN_KEYS, NoSuchUnit, Unit
 
 _HOOK = "ExecStartPost=+alfwrapper attach --unit %n"
@@ -88,7 +87,7 @@ def _runs_with_rules(service: Unit) -> list[tuple[Line, list[str]]]:
 def require_no_stray_rules(unit: Unit) -> None:
     service = _service(unit)
     if service and not _runs_with_rules(service):
-        for line in service.values(SECTION)[:1]:
+        for line in service.rule_lines()[:1]:
             raise Error(f"{line.place}: {line.key}= does nothing in a service; move it to {unit.name}")
 
 
@@ -104,7 +103,7 @@ def _service_reads_rules(unit: Unit) -> bool:
         if words.count("--rules") > 1 or {"--listen", *(rule.flag for rule in RULES.values())}.intersection(words):
             raise Error(f"{line.place}: flags here would change the unit's rules; move them to {unit.name}")
         is_late = is_late_for_a_connection if unit.accepts else is_late_for_a_service
-        for rule in (rule for rule in unit.values(SECTION) if is_late(RULES[rule.key])):
+        for rule in (rule for rule in unit.rule_lines() if is_late(RULES[rule.key])):
             raise Error(f"{rule.place}: the service starts too late for {rule.key}=; add {_HOOK} instead")
         return True
     return False

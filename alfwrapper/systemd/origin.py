@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..rules import table
+from ..errors import Error
+from ..parsing.ports import Ports
+from ..rules import building, table
+from ..rules.files import FileReader
 from ..rules.model import Policy, Setting
 
 if TYPE_CHECKING:
     from .units import Unit
 
-RULES_FILE = "--rules"
+RULES_FILE, PORTS = "--rules", table.SECTIONS.flag
 
 
 class Origin(NamedTuple):
-    flags: list[tuple[str, str]]  # Key and value, or RULES_FILE and a path.
+    flags: list[tuple[str, str]]  # Key and value, or RULES_FILE and a path, or PORTS and ports.
     folder: str = ""
     unit: str = ""  # A name or a path.
     unit_files: tuple[str, ...] = ()
@@ -27,19 +32,47 @@ class Origin(NamedTuple):
     def settings(self) -> list[Setting]:
         folder = "" if self.folder == working_folder() else self.folder
         found = self.read_unit().settings() if self.unit else []
-        for key, value in self.flags:
-            if key == RULES_FILE:
-                found += _rules_file(os.path.join(folder, value))
-            else:
-                found.append(Setting(key, value, "", folder))
+        for (key, value), ports in _with_ports(self.flags):
+            given = _rules_file(os.path.join(folder, value)) if key == RULES_FILE else [Setting(key, value, "", folder)]
+            found += [_for_ports(setting, ports) for setting in given]
+        if any(table.RULES[each.key].is_outgoing and not each.place for each in found):
+            # A dry run that was asked for beside outgoing rules holds for those too.
+            found += [
+                each._replace(ports="") for each in found if each.key == "DryRun" and each.ports and not each.place
+            ]
         return found
 
-    def read(self) -> Policy:
+    def read(self, files: FileReader | None = None) -> Policy:
         if self.unit:
             no_rules = f"{self.read_unit().paths[0]}:1: no rules; add [X-Alfwrapper] with a line like Allow=localhost"
         else:
             no_rules = f"no rules; give some, like {'--deny-file feed.txt' if self.xdp else '--allow localhost'}"
-        return table.build(self.settings(), self.xdp, no_rules)
+        return building.build(self.settings(), self.xdp, no_rules, files)
+
+
+def _with_ports(flags: list[tuple[str, str]]) -> Iterator[tuple[tuple[str, str], str]]:
+    """Each rule with the ports that it is for. --port starts a section, or else stands after all rules."""
+    groups = [list(group) for _, group in groupby(flags, lambda flag: flag[0] == PORTS)]
+    if len(groups) == 2 and groups[1][0][0] == PORTS:
+        groups.reverse()
+    if len(groups) > 1 and (len(groups) % 2 or groups[0][0][0] != PORTS):
+        raise Error(f"it is unclear which rules {PORTS} is for; put each {PORTS} before its rules, or use {RULES_FILE}")
+    ports = ""
+    for group in groups:
+        if group[0][0] != PORTS:
+            yield from ((flag, ports) for flag in group)
+            continue
+        text = " ".join(value for _, value in group)
+        try:
+            ports = str(Ports.parse(text))
+        except ValueError as error:
+            raise Error(f"{PORTS} {text[:200]}: {error}") from None
+
+
+def _for_ports(setting: Setting, ports: str) -> Setting:
+    if ports and setting.ports:
+        raise Error(f"{setting.place}: this file names its ports itself; leave out {PORTS}")
+    return setting._replace(ports=ports) if ports and not table.RULES[setting.key].is_outgoing else setting
 
 
 def working_folder() -> str:
@@ -56,14 +89,13 @@ def _unit(where: str, known: tuple[str, ...] = ()) -> Unit:
     if known or "/" in where:
         folder = os.path.dirname(os.path.abspath(known[0] if known else where))
         return Unit(where, folder in folders(user=True), known)
-    name = where if where.endswith(".socket") else f"{where}.socket"
-    names = (name, name.partition("@")[0] + "@.socket")
+    name = where if where.endswith((".socket", ".service")) else f"{where}.socket"
+    names = (name, f"{name.partition('@')[0]}@.{name.rpartition('.')[2]}")
     own = any(os.path.lexists(f"{folder}/{each}") for folder in folders(user=True) for each in names)
     return Unit(where, own and os.getuid() != 0)
 
 
 def _rules_file(path: str) -> list[Setting]:
-    from ..errors import Error
     from ..parsing import ini
     from . import unit_syntax
 
@@ -72,10 +104,9 @@ def _rules_file(path: str) -> list[Setting]:
     else:
         lines = unit_syntax.parse(ini.read_text(path), path, unit_syntax.SECTION)
         for line in lines:
-            if line.section != unit_syntax.SECTION and line.key in table.RULES:
+            if not unit_syntax.is_ours(line.section) and line.key in table.RULES:
                 raise Error(f"{line.place}: {line.key}= does nothing here; put it under [{unit_syntax.SECTION}]")
-        kept = ini.effective(lines, unit_syntax.SECTION)
-        found = [Setting(line.key, line.value, line.place, os.path.dirname(path)) for line in kept]
+        found = [unit_syntax.setting(line, line.value) for line in unit_syntax.rule_lines(lines)]
     if not found:
         raise Error(f"{path}:1: no rules; add [{unit_syntax.SECTION}] with a line like Allow=localhost")
     return found

@@ -2,13 +2,37 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Sequence
 from difflib import SequenceMatcher, get_close_matches
 
 from ..errors import Error
-from ..parsing.ini import BLANK, Line, logical_lines
+from ..parsing.ini import BLANK, Line, effective, logical_lines
+from ..parsing.ports import Ports
+from ..rules.model import Setting
 from ..rules.table import RULES
 
 SECTION = "X-Alfwrapper"
+
+
+def section_for(ports: str) -> str:
+    """The name of the section for these ports, or of the plain one. The same ports always give the same name."""
+    return f"{SECTION} {Ports.parse(ports)}" if ports else SECTION
+
+
+def is_ours(section: str) -> bool:
+    return section.partition(" ")[0] == SECTION
+
+
+def rule_lines(lines: Sequence[Line]) -> list[Line]:
+    """The rules in force, section by section. An empty value clears a key within its own section."""
+    sections = dict.fromkeys(line.section for line in lines if is_ours(line.section))
+    return [line for section in sections for line in effective(lines, section)]
+
+
+def setting(line: Line, value: str) -> Setting:
+    """`value` is the line's, with any specifiers expanded."""
+    return Setting(line.key, value, line.place, os.path.dirname(line.path), line.section.partition(" ")[2])
 
 
 def _resembles_ours(section: str) -> bool:
@@ -34,9 +58,14 @@ def parse(text: str, path: str, section: str = "") -> list[Line]:
             if not line.endswith("]"):
                 raise Error(f"{place}: {line[:100]}: a section header stands alone on its line, and ends with ]")
             section = line[1:-1]
-            if section != SECTION and _resembles_ours(section):
+            if section.startswith(f"{SECTION} ") and section[len(SECTION) :].strip():
+                try:
+                    section = section_for(section[len(SECTION) :])
+                except ValueError as error:
+                    raise Error(f"{place}: {line[:100]}: {error}; write it like [{SECTION} 8080 9090:udp]") from None
+            elif section != SECTION and _resembles_ours(section):
                 raise Error(f"{place}: unknown section {line[:100]}; did you mean [{SECTION}]?")
-        elif section == SECTION and line:
+        elif is_ours(section) and line:
             if not equals:
                 raise Error(f"{place}: write KEY=VALUE, or end the line before with a backslash")
             if key not in RULES:

@@ -11,7 +11,6 @@ from ..parsing import ini
 from ..parsing.ini import Line
 from ..rules.model import Setting
 from . import unit_syntax
-from .unit_syntax import SECTION
 
 LISTEN_KEYS = tuple(
     f"Listen{kind}"
@@ -115,11 +114,11 @@ class Unit:
 
         return re.sub(r"%(.?)", replace, line.value)
 
+    def rule_lines(self) -> list[Line]:
+        return unit_syntax.rule_lines(self.lines)
+
     def settings(self) -> list[Setting]:
-        return [
-            Setting(line.key, self.expand(line), line.place, os.path.dirname(line.path))
-            for line in self.values(SECTION)
-        ]
+        return [unit_syntax.setting(line, self.expand(line)) for line in self.rule_lines()]
 
     @property
     def accepts(self) -> bool:

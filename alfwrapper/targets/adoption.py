@@ -14,6 +14,7 @@ from ..state import files, metadata
 from ..systemd.checks import is_late_for_a_connection
 from . import queues, running, socket_filter
 from .base import Job
+from .opening import opens_to_everyone
 from .swapping import replace
 
 
@@ -29,7 +30,7 @@ def _recognise(job: Job, image: TableImage, locked: list[socket.socket], mark: i
                 if (unit := known.origin.unit) != job.origin.unit:
                     source = f"the rules of {unit}" if unit else "rules from a command line"
                     raise Error(f"{each.name} is already filtered by {source}; keep the rules in one place")
-                if known.shut and not job.policy.shut:
+                if opens_to_everyone(each, job.policy, image):
                     fix = "keep an Allow= or a knock, or restart the socket"
                     raise Error(f"these rules would replace those of {each.name}, and open it to everyone; {fix}")
                 replace(each, job.policy, image)
@@ -40,7 +41,7 @@ def _recognise(job: Job, image: TableImage, locked: list[socket.socket], mark: i
         where = sockets.endpoint(sock)
         if sockets.mark(sock) != mark or not sockets.is_filtered(sock):
             raise Error(f"{where} is locked with other rules; restart its socket unit to change them")
-        if any(rule.keeper for rule in job.policy.rules.values()):
+        if job.policy.uses(lambda rule: rule.keeper):
             raise Error(f"{where} has lost its keeper; restart its socket unit, or attach from its ExecStartPost=")
 
 
@@ -64,8 +65,7 @@ def adopt(job: Job, listeners: list[socket.socket]) -> None:
             socket_filter.attach(named, socket_filter.Sockets(group, image))
         # The mark comes last, so a start that dies halfway leaves the queue to the next one.
         if unclear := [sock for sock in group if not locked or sockets.mark(sock) != mark]:
-            if not job.policy.dry_run:
-                queues.clear(unclear, queues.Admission(job.policy, image.ranges), again=locked)
+            queues.clear(unclear, job.policy, image, again=locked)
             for sock in unclear:
                 sockets.set_mark(sock, mark)
 
@@ -82,6 +82,7 @@ def _mark(policy: Policy, image: TableImage) -> int:
 
 def admit(policy: Policy, connection: socket.socket) -> None:
     """A connected socket is past its handshake, so only its peer can be judged."""
+    policy = policy.section(sockets.endpoint(connection).slot)
     policy.refuse(is_late_for_a_connection, "a connection is too late for this; attach from the ExecStartPost=")
     try:
         peer = prefixes.parse_address(connection.getpeername()[0])

@@ -51,6 +51,7 @@ class Target(ABC):
     type: ClassVar[str]  # As `status --json` has it.
     place: ClassVar[Place]  # The rules table says which rules apply here.
     judges_every_packet: ClassVar[bool] = False  # Open connections too, so a deny cuts them at once.
+    covers_future_ports: ClassVar[bool] = False  # Also those that nothing listens on yet.
 
     listeners: Sequence[diag.Entry] = ()  # The sockets whose traffic it judges.
 

@@ -13,10 +13,11 @@ import struct
 from collections import Counter
 from contextlib import suppress
 
+from ..bpf.image import TableImage
 from ..kernel import diag, sockets
 from ..knock import token
 from ..parsing import prefixes
-from ..rules.model import ALLOW, NOT_LISTED, Policy, Reads
+from ..rules.model import ALLOW, NOT_LISTED, TRUST, Policy, Reads
 from ..rules.ranges import Ranges
 
 _SO_PEEK_OFF = 42
@@ -28,11 +29,14 @@ class Admission:
     def __init__(self, policy: Policy, ranges: dict[int, Ranges]) -> None:
         self._policy, self._ranges = policy, ranges
 
+    def _listing(self, peer: prefixes.Prefix) -> int:
+        return self._ranges[peer.version].find(peer.network) >> 6
+
     def _allows(self, peer: prefixes.Prefix) -> bool:
         policy = self._policy
         if any(rule.is_condition and rule.reads != Reads.TIMING for rule in policy.rules.values()):
             return False
-        listing = self._ranges[peer.version].find(peer.network) >> 6
+        listing = self._listing(peer)
         return listing == ALLOW or (listing == NOT_LISTED and not policy.closed)
 
     def is_token(self, payload: bytes) -> bool:
@@ -42,6 +46,9 @@ class Admission:
         rate, so_far = self._policy.rate, Counter[prefixes.Prefix]()
         found = []
         for peer in peers:
+            if self._listing(peer) == TRUST and not self._policy.filter:
+                found.append(False)
+                continue
             source = peer.widened(min(peer.length, 64))
             so_far[source] += 1
             found.append(not self._allows(peer) or bool(rate and so_far[source] > rate.burst))
@@ -129,9 +136,13 @@ def _clear_udp(sock: socket.socket, admission: Admission, interrupted: bool) -> 
             sock.recv(1, socket.MSG_DONTWAIT)
 
 
-def clear(listeners: list[socket.socket], admission: Admission, again: bool) -> None:
+def clear(listeners: list[socket.socket], policy: Policy, image: TableImage, again: bool) -> None:
     sockets.wait_for_packets_in_flight()
     for sock in listeners:
+        slot = sockets.endpoint(sock).slot
+        if policy.section(slot).dry_run:
+            continue
+        admission = Admission(policy.section(slot), image.ranges(slot))
         if sockets.is_tcp(sock):
             _clear_tcp(sock, admission)
         else:

@@ -6,14 +6,19 @@ from ..bpf.image import TableImage
 from ..errors import Error
 from ..keeper import record
 from ..rules.model import Policy
-from ..rules.table import KINDS
+from ..rules.table import RULES
 from ..state import live, metadata
 from .running import RunningFilter
 
 
+def _title(policy: Policy, kind: str) -> str:
+    key = next(key for part in policy.parts for key, rule in part.rules.items() if rule.kind == kind)
+    return f"{key}=" if key in RULES else "section for ports"
+
+
 def _require_no_restart(running: RunningFilter, policy: Policy) -> None:
     label = running.loaded.label
-    needs = [f"the first {KINDS[kind].key}=" for kind in policy.kinds if kind not in label.kinds]
+    needs = [f"the first {_title(policy, kind)}" for kind in policy.kinds if kind not in label.kinds]
     if policy.filter or label.own_filter:
         from ..bpf.own_filter import digest
 

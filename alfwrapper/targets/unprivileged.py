@@ -123,7 +123,7 @@ class UnprivilegedTarget(Target):
     def attach(cls, job: Job, where: Sockets) -> None:
         backends.require(job.policy, Privilege.NONE)
         try:
-            used = {filter_socket(sock, where.image.ranges, job.policy.closed) for sock in where.sockets}
+            used = {filter_socket(sock, where.image.ranges(), job.policy.closed) for sock in where.sockets}
         except TooMany:
             fix = f"use fewer and shorter ones, or listen on IPv4 alone, or {backends.ENABLE_BROKER}"
             raise Error(f"these prefixes are too many to enforce without privilege; {fix}") from None

@@ -41,7 +41,7 @@ def _xdp_filter(mode: str, features: str, listing: Listing, tcp: bool) -> socket
         tool("xdp-filter", "load", "-m", _MODES[mode], "-f", features, LINK, env={"LIBXDP_SKIP_DISPATCHER": "1"})
         tool("xdp-filter", "ip", "-m", "src", listing.words[0])
         # Its command takes one address at a time, so the others are copies of that entry.
-        tables = [each for each in _attached().maps() if each.name == "filter_ipv4"]
+        tables = [each for each in map(bpf.Map.by_id, _attached().map_ids()) if each.name == "filter_ipv4"]
         require(tables, "xdp-filter is not attached directly")
         entry = tables[0].get(listing.prefixes[0].packed) or b""
         loops.fill(tables[0], [prefix.packed for prefix in listing.prefixes], entry)

@@ -58,16 +58,21 @@ ALF_INLINE u64 alf_live(const struct alf_address *address)
     return state.listing;
 }
 
+ALF_INLINE u64 alf_listed_in(const struct alf_table *table, const struct alf_ranges *v4, const struct alf_ranges *v6,
+                             const struct alf_address *address)
+{
+    if (address->version == 4)
+        return alf_configured(table, v4, 4, __builtin_bswap32(address->word[0]), 0);
+    return alf_configured(table, v6, 8, __builtin_bswap64(address->half[0]), __builtin_bswap64(address->half[1]));
+}
+
+/* A live entry comes before every configured one but Trust=. */
 ALF_INLINE u64 alf_look_up(const struct alf_table *table, const struct alf_address *address)
 {
-    u64 listing = alf_live(address);
+    u64 live_listing = alf_live(address) + table->rules->zero;
+    u64 listing = alf_listed_in(table, &table->rules->v4, &table->rules->v6, address);
 
-    if (listing)
-        return listing;
-    if (address->version == 4)
-        return alf_configured(table, &table->rules->v4, 4, __builtin_bswap32(address->word[0]), 0);
-    return alf_configured(table, &table->rules->v6, 8, __builtin_bswap64(address->half[0]),
-                          __builtin_bswap64(address->half[1]));
+    return live_listing && listing != ALF_TRUST ? live_listing : listing;
 }
 
 /* A hardened verifier tries very many ways through a lookup. In a step that gives an unknown number,

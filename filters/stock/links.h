@@ -1,20 +1,31 @@
-/* Interface= and MAC=. */
+/* Interface=, TrustInterface= and MAC=. */
 #pragma once
 #include "search.h"
 
-#if ALF_INTERFACES
+#if ALF_INTERFACES || ALF_TRUSTED_INTERFACES
 /* Every interface's index, and a hash of its name. The keeper follows the changes. */
 BPF_F_TABLE("hash", u32, u64, links, 16384, BPF_F_NO_PREALLOC);
 
-ALF_INLINE bool alf_interface_matches(const struct alf_table *table, u64 ifindex)
+ALF_INLINE bool alf_interface_is_in(const struct alf_table *table, const struct alf_set *names, u64 ifindex)
 {
-    if (!table->rules->interfaces.count)
-        return true;
     const u64 *name = links.lookup((void *)&ifindex);
-    return name && alf_find(table, &table->rules->interfaces, *name) >= 0;
+
+    return name && alf_find(table, names, *name) >= 0;
 }
+#endif
+
+#if ALF_INTERFACES
+#define alf_interface_matches(table, ifindex) \
+    (!(table)->rules->interfaces.count || alf_interface_is_in(table, &(table)->rules->interfaces, ifindex))
 #else
 #define alf_interface_matches(table, ifindex) true
+#endif
+
+#if ALF_TRUSTED_INTERFACES
+#define alf_interface_is_trusted(table, ifindex) \
+    ((table)->rules->trusted_interfaces.count && alf_interface_is_in(table, &(table)->rules->trusted_interfaces, ifindex))
+#else
+#define alf_interface_is_trusted(table, ifindex) false
 #endif
 
 #if ALF_MACS

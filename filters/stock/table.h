@@ -23,8 +23,17 @@ BPF_ARRAY_OF_MAPS(rules, "template", 1);
 /* Taken once per packet, so that a packet never sees two sets of rules. */
 struct alf_table {
     void *pages;
-    const struct alf_rules *rules;
+    const struct alf_rules *rules; /* Those of one section. The plain one's are at the start of the first page. */
+#if ALF_SECTIONS
+    const u8 *first_page;
+#endif
 };
+
+#if ALF_SECTIONS
+#define ALF_FIRST_PAGE(table) (table)->first_page
+#else
+#define ALF_FIRST_PAGE(table) (const u8 *)(table)->rules
+#endif
 
 ALF_INLINE bool alf_open(struct alf_table *table)
 {
@@ -34,6 +43,9 @@ ALF_INLINE bool alf_open(struct alf_table *table)
     if (!table->pages)
         return false;
     table->rules = bpf_map_lookup_elem(table->pages, &first);
+#if ALF_SECTIONS
+    table->first_page = (const u8 *)table->rules;
+#endif
     return table->rules;
 }
 
@@ -42,7 +54,7 @@ ALF_INLINE const u8 *alf_page(const struct alf_table *table, u64 offset)
 {
     u64 number = offset / ALF_PAGE;
 
-    return number ? bpf_map_lookup_elem(table->pages, &number) : table->rules;
+    return number ? bpf_map_lookup_elem(table->pages, &number) : ALF_FIRST_PAGE(table);
 }
 
 /* An item whose size is a power of two. It is aligned, so it lies within one page. */
@@ -60,3 +72,25 @@ ALF_INLINE const void *alf_item(void *pages, u64 offset, u64 size)
 
     return alf_within(bpf_map_lookup_elem(pages, &number), offset, size);
 }
+
+#if ALF_SECTIONS
+ALF_INLINE void alf_enter_section(struct alf_table *table, u64 number)
+{
+    u64 offset = number * ALF_SECTION_SIZE;
+
+    ALF_OPAQUE(offset);
+    table->rules = (const void *)(table->first_page + (offset & (ALF_MAX_SECTIONS - 1) * ALF_SECTION_SIZE));
+}
+
+/* Turns to the section that holds for a port. */
+ALF_INLINE bool alf_choose_section(struct alf_table *table, u64 slot)
+{
+    u64 at = table->rules->sections_at;
+    /* A table without sections has no such list, and any of its zeros will do. Then there is one way on. */
+    const u8 *number = alf_item(table->pages, at ? at + slot : __builtin_offsetof(struct alf_rules, zero), 1);
+
+    if (number)
+        alf_enter_section(table, *number);
+    return number;
+}
+#endif

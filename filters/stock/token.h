@@ -10,16 +10,61 @@ BPF_RINGBUF_OUTPUT(spent, 16); /* The keeper writes these down for the next star
 
 static u64 (*const alf_tai_ns)(void) = (void *)208; /* bpf_ktime_get_tai_ns, which older BCC lacks */
 
-/* True when the packet's payload has a token's size and first bytes. */
-ALF_INLINE bool alf_read_token(const struct alf_packet *packet, struct alf_token *token)
-{
-    u32 payload = alf_packet_payload_at(packet);
+#define ALF_MAGIC __builtin_bswap32(0x414c464b)
 
-    if (packet->skb->len != payload + sizeof(*token))
+/* A search through merged datagrams that all have a token's size. */
+struct alf_scan {
+    struct __sk_buff *skb;
+    u64 at;
+};
+
+/* Returns 0 at a token, and past the end. */
+u64 alf_step_scan_one(void *state)
+{
+    struct alf_scan *scan = state;
+    u64 magic = 0;
+
+    if (bpf_skb_load_bytes(scan->skb, scan->at, &magic, 4) || magic == ALF_MAGIC)
+        return 0;
+    scan->at += sizeof(struct alf_token);
+    return 1;
+}
+
+/* Once the search has ended, more steps change nothing. So there is no branch for the verifier to follow. */
+u64 alf_step_scan_eight(void *state)
+{
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        ALF_CALL(scan_one, state);
+    return 0;
+}
+
+/* Where a datagram or a SYN with a token's size starts, or 0. A socket with UDP_GRO gets up to 128
+ * datagrams as one packet, all of one size but for the last. */
+ALF_INLINE u64 alf_token_at(const struct alf_table *table, const struct alf_packet *packet)
+{
+    u64 at = alf_packet_payload_at(packet), length = packet->skb->len - at;
+    u64 size = alf_packet_is_tcp(packet) || ALF_TOKENS_ONLY ? 0 : packet->skb->gso_size;
+
+    if (size != sizeof(struct alf_token))
+        return (size ? length % size : length) == sizeof(struct alf_token) ? at + length - sizeof(struct alf_token) : 0;
+    struct alf_scan scan = {packet->skb, at + table->rules->zero};
+#pragma unroll
+    for (int i = 0; i < 16; i++)
+        ALF_CALL(scan_eight, &scan);
+    return scan.at;
+}
+
+/* True when the packet holds something with a token's size and first bytes. */
+ALF_INLINE bool alf_read_token(const struct alf_table *table, const struct alf_packet *packet, struct alf_token *token)
+{
+    u64 at = alf_token_at(table, packet);
+
+    if (!at)
         return false;
     *token = (struct alf_token){}; /* With CAP_BPF alone, the verifier wants it written first. */
-    return !bpf_skb_load_bytes(packet->skb, payload, token, sizeof(*token)) &&
-           token->magic == __builtin_bswap32(0x414c464b) && alf_packet_is_opening(packet);
+    return !bpf_skb_load_bytes(packet->skb, at, token, sizeof(*token)) && token->magic == ALF_MAGIC &&
+           alf_packet_is_opening(packet);
 }
 
 /* Grants, or gives the reason why not. */

@@ -28,6 +28,14 @@
 #include "rate.h"
 #endif
 
+/* A socket with UDP_GRO gets several datagrams as one packet. */
+ALF_INLINE u64 alf_datagrams(const struct alf_packet *packet)
+{
+    u64 size = alf_packet_is_tcp(packet) ? 0 : packet->skb->gso_size;
+
+    return size ? (packet->skb->len - alf_packet_payload_at(packet) + size - 1) / size : 1;
+}
+
 /* Returns 0 when the packet goes on to the rate limit. */
 ALF_INLINE u64 alf_unlisted(const struct alf_table *table, const struct alf_packet *packet, struct alf_event *event)
 {
@@ -58,11 +66,13 @@ ALF_INLINE u64 alf_screen(const struct alf_table *table, const struct alf_packet
 {
     if (!alf_packet_source(packet, &event->source))
         return ALF_R_MALFORMED;
+    *listing = alf_interface_is_trusted(table, event->ifindex) ? ALF_TRUST : alf_listing(table, &event->source);
+    if (*listing == ALF_TRUST)
+        return 0;
     if (!alf_interface_matches(table, event->ifindex))
         return ALF_R_INTERFACE;
     if (!alf_mac_matches(table, packet->skb))
         return ALF_R_MAC;
-    *listing = alf_listing(table, &event->source);
     return *listing == ALF_DENY ? ALF_R_DENIED : 0;
 }
 
@@ -72,13 +82,17 @@ ALF_INLINE bool alf_passes(const struct alf_packet *packet)
 
     if (!alf_open(&table))
         return false;
+#if ALF_SECTIONS
+    if (!alf_choose_section(&table, alf_packet_port(packet) + (alf_packet_is_tcp(packet) || ALF_TOKENS_ONLY ? 0 : ALF_UDP)))
+        return false;
+#endif
 
     struct alf_event event = {.ifindex = packet->skb->ingress_ifindex};
     u64 listing = ALF_DENY, reason = alf_screen(&table, packet, &event, &listing), pass = table.rules->dry_run;
 #if ALF_KEYS
     struct alf_token token;
 
-    if (alf_read_token(packet, &token)) {
+    if (alf_read_token(&table, packet, &token)) {
         pass = false; /* Not even a dry run shows the program a token. */
         if (!reason)
             reason = alf_redeem(&table, packet, &token, &event);
@@ -86,11 +100,11 @@ ALF_INLINE bool alf_passes(const struct alf_packet *packet)
         return false;
     }
 #endif
-    if (!reason && listing != ALF_ALLOW)
+    if (!reason && listing == ALF_NOT_LISTED)
         reason = alf_unlisted(&table, packet, &event);
 #if ALF_RATE
-    if (!reason && table.rules->rate_interval_ns && alf_packet_is_opening(packet) &&
-        !alf_within_rate(&table, &event.source))
+    if (!reason && listing != ALF_TRUST && table.rules->rate_interval_ns && alf_packet_is_opening(packet) &&
+        !alf_within_rate(&table, &event.source, alf_datagrams(packet)))
         reason = ALF_R_RATE;
 #endif
     alf_report(&event, reason);

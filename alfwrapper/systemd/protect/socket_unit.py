@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ...errors import Error, warn
 from ...kernel import diag
 from ...operations import lockout
-from ...rules import table
+from ...rules import building
 from ...rules.model import Policy
 from ...systemd.origin import Origin
 from .. import checks, manager, own_command, unit_syntax
@@ -107,7 +107,12 @@ class ProtectedSocket:
             )
         now = [entry for entry in diag.listeners((socket.IPPROTO_TCP,)) if entry.port in ports] if moves else []
         everywhere = any(address.host in ("", "::", "0.0.0.0") for address in self._shown.addresses())
-        if everywhere and now and all(any(entry.local) for entry in now) and not (policy.shut or policy.interfaces):
+        if (
+            everywhere
+            and now
+            and all(any(entry.local) for entry in now)
+            and not (policy.drops_strangers or policy.interfaces)
+        ):
             raise Error(
                 "sshd listens on some addresses only, and would move to all; "
                 f"narrow ListenStream= with `systemctl edit {self.socket.name}`, or add --force"
@@ -142,7 +147,7 @@ class ProtectedSocket:
         for line in later:
             if line.section == unit_syntax.SECTION and not line.value and line.key in (each.key for each in added):
                 raise Error(f"{line.place}: this would clear the new {line.key}= rules; remove the line")
-        policy = table.build(unit.settings(), False, "no rules; give some, like --allow localhost")
+        policy = building.build(unit.settings(), False, "no rules; give some, like --allow localhost")
         checks.require_enforced(unit)
         for warning in policy.warnings:
             warn(warning)
