@@ -106,16 +106,30 @@ u64 alf_step_search16(void *search)
     return alf_search(search, 16);
 }
 
-/* The position of a value in a sorted set of 16-byte items, or -1. */
-ALF_INLINE s64 alf_find(const struct alf_table *table, const struct alf_set *set, u64 value)
-{
-    struct alf_search search = {table->pages, set->values_at, 0, set->count, 0, value};
+struct alf_member {
+    void *pages;
+    const struct alf_set *set;
+    u64 value;
+};
 
-    if (value == set->first)
-        return 0;
+/* A step, because several rules need it, and there is no room for a copy in each. */
+u64 alf_step_find(void *state)
+{
+    const struct alf_member *member = state;
+    struct alf_search search = {member->pages, member->set->values_at, 0, member->set->count, 0, member->value};
+
     if (search.left < 2)
         return -1;
     ALF_CALL(search16, &search);
-    const u64 *found = alf_item(table->pages, search.items_at + search.at * 16, 16);
+    const u64 *found = alf_item(search.pages, search.items_at + search.at * 16, 16);
     return found && *found == search.low ? search.at : -1;
+}
+
+/* The position of a value in a sorted set of 16-byte items, or -1. */
+ALF_INLINE s64 alf_find(const struct alf_table *table, const struct alf_set *set, u64 value)
+{
+    if (value == set->first)
+        return 0;
+    struct alf_member member = {table->pages, set, value};
+    return ALF_CALL(find, &member);
 }
