@@ -45,3 +45,19 @@ def locked(loaded: KernelFilter, purpose: str = "write", busy: str = "") -> Iter
         yield
     finally:
         os.close(fd)
+
+
+def write_whole(path: str, data: bytes) -> None:
+    """Replace a private file in one step, so that a crash or a full disk leaves the old one. Raises OSError."""
+    import tempfile
+
+    fd, draft = tempfile.mkstemp(prefix=".draft-", dir=os.path.dirname(path))
+    try:
+        with open(fd, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(fd)
+        os.replace(draft, path)
+    except BaseException:
+        os.unlink(draft)
+        raise

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..errors import Error
 from ..parsing.ports import Ports
 from ..rules import building, table
-from ..rules.files import FileReader
+from ..rules.files import FileReader, is_stream
 from ..rules.model import Policy, Setting
 
 if TYPE_CHECKING:
     from .units import Unit
 
 RULES_FILE, PORTS = "--rules", table.SECTIONS.flag
+RULES_STAMP = "rules"  # The one key of FileReader.stamps that is not a path.
 
 
 class Origin(NamedTuple):
@@ -47,7 +48,32 @@ class Origin(NamedTuple):
             no_rules = f"{self.read_unit().paths[0]}:1: no rules; add [X-Alfwrapper] with a line like Allow=localhost"
         else:
             no_rules = f"no rules; give some, like {'--deny-file feed.txt' if self.xdp else '--allow localhost'}"
-        return building.build(self.settings(), self.xdp, no_rules, files)
+        files, settings = files or FileReader(), self.settings()
+        if self.can_be_read_again:
+            files.stamps[RULES_STAMP] = stamp_rules(settings)
+        policy = building.build(settings, self.xdp, no_rules, files)
+        for address_set in policy.address_sets.values():
+            for path in address_set.files:
+                files.stamp(path)
+        if os.path.isfile(policy.filter):
+            files.stamp(policy.filter)
+        return policy
+
+    @property
+    def can_be_read_again(self) -> bool:
+        return not any(key == RULES_FILE and is_stream(os.path.join(self.folder, value)) for key, value in self.flags)
+
+
+def stamp_rules(settings: list[Setting]) -> dict[str, int]:
+    """A checksum of the rules in each file. Comments, and the rest of a unit, may change freely."""
+    from zlib import crc32
+
+    stamps: dict[str, int] = {}
+    for setting in settings:
+        if setting.place:
+            path = os.path.abspath(setting.place.rpartition(":")[0])
+            stamps[path] = crc32(ascii((setting.key, setting.value, setting.ports)).encode(), stamps.get(path, 0))
+    return stamps
 
 
 def _with_ports(flags: list[tuple[str, str]]) -> Iterator[tuple[tuple[str, str], str]]:
