@@ -5,18 +5,21 @@ from __future__ import annotations
 import gzip
 import json
 import os
+import random
 import subprocess
 import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
 
+import list_samples
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from alfwrapper.errors import Error
 from alfwrapper.lists import bulk, objects, read_list, rows, source
+from alfwrapper.lists.records import Records
 from alfwrapper.parsing.prefixes import Prefix, parse_prefix
 
 NET = "192.0.2.0/24"
@@ -57,72 +60,72 @@ def scored(count, separator="\t"):
     return "".join(f"10.0.{index // 100}.{index % 100 * 2 + 1}{separator}{index % 9 + 2}\n" for index in range(count))
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        PLAIN.rstrip(),
-        PLAIN.replace("\n", "\r"),
-        PLAIN.replace("\n", "\xa0\u200b\u2028"),
-        PLAIN + "\x1a",
-        *(PLAIN.replace("\n", "\r\n").encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
-        gzip.compress(PLAIN.encode("utf-16"), mtime=0),
-        gzip.compress(PLAIN[:20].encode(), mtime=0) + gzip.compress(PLAIN[20:].encode(), mtime=0) + bytes(9),
-        "# feed\n; more\n// more\n\n  192.0.2.0/24# not 10.0.0.1\n198.51.100.9 ; R7\n2001:DB8::/32 // lab\n",
-        "192.0.2.0/24, 198.51.100.9, 2001:db8::/32",
-        '"192.0.2.0/24",\n"198.51.100.9",\n"2001:db8::/32"',
-        "[2001:db8::]/32\n::ffff:192.0.2.0/120\n::ffff:198.51.100.9\n",
-        "192.0.2.0/24 the office\n198.51.100.9 2026-01-02 12:30:45 02:00:00:aa:bb:cc\n2001:db8::/32 - lab\n",
-        "     12 192.0.2.0/24\n      3 198.51.100.9\n      1 2001:db8::/32\n",
-        "ip address\n" + PLAIN,
-        "ip,seen\n192.0.2.0/24,25.12.2026\n198.51.100.9,2026-01-02T03:04:05Z\nip,seen\n2001:db8::/32,\n",
-        "Partners;\n;\nName;Net\nK\xf6ln #2;192.0.2.0/24\n;198.51.100.9\n;\nLab;2001:db8::/32\n".encode("latin-1"),
-        "IP list\nName;Net\n;192.0.2.0/24\nB;198.51.100.9\nC;2001:db8::/32\n",
-        json.dumps({"whitelist": {"v4": PLAIN.split()[:2], "v6": PLAIN.split()[2:]}}),
-        'note,cidr\n"was\nhere, once",192.0.2.0/24\n5" disk,198.51.100.9\n,2001:db8::/32\n',
-        "network,gateway\n192.0.2.0/24,10.0.0.1\n198.51.100.9,10.0.0.1\n2001:db8::/32,\n",
-        "ipv4,ipv6\n192.0.2.0/24,2001:db8::/32\n198.51.100.9,\n",
-        "address,cidr\n192.0.2.0,24\n198.51.100.9,32\n2001:db8::,32\n",
-        json.dumps(PLAIN.split()),
-        json.dumps(PLAIN.split()).replace("/", "\\/"),
-        json.dumps(dict.fromkeys(PLAIN.split(), 3)),
-        json.dumps({address: {"score": 24} for address in PLAIN.split()}),
-        json.dumps({"count": 3, "data": [[address, "ZZ"] for address in PLAIN.split()]}),
-        json.dumps([{"value": address, "enabled": True, "exclude": []} for address in PLAIN.split()]),
-        '{"ip": "192.0.2.0/24"}\n{"ip": "198.51.100.9"}\n{"ip": "2001:db8::/32"}\n{"prefixes": 3}\n',
-        '{"a": ["192.0.2.0/24"], "a": ["198.51.100.9", "2001:db8::/32"], "your_ip": "10.0.0.1"}',
-    ],
-)
+SAME_SET = [
+    PLAIN.rstrip(),
+    PLAIN.replace("\n", "\r"),
+    PLAIN.replace("\n", "\xa0\u200b\u2028"),
+    PLAIN + "\x1a",
+    *(PLAIN.replace("\n", "\r\n").encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
+    gzip.compress(PLAIN.encode("utf-16"), mtime=0),
+    gzip.compress(PLAIN[:20].encode(), mtime=0) + gzip.compress(PLAIN[20:].encode(), mtime=0) + bytes(9),
+    "# feed\n; more\n// more\n\n  192.0.2.0/24# not 10.0.0.1\n198.51.100.9 ; R7\n2001:DB8::/32 // lab\n",
+    "192.0.2.0/24, 198.51.100.9, 2001:db8::/32",
+    '"192.0.2.0/24",\n"198.51.100.9",\n"2001:db8::/32"',
+    "[2001:db8::]/32\n::ffff:192.0.2.0/120\n::ffff:198.51.100.9\n",
+    "192.0.2.0/24 the office\n198.51.100.9 2026-01-02 12:30:45 02:00:00:aa:bb:cc\n2001:db8::/32 - lab\n",
+    "     12 192.0.2.0/24\n      3 198.51.100.9\n      1 2001:db8::/32\n",
+    "ip address\n" + PLAIN,
+    "ip,seen\n192.0.2.0/24,25.12.2026\n198.51.100.9,2026-01-02T03:04:05Z\nip,seen\n2001:db8::/32,\n",
+    "Partners;\n;\nName;Net\nK\xf6ln #2;192.0.2.0/24\n;198.51.100.9\n;\nLab;2001:db8::/32\n".encode("latin-1"),
+    "IP list\nName;Net\n;192.0.2.0/24\nB;198.51.100.9\nC;2001:db8::/32\n",
+    json.dumps({"whitelist": {"v4": PLAIN.split()[:2], "v6": PLAIN.split()[2:]}}),
+    'note,cidr\n"was\nhere, once",192.0.2.0/24\n5" disk,198.51.100.9\n,2001:db8::/32\n',
+    "network,gateway\n192.0.2.0/24,10.0.0.1\n198.51.100.9,10.0.0.1\n2001:db8::/32,\n",
+    "ipv4,ipv6\n192.0.2.0/24,2001:db8::/32\n198.51.100.9,\n",
+    "address,cidr\n192.0.2.0,24\n198.51.100.9,32\n2001:db8::,32\n",
+    json.dumps(PLAIN.split()),
+    json.dumps(PLAIN.split()).replace("/", "\\/"),
+    json.dumps(dict.fromkeys(PLAIN.split(), 3)),
+    json.dumps({address: {"score": 24} for address in PLAIN.split()}),
+    json.dumps({"count": 3, "data": [[address, "ZZ"] for address in PLAIN.split()]}),
+    json.dumps([{"value": address, "enabled": True, "exclude": []} for address in PLAIN.split()]),
+    '{"ip": "192.0.2.0/24"}\n{"ip": "198.51.100.9"}\n{"ip": "2001:db8::/32"}\n{"prefixes": 3}\n',
+    '{"a": ["192.0.2.0/24"], "a": ["198.51.100.9", "2001:db8::/32"], "your_ip": "10.0.0.1"}',
+]
+
+
+@pytest.mark.parametrize("content", SAME_SET)
 def test_every_way_of_saving_a_list_gives_the_same_set(read, content):
     assert listed(read(content)) == set(PLAIN.split())
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        *(f"192.0.2.0{dash}192.0.2.255" for dash in ("-", " - ", " to ", "..", "\u2013", " ~ ")),
-        *(f"192.0.2.0{gap}255.255.255.0" for gap in ("/", " / ", " ", "\t", ",", ";", " ; ", " netmask ", ",lab,")),
-        "192.0.2.0 /24",
-        "192.0.2.0,/24",
-        "192.0.2.0/24 255.255.255.0",
-        "192.0.2.0 255.255.255.0 ; R7",
-        "address,prefix_length\n192.0.2.0,24",
-        "PrefixLength;IPAddress\n24.0;192.0.2.0",
-        "Subnet Mask,IP\n255.255.255.0,192.0.2.0",
-        "ip,subnet\n192.0.2.0,255.255.255.0",
-        "# ip,masklen\n192.0.2.0,24",
-        "#,ip,bits\n1,192.0.2.0,24",
-        "last_ip,first_ip\n192.0.2.255,192.0.2.0",
-        "start end\n192.0.2.0 192.0.2.255",
-        "# Start\tEnd\tNetblock\tAttacks\n# see the site\n192.0.2.0\t192.0.2.255\t24\t512",
-        '[{"ip": "192.0.2.0", "prefixLength": 24}]',
-        '[{"rangeStart": "192.0.2.0", "rangeEnd": "192.0.2.255"}]',
-        '{"192.0.2.0": {"mask": 24}}',
-        '{"ip": "192.0.2.0", "size": {"length": 24}}',
-        "# Columns: ip, Prefix Length (bits)\n192.0.2.0,24",
-        '{"192.0.2.0": "255.255.255.0"}',
-        '[["192.0.2.0", "255.255.255.0"]]',
-    ],
-)
+WHOLE_NETWORK = [
+    *(f"192.0.2.0{dash}192.0.2.255" for dash in ("-", " - ", " to ", "..", "\u2013", " ~ ")),
+    *(f"192.0.2.0{gap}255.255.255.0" for gap in ("/", " / ", " ", "\t", ",", ";", " ; ", " netmask ", ",lab,")),
+    "192.0.2.0 /24",
+    "192.0.2.0,/24",
+    "192.0.2.0/24 255.255.255.0",
+    "192.0.2.0 255.255.255.0 ; R7",
+    "address,prefix_length\n192.0.2.0,24",
+    "PrefixLength;IPAddress\n24.0;192.0.2.0",
+    "Subnet Mask,IP\n255.255.255.0,192.0.2.0",
+    "ip,subnet\n192.0.2.0,255.255.255.0",
+    "# ip,masklen\n192.0.2.0,24",
+    "#,ip,bits\n1,192.0.2.0,24",
+    "last_ip,first_ip\n192.0.2.255,192.0.2.0",
+    "start end\n192.0.2.0 192.0.2.255",
+    "# Start\tEnd\tNetblock\tAttacks\n# see the site\n192.0.2.0\t192.0.2.255\t24\t512",
+    '[{"ip": "192.0.2.0", "prefixLength": 24}]',
+    '[{"rangeStart": "192.0.2.0", "rangeEnd": "192.0.2.255"}]',
+    '{"192.0.2.0": {"mask": 24}}',
+    '{"ip": "192.0.2.0", "size": {"length": 24}}',
+    "# Columns: ip, Prefix Length (bits)\n192.0.2.0,24",
+    '{"192.0.2.0": "255.255.255.0"}',
+    '[["192.0.2.0", "255.255.255.0"]]',
+]
+
+
+@pytest.mark.parametrize("content", WHOLE_NETWORK)
 def test_a_range_mask_or_length_is_read_whole(read, content):
     assert listed(read(content)) == {NET}
 
@@ -135,7 +138,7 @@ def test_a_range_becomes_the_fewest_prefixes(read):
     ("content", "cause"),
     [
         ("192.0.2.0,192.0.2.255", "may be a range"),
-        ("192.0.2.0\t192.0.2.255\t24\t512", "may be a range"),
+        ("192.0.2.0\t192.0.2.255\t25\t512", "may be a range"),
         ("192.0.2.0 -> 192.0.2.255", "may be a range"),
         ("von;bis\n192.0.2.0;192.0.2.255", "may be a range"),
         ('[["192.0.2.0", "192.0.2.255"]]', "may be a range"),
@@ -283,7 +286,7 @@ def test_a_path_that_is_no_list_file_is_refused(tmp_path):
     assert "No such file" in refusal(read_list, str(tmp_path / "new\nline"))
     assert "not a file name" in refusal(read_list, "a\0b")
     assert "directory" in refusal(read_list, str(tmp_path))
-    assert "binary data" in refusal(read_list, "/dev/zero")
+    assert "larger than 256 MiB" in refusal(read_list, "/dev/zero")
 
 
 def test_a_fifo_with_no_writer_is_given_up(tmp_path, monkeypatch):
@@ -300,19 +303,14 @@ def test_a_pipe_is_read_to_its_end():
     os.close(reader)
 
 
-@pytest.mark.parametrize(
-    ("piece", "cause"),
-    [(b"192.0.2.1\n", "5 million"), (b"\n", "lines"), (b"1", "line is longer"), (b"{}", "larger")],
-)
-def test_an_endless_pipe_is_refused(monkeypatch, piece, cause):
-    monkeypatch.setattr(source, "MAX_BYTES", 8 << 20)
-    monkeypatch.setattr(rows, "MAX_LINES", 100_000)
+def test_an_endless_pipe_is_refused(monkeypatch):
+    monkeypatch.setattr(source, "MAX_BYTES", 1 << 20)
     reader, writer = os.pipe()
 
     def feed():
         with suppress(BrokenPipeError):
             while True:
-                os.write(writer, piece * 400)
+                os.write(writer, b"192.0.2.1\n" * 400)
 
     thread = threading.Thread(target=feed, daemon=True)
     thread.start()
@@ -320,7 +318,13 @@ def test_an_endless_pipe_is_refused(monkeypatch, piece, cause):
     os.close(reader)
     thread.join()
     os.close(writer)
-    assert cause in message
+    assert "larger than 1 MiB" in message
+
+
+def test_too_many_lines_and_too_long_a_line_are_refused(read, monkeypatch):
+    monkeypatch.setattr(source, "MAX_LINES", 1000)
+    assert "more than 1,000 lines" in refusal(read, PLAIN + "\n" * 1000)
+    assert refusal(read, PLAIN + "192.0.2.1 " + "x" * (5 << 20)).startswith("list:4: the line is longer")
 
 
 def test_the_size_limit_counts_unpacked_bytes(read, monkeypatch):
@@ -333,17 +337,17 @@ def test_json_with_too_many_values_is_refused_before_it_is_parsed(read, monkeypa
     assert "more than 100 values" in refusal(read, "[" + "[]," * 100)
 
 
-def test_large_table_past_its_room_is_refused_before_its_rows_are_read(read):
+def test_comments_do_not_count_against_the_limit(read):
     table = "start,end,note\n" + "; 192.0.2.1\n# 192.0.2.2\n192.0.2.0,192.0.2.1,{}\n".format("x" * 200) * 6000
-    assert len(read(table, room=6000)) == 6000
-    assert refusal(read, table, room=5000).startswith("list: the rules hold more than 5 million")
+    assert len(read(table, limit=6000)) == 6000
+    assert refusal(read, table, limit=5000).startswith("list:15004: the rules hold more than 5 million")
 
 
 def test_a_list_may_fill_its_room_but_not_pass_it(read):
-    assert len(read(scored(9000), room=9000)) == 9000
-    assert refusal(read, scored(9000), room=8999).startswith("list:9000: the rules hold more than 5 million")
-    assert "5 million" in refusal(read, json.dumps(PLAIN.split()), room=2)
-    assert "5 million" in refusal(read, "192.0.2.1-192.0.2.8", room=3)
+    assert len(read(scored(9000), limit=9000)) == 9000
+    assert refusal(read, scored(9000), limit=8999).startswith("list:9000: the rules hold more than 5 million")
+    assert "5 million" in refusal(read, json.dumps(PLAIN.split()), limit=2)
+    assert "5 million" in refusal(read, "192.0.2.1-192.0.2.8", limit=3)
 
 
 @pytest.mark.parametrize("header", ["", "# IP\tnumber of lists\n#\n", "ip\tscore\n"])
@@ -388,20 +392,34 @@ def test_a_plain_list_needs_no_parser_imported(tmp_path):
     (tmp_path / "list").write_text(PLAIN)
     code = "import sys; from alfwrapper.lists import read_list; read_list(sys.argv[1]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-Sc", code, tmp_path / "list"], cwd=Path(__file__).parents[1])
-    assert not {b"json", b"csv", b"gzip", b"zlib", b"ipaddress"} & set(modules.split())
+    assert not {b"jmespath", b"csv", b"gzip", b"zlib", b"ipaddress"} & set(modules.split())
 
 
-@pytest.mark.parametrize(
-    "content",
-    [scored(20_000), "# ip,score\n" + scored(20_000, ","), scored(20_000, " ; R"), "::1\n10.0.0.0/8 # a\n" * 20_000],
-    ids=["scores", "header", "references", "mixed"],
-)
-def test_plain_rows_take_the_fast_path(read, monkeypatch, content):
+def table(head, row, count=20_000):
+    return head + "".join(row.format(f"10.{index >> 8}.{index & 255}", index) for index in range(count))
+
+
+LARGE = {
+    "scores": scored(20_000),
+    "header": "# ip,score\n" + scored(20_000, ","),
+    "references": scored(20_000, " ; R"),
+    "mixed": "::1\n10.0.0.0/8 # a\n" * 20_000,
+    "ranges": table("", "{0}.3 - {0}.77\n"),
+    "csv": table("name,ip,seen\n", '"Org {1}, Ltd",{0}.1,2026-01-02T03:04:05Z\r\n'),
+    "range columns": table("start;end;country\n", "{0}.0;{0}.255;NO\n"),
+    "length column": table("address,prefix_length\n", "{0}.0,24\n"),
+    "json array": table("[", '"{0}.1",') + '"::1"]',
+    "json lines": table("", '{{"id": {1}, "cidr": "{0}.0/24", "seen": null}}\n'),
+}
+
+
+@pytest.mark.parametrize("form", LARGE)
+def test_large_lists_take_the_fast_path(read, monkeypatch, form):
     slow = []
-    general = rows.Rows.read_block
-    monkeypatch.setattr(rows.Rows, "read_block", lambda *call: slow.append(call[1]) or general(*call))
-    read(content)
-    assert sum(map(len, slow)) <= source.BLOCK
+    general = Records.read
+    monkeypatch.setattr(Records, "read", lambda *call: slow.append(1) or general(*call))
+    assert len(read(LARGE[form])) >= 20_000
+    assert len(slow) < 6000
 
 
 def outcome(read, content):
@@ -409,7 +427,8 @@ def outcome(read, content):
         entries = read(content)
     except Error as error:
         return str(error)
-    return entries.codes, entries.warnings, entries._lines
+    found = [sorted(zip(entries.codes[version], entries._lines[version])) for version in (4, 6)]
+    return found, sorted(entries.warnings), set(entries.used), set(entries.ignored)
 
 
 ADDRESSES = st.one_of(st.ip_addresses().map(str), st.sampled_from(["0.0.0.0", "::", "::ffff:1.2.3.4", "255.0.0.0"]))
@@ -423,13 +442,21 @@ HEADS = st.sampled_from(["", "ip\n", "ip,score\n", "ip,bits\n", "# ip\tlists\n",
 @quick
 @given(HEADS, st.sampled_from(["\t", ",", " "]), st.lists(ROWS, max_size=8), ODD)
 def test_the_fast_path_agrees_with_the_general_one(read, head, separator, plain, odd):
-    # Only what follows the first 4 KiB can take the fast path.
-    content = head + scored(110, separator) + "#" * 4096 + "\n" + "\n".join([*plain, odd, *plain[:1]])
+    assert_paths_agree(read, head + scored(110, separator) + "\n".join([*plain, odd, *plain[:1]]))
+
+
+def assert_paths_agree(read, content):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(source, "BLOCK", 61)
+        patch.setattr(rows, "BLOCK", 61)
+        patch.setattr(objects, "CHUNK", 3)
         fast = outcome(read, content)
-        patch.setattr(bulk, "read_block", lambda *_: False)
-        assert fast == outcome(read, content)
+        patch.setattr(bulk, "read_table", lambda *_: False)
+        assert fast == outcome(read, content), content
+
+
+def test_the_fast_path_agrees_on_tables_with_one_odd_cell(read):
+    for seed in range(1500):
+        assert_paths_agree(read, list_samples.odd_table(random.Random(seed)))
 
 
 PIECES = [*'\n\n,;\t "#-/[]{}:!\\', "192.0.2.0", "::1", "255.255.255.0", "24", "ip", "start", "end", "mask", "\xb2"]

@@ -1,98 +1,106 @@
-"""The fast path: a block of plain rows, read by loops that run in C.
+"""The fast path: many records at once, a column at a time, in loops that run in C.
 
-It never refuses. What it is not sure of, it leaves whole to the reader of single rows.
+It reads a table only if Records.read() would give the same result, and otherwise leaves the whole table to that.
 """
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, repeat
-from operator import add, and_, contains, itemgetter, ne, not_
+from operator import add, and_, contains, gt, itemgetter, ne, not_
 from socket import inet_pton
-from typing import Literal
 
-from alfwrapper.lists.entries import HOST_BITS, AddressList
+from alfwrapper.lists.columns import Cell
+from alfwrapper.lists.entries import HOST_BITS
+from alfwrapper.lists.records import DANGLING, EXTENT, NEGATION, NUMBER, SETTLED, VERDICT, Records, is_length
+from alfwrapper.lists.values import MASK_LIKE, looks_like_address
 from alfwrapper.parsing.prefixes import BITS, FAMILY, MAPPED
 
-SPELLING = "0-9a-fA-F:./"
-TO_SPACES = str.maketrans(",;|", "   ")
-# A country code or a reference such as AS64496.
-TAG = r"[A-Z]{2}|[A-Z]{1,9}[0-9]{1,9}"
-SCORE = r"[0-9]{1,9}"
-# By the text after the slash: the last byte of a code, and the bits of it to keep.
-LENGTHS = {
-    version: {"": bytes([bits]), **{str(length): bytes([length]) for length in range(bits + 1)}}
-    for version, bits in BITS.items()
-}
-KEEP = {
-    version: {text: -1 << BITS[version] - length[0] + 8 | 0xFF for text, length in lengths.items()}
-    for version, lengths in LENGTHS.items()
-}
+Column = Sequence[str]
+Part = tuple[int, list[int], Sequence[int], list[int]]  # The IP version, codes, their lines, and lines with host bits.
+# By the text after the slash: the last byte of a code, and the bits of the code to keep.
+LENGTHS = {v: {"": bytes([bits]), **{str(n): bytes([n]) for n in range(bits + 1)}} for v, bits in BITS.items()}
+KEEP = {v: {text: -1 << BITS[v] - n[0] + 8 | 0xFF for text, n in LENGTHS[v].items()} for v in BITS}
+# No check tells these digits apart, so a column of numbers or times has only a few different values to check.
+SAME_DIGITS = str.maketrans("0123456789", "2222999999")
 
 
-def read_block(block: str, line: int, column: str, entries: AddressList) -> bool:
-    """Add all of a block's rows, or none. `column` is a pattern for a delimiter and one word to ignore."""
-    texts = _first_column(block, column)
-    if len(texts) != block.count("\n") + 1:
+def read_table(records: Records, heads: list[Cell], columns: Sequence[Column], lines: Sequence[int]) -> bool:
+    """Add all the rows, or none. `heads` has each column's name and role."""
+    cells = [head._replace(text=column[0]) for head, column in zip(heads, columns)]
+    used = [i for i, cell in enumerate(cells) if is_length(cell) or looks_like_address(cell.text)]
+    roles = " ".join("length" if is_length(cells[i]) else cells[i].role for i in used)
+    joiner = {"start end": "-", "address length": "/", "address": "", "unknown": ""}.get(roles)
+    if joiner is None or (roles == "unknown" and any(head.role in ("address", "start") for head in heads)):
         return False
-    lines: Sequence[int] = range(line, line + len(texts))
-    if "" in texts:
-        lines, texts = list(compress(lines, texts)), list(filter(None, texts))
-    if not entries.has_room(len(texts)):
-        return False
+    texts = list(map(joiner.join, zip(*(columns[i] for i in used)))) if joiner else columns[used[0]]
+    ignored = [i for i, column in enumerate(columns) if i not in used and any(column)]
+    bare = bool(ignored) and not joiner and sum(map("".join(texts).count, "/-")) < len(texts)
     try:
-        parts = [(version, where, *_codes(version, own)) for version, own, where in _by_family(texts, lines) if own]
+        parts = _parse(texts, lines) if all(_can_ignore(records, heads[i], columns[i], bare) for i in ignored) else []
     except (OSError, KeyError, ValueError):
         return False
-    for version, where, written, codes in parts:
-        if written != codes:
-            masked = list(compress(where, map(ne, written, codes)))
-            entries.warn(HOST_BITS, masked[0], len(masked))
-        entries.extend(version, codes, where)
+    if not 0 < sum(len(part[1]) for part in parts) <= records.entries.room:
+        return False
+    records.account([cells[used[0]]], [cells[i] for i in used], [cells[i] for i in ignored])
+    for version, codes, code_lines, masked in parts:
+        records.entries.extend(version, codes, code_lines)
+        if masked:
+            records.entries.warn(HOST_BITS, masked[0], len(masked))
     return True
 
 
-def _first_column(block: str, column: str) -> list[str]:
-    """A text for each plain row, empty for a blank or a comment. The quickest way is tried first."""
-    if re.fullmatch(rf"[{SPELLING}\n]*", block):
-        return block.split("\n")
-    if column and re.fullmatch(rf"(?:[{SPELLING}]+(?:{column})\n)*", block + "\n"):
-        return block.translate(TO_SPACES).split()[::2]
-    return re.findall(rf"^(?:([{SPELLING}]+)(?:{column})?|)[ \t]*(?:#.*)?$", block, re.M)
+def _can_ignore(records: Records, head: Cell, column: Column, bare: bool) -> bool:
+    """Whether no value has a bearing on its row. `bare` says that some rows hold one address without a length."""
+    texts = set(map(str.strip, set("\n".join(set(column) - {"1"}).translate(SAME_DIGITS).split("\n"))))
+    checks: list[Callable[[str], object]] = [looks_like_address, MASK_LIKE.match, VERDICT.search, NEGATION.fullmatch]
+    if bare and head.role != "note":
+        settled = records.lead.get(head.name, 0) >= SETTLED and ("'" in head.name or all(map(str.isdigit, texts)))
+        checks += [EXTENT.match] if settled else [EXTENT.match, NUMBER.fullmatch]
+    if "'" not in head.name and not texts.isdisjoint(["no", "false", *DANGLING]):
+        return False
+    plain = head.role in ("note", "unknown") or (head.role == "extent" and not bare)
+    return plain and not any(any(map(check, texts)) for check in checks)
 
 
-def _by_family(texts: list[str], lines: Sequence[int]) -> list[tuple[int, list[str], Sequence[int]]]:
-    joined = "".join(texts)
-    if ":" not in joined:
-        return [(4, texts, lines)]
-    if "." not in joined:
-        return [(6, texts, lines)]
-    six = list(map(contains, texts, repeat(":")))
-    four = list(map(not_, six))
-    return [(v, list(compress(texts, own)), list(compress(lines, own))) for v, own in ((4, four), (6, six))]
+def _parse(texts: Column, lines: Sequence[int]) -> list[Part]:
+    joined = "\n".join(texts)
+    for mark in filter(joined.__contains__, ":-"):  # Take the families apart, then ranges and prefixes.
+        marked = list(map(contains, texts, repeat(mark)))
+        if not all(marked):
+            halves = ((compress(texts, own), compress(lines, own)) for own in (marked, list(map(not_, marked))))
+            return [part for own, own_lines in halves for part in _parse(list(own), list(own_lines))]
+    version = 6 if ":" in joined else 4
+    if "-" in joined:
+        return [_ranges(version, texts, lines)]
+    if "/" not in joined or "/\n" in joined + "\n":  # inet_pton() refuses a slash with no length after it.
+        return [(version, _codes(version, texts, repeat(LENGTHS[version][""])), lines, [])]
+    parts = list(map(str.partition, texts, repeat("/")))
+    lengths = list(map(itemgetter(2), parts))
+    written = _codes(version, map(itemgetter(0), parts), map(LENGTHS[version].__getitem__, lengths))
+    codes = list(map(and_, written, map(KEEP[version].__getitem__, lengths)))
+    return [(version, codes, lines, [] if written == codes else list(compress(lines, map(ne, written, codes))))]
 
 
-def _codes(version: int, texts: list[str]) -> tuple[list[int], list[int]]:
-    """The codes as written, and with their host bits masked."""
-    family, joined = repeat(FAMILY[version]), "\n".join(texts)
-    if "/" not in joined:
-        packed = map(add, map(inet_pton, family, texts), repeat(LENGTHS[version][""]))
-        written = codes = _numbers(packed)
-    else:
-        if "/\n" in joined or joined.endswith("/"):
-            raise ValueError("no length after a slash")
-        parts = list(map(str.partition, texts, repeat("/")))
-        lengths = list(map(itemgetter(2), parts))
-        addresses = map(inet_pton, family, map(itemgetter(0), parts))
-        packed = map(add, addresses, map(LENGTHS[version].__getitem__, lengths))
-        written = _numbers(packed)
-        codes = list(map(and_, written, map(KEEP[version].__getitem__, lengths)))
-    if version == 6 and min(written) >> 40 <= MAPPED and any(code >> 40 == MAPPED for code in written):
-        raise ValueError("IPv4 in disguise")
-    return written, codes
+def _codes(version: int, addresses: Iterable[str], last_bytes: Iterable[bytes]) -> list[int]:
+    packed = map(add, map(inet_pton, repeat(FAMILY[version]), addresses), last_bytes)
+    codes = list(map(int.from_bytes, packed, repeat("big")))  # type: ignore[arg-type]
+    if version == 6 and min(codes) >> 40 <= MAPPED and any(code >> 40 == MAPPED for code in codes):
+        raise ValueError("an IPv4 address in IPv6 form")
+    return codes
 
 
-def _numbers(packed: Iterable[bytes]) -> list[int]:
-    order: Iterable[Literal["big"]] = repeat("big")
-    return list(map(int.from_bytes, packed, order))
+def _ranges(version: int, texts: Column, lines: Sequence[int]) -> Part:
+    """This is prefixes.cover() on codes, in which the address is shifted by 8 bits."""
+    ends = _codes(version, "-".join(texts).split("-"), repeat(b"\0"))
+    if len(ends) != 2 * len(texts) or any(map(gt, ends[::2], ends[1::2])):
+        raise ValueError("not two ends in order")
+    codes, code_lines, width = [], [], BITS[version] + 9
+    for first, last, line in zip(ends[::2], ends[1::2], lines):
+        while first <= last:
+            size = 1 << (last - first + 256).bit_length() - 1
+            size = first & -first if first & size - 1 else size
+            codes.append(first | width - size.bit_length())
+            code_lines.append(line)
+            first += size
+    return version, codes, code_lines, []

@@ -4,224 +4,208 @@ from __future__ import annotations
 
 import json
 import re
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
-from alfwrapper.lists.columns import Role, role_of, side_of
-from alfwrapper.lists.entries import AddressList, Refusal, shown
-from alfwrapper.lists.records import Cell, Records, has_verdict, own_verdict, switches
-from alfwrapper.lists.values import MASK_LIKE, ONE_WORD, looks_like_address, not_an_address, parse_value, split_words
+from alfwrapper import shipped
+from alfwrapper.lists import bulk
+from alfwrapper.lists.columns import Cell, Role, role_of, side_of
+from alfwrapper.lists.entries import AddressList, Refusal, UnknownForm, shown
+from alfwrapper.lists.records import VERDICT, Records, is_verdict, own_verdict
+from alfwrapper.lists.values import MASK_LIKE, looks_like_address, not_an_address
 
 MAX_DEPTH = 32
 MAX_VALUES = 10_000_000  # A parsed value takes up to 100 bytes, however short its text.
-
-STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
+CHUNK = 2000
+TOO_DEEP = f"the JSON nests more than {MAX_DEPTH} deep; convert it to a prefix per line"
+ERROR_REPLY = "this is an error reply, not an address list; check the download"
+FAILURES = [("success", False), ("ok", False), ("status", "error"), ("status", "fail")]
+UNCLEAR = "holds an address that may or may not belong to the list; remove it"
 NOT_SPACE = re.compile(r"\S")
-# An object arrives as a tuple of pairs, which keeps repeated keys. Numbers arrive as bytes, unconverted.
-DECODER = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str.encode, parse_float=str.encode)
+# An object arrives as a tuple of pairs, which keeps repeated keys. Numbers stay text.
+DECODER = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str, parse_float=str, parse_constant=str)
 
 
-def read_objects(text: str, entries: AddressList) -> None:
+def read_json(text: str, entries: AddressList, select: str) -> None:
+    documents = parse_documents(text, json.JSONDecoder() if select else DECODER)
+    root = documents if documents[1:] else documents[0]
+    if not isinstance(root, list) and (dict(root).get("error") or any(map(dict(root).items().__contains__, FAILURES))):
+        raise Refusal(ERROR_REPLY)
+    entries.form = "JSON, a document per line" if documents[1:] else "JSON"
+    if select:
+        entries.selection, text = f"Select={select}", _select(documents, select)
+        root = parse_documents(text, DECODER)[0]
+    entries.to_line = partial(_line_of_value, "" if select else text)
+    walk = Walk(entries)
+    try:
+        walk.visit(root, Cell("the array"), 1)
+        walk.records.finish()
+    except Refusal as refusal:
+        refusal.line = entries.to_line(refusal.line or walk.position)
+        raise
+    # A reply that has only a message must not pass for an empty list.
+    if not entries and (root if select else not re.search(r"\[\s*\]|\{\s*\}", text)):
+        raise Refusal(f"{entries.selection or 'the file'} lists no addresses, and gives no empty array; check it")
+
+
+def parse_documents(text: str, decoder: json.JSONDecoder) -> list[Any]:
     if sum(map(text.count, ",[{")) > MAX_VALUES:
         raise Refusal(f"the JSON holds more than {MAX_VALUES:,} values; convert it to a prefix per line")
-    walk = Walk(text, entries)
-    end = 0
-    while start := NOT_SPACE.search(text, end):
-        if start[0] not in "[{":
-            raise Refusal("text follows the JSON; remove it", text.count("\n", 0, start.start()) + 1)
-        try:
-            several = end > 0
-            document, end = DECODER.raw_decode(text, start.start())
-            walk.document(document, several or bool(NOT_SPACE.search(text, end)))
-        except json.JSONDecodeError as error:
-            cut = error.msg.startswith("Unterminated") or not text[error.pos :].strip()
-            cause = "is cut short; download it again" if cut else f"is broken at column {error.colno}; correct it"
-            raise Refusal(f"the JSON {cause}", error.lineno) from None
-        except RecursionError:
-            raise _too_deep().at(text.count("\n", 0, start.start()) + 1) from None
-        except Refusal as refusal:
-            raise refusal.at(walk.line) from None
-    walk.records.numbers.check()
+    documents, end = [], 0
+    try:
+        while start := NOT_SPACE.search(text, end):
+            if start[0] not in "[{":
+                raise Refusal("text follows the JSON; remove it", text.count("\n", 0, start.start()) + 1)
+            document, end = decoder.raw_decode(text, start.start())
+            documents.append(document)
+    except json.JSONDecodeError as error:
+        cut = error.msg.startswith("Unterminated") or not text[error.pos :].strip()
+        cause = "is cut short; download it again" if cut else f"is broken at column {error.colno}; correct it"
+        raise Refusal(f"the JSON {cause}", error.lineno) from None
+    except (RecursionError, ValueError) as error:
+        raise Refusal(TOO_DEEP if isinstance(error, RecursionError) else f"the JSON is broken: {error}") from None
+    return documents
 
 
-def _too_deep() -> Refusal:
-    return Refusal(f"the JSON nests more than {MAX_DEPTH} deep; convert it to a prefix per line")
+def _select(documents: list[Any], select: str) -> str:
+    """What the expression gives for each document, as one JSON array."""
+    jmespath = shipped.import_optional("jmespath", "python3-jmespath")
+    try:
+        results = list(map(jmespath.compile(select).search, documents))
+        return json.dumps([item for result in results for item in (result if isinstance(result, list) else [result])])
+    except (ValueError, TypeError, RecursionError) as error:
+        raise Refusal(f"Select={select} fails: {str(error).splitlines()[0][:200].rstrip(':')}; correct it") from None
 
 
-def _text(scalar: Any) -> str:
-    if isinstance(scalar, bytes):
-        return scalar.decode()
-    return "" if scalar is None else scalar.strip() if isinstance(scalar, str) else str(scalar).lower()
+def _line_of_value(text: str, position: int) -> int:
+    """The parser keeps no positions, so count keys and plain values from the start of the text."""
+    values = islice(re.finditer(r'"[^"\\]*(?:\\.[^"\\]*)*"|[\w.+-]+', text), position - 1, None) if position else ()
+    return next((text.count("\n", 0, value.start()) + 1 for value in values), 0)
+
+
+def _text(value: Any) -> str:
+    return value.strip() if isinstance(value, str) else "" if value is None else str(value).lower()
 
 
 class Walk:
     """Visits every value in the order of the text. Each method says whether it found addresses."""
 
-    def __init__(self, text: str, entries: AddressList) -> None:
+    def __init__(self, entries: AddressList) -> None:
         self.records = Records(entries)
-        self.line = 1
-        self._text = text
-        self._strings = STRING.finditer(text)
-        self._position = 0
+        self.position = 0  # How many keys and plain values have been passed.
         self._address_keys: set[str] = set()
-        self._telling: list[Cell] = []  # Lengths and verdicts from nested values that hold no address.
+        self._inner: list[Cell] = []  # Lengths and verdicts from nested values that hold no address.
 
-    def document(self, value: Any, one_of_several: bool) -> None:
-        key = Cell("the document", Role.UNKNOWN, "")
-        if isinstance(value, tuple):
-            self.object(value, 1)
-        elif not one_of_several:
-            self.array(value, key, 1)
-        elif value and not self.row(value, key, 1):
-            raise Refusal("this array holds no address; remove it")
-
-    def array(self, items: list[Any], key: Cell, depth: int) -> bool:
-        """Entries, objects or rows. Either all of its plain items and rows hold addresses, or none."""
+    def visit(self, value: Any, key: Cell, depth: int) -> bool:
+        """An object or an array. An array's plain items and rows must all hold addresses, or none."""
         if depth > MAX_DEPTH:
-            raise _too_deep()
-        found = False
-        stray: Refusal | None = None
-        for item in items:
-            if isinstance(item, tuple):
-                found |= self.object(item, depth + 1)
-            elif isinstance(item, list):
-                if self.row(item, key, depth + 1):
+            raise Refusal(TOO_DEEP)
+        if isinstance(value, tuple):
+            return self._object(value, key, depth)
+        found, stray = False, None
+        for chunk in (value[start : start + CHUNK] for start in range(0, len(value), CHUNK)):
+            found |= (in_bulk := len(chunk) > 2 and self._read_in_bulk(chunk, key))
+            for item in [] if in_bulk else chunk:
+                if isinstance(item, (tuple, list)):
+                    is_row = isinstance(item, list) and not {tuple, list} & set(map(type, item))
+                    if self._row([], item) if is_row else self.visit(item, key, depth + 1):
+                        found = True
+                    elif item and isinstance(item, list) and not stray:
+                        stray = Refusal("this array holds no address, unlike the others; remove it", self.position)
+                elif self.records.read([cell := self._cell(key.name, "unknown", item)], self.position):
                     found = True
-                elif item and stray is None:
-                    stray = Refusal("this array holds no address, unlike the others; remove it", self.line)
-            elif looks_like_address(text := self._scalar(item)):
-                if not found:  # Spares an overlong array the walk.
-                    self.records.entries.need_room(len(items) - items.count("") - items.count(None), self.line)
-                found = self._entry(text)
-            elif text and has_verdict(text):
-                self._tell([key._replace(text=text)])
-                stray = stray or own_verdict(shown(text)).at(self.line)
-            elif text and stray is None:
-                stray = not_an_address(text).at(self.line)
-        if stray and (found or key.role is Role.ADDRESS):
+                elif VERDICT.search(cell.text):
+                    self._inner.append(cell)
+                    stray = stray or own_verdict(shown(cell.text)).at(self.position)
+                elif cell.text:
+                    stray = stray or not_an_address(cell.text).at(self.position)
+        if stray and (found or key.role == "address"):
             raise stray
-        pair = len(items) == 2 and all(map(_is_bare, items))
-        if found and pair and ("range" in key.name.lower() or MASK_LIKE.fullmatch(items[1])):
+        pair = len(value) == 2 and all(isinstance(item, str) and re.fullmatch(r" *[^ /-]+ *", item) for item in value)
+        if found and pair and ("range" in key.name.lower() or MASK_LIKE.fullmatch(value[1])):
             raise Refusal(f"{key.name} may be one range or two addresses; join a range with a dash, or add /32")
         return found
 
-    def row(self, items: list[Any], key: Cell, depth: int) -> bool:
-        """An array within an array is a row of a table with no header."""
-        if depth > MAX_DEPTH or any(isinstance(item, (tuple, list)) for item in items):
-            return self.array(items, key, depth)
-        cells = [Cell(f"item {index}", Role.UNKNOWN, self._scalar(item)) for index, item in enumerate(items, 1)]
-        return bool(self.records.read(cells, self.line))
-
-    def object(self, pairs: tuple[tuple[str, Any], ...], depth: int, named_by: str = "") -> bool:
-        """`named_by` is the key above, if that is an address."""
-        if depth > MAX_DEPTH:
-            raise _too_deep()
-        cells = [Cell("the key", Role.ADDRESS, named_by)] if named_by else []
-        lines = {"the key": self.line}
-        nested = False
-        outer, self._telling = self._telling, []
+    def _object(self, pairs: tuple[tuple[str, Any], ...], above: Cell, depth: int) -> bool:
+        cells, nested = [above] if above.name == "the keys" else [], False
+        outer, self._inner = self._inner, []
         for name, value in pairs:
-            self._scalar(name)
+            key = self._cell("the keys", "address", name)
             if looks_like_address(name):
-                nested = self._keyed_by_address(name, value, depth)
-                continue
-            cell = Cell(shown(name), role_of(name), "")
-            lines[cell.name] = self.line
-            if name.lower() in ("error", "errors") and value:
-                raise Refusal("this is an error reply, not an address list; check the download")
-            if isinstance(value, (tuple, list)):
-                nested |= self._nested(value, cell, depth)
-                if value and cell.role in (Role.EXCEPTION, Role.VERDICT, Role.LENGTH):
-                    cells.append(cell._replace(text="[...]"))
+                nested = self.visit(value, key, depth + 1) if isinstance(value, tuple) else self._row([key], value)
+            elif name.lower() in ("error", "errors") and value:
+                raise Refusal(ERROR_REPLY)
+            elif isinstance(value, (tuple, list)):
+                nested |= self._nested(value, key := Cell(shown(name), role_of(name), "[...]", self.position), depth)
+                cells += [key] if value and key.role in ("exception", "verdict", "length") else []
             else:
-                cells.append(cell._replace(text=self._scalar(value)))
-        cells += self._telling
-        lines = {**{cell.name: self.line for cell in self._telling}, **lines}
-        self._telling = outer
-        found = self._record(cells, lines)
-        if nested:
-            _check_around(cells, lines)
-        elif not found:
-            self._tell([cell for cell in cells if cell.text and (cell.role is Role.LENGTH or _is_verdict(cell))])
-        return found or nested
-
-    def _tell(self, cells: list[Cell]) -> None:
-        """Pass cells up to the object around them. A few are enough to decide it."""
-        self._telling += cells[: 8 - len(self._telling)]
-
-    def _scalar(self, value: Any) -> str:
-        """The parser keeps no positions, so follow its strings through the text."""
-        if isinstance(value, str):
-            position = next(self._strings).start()
-            self.line += self._text.count("\n", self._position, position)
-            self._position = position
-        return _text(value)
-
-    def _entry(self, text: str) -> bool:
-        if ONE_WORD.fullmatch(text):
-            self.records.check_side("")
-            self.records.add(parse_value(text), self.line)
-            return True
-        return bool(self.records.read([Cell("the text", Role.UNKNOWN, text)], self.line))
-
-    def _keyed_by_address(self, address: str, value: Any, depth: int) -> bool:
-        if isinstance(value, tuple):
-            return self.object(value, depth + 1, named_by=address)
-        items = value if isinstance(value, list) else [value]
-        if any(isinstance(item, (tuple, list)) for item in items) or value is False:
-            raise Refusal(f"the value of {shown(address)} is not understood; list the addresses in an array")
-        cells = [Cell("the value", Role.UNKNOWN, self._scalar(item)) for item in items]
-        return bool(self.records.read([Cell("the key", Role.UNKNOWN, address), *cells], self.line))
+                cells.append(self._cell(shown(name), role_of(name), value))
+        cells, self._inner = cells + self._inner[:8], outer
+        end, self.position = self.position, next((c.line for c in cells if looks_like_address(c.text)), self.position)
+        found, self.position = self.records.read(cells, self.position), end
+        self._address_keys.update(cell.name for cell in found)
+        for cell in filter(lambda cell: cell.text, cells if nested or not found else []):
+            self.records.entries.ignored[cell.name] = None
+            verdict = cell.role != "note" and is_verdict(cell)
+            total = cell.text.isdigit() and len(cell.text) < 8  # As in "prefixes": 120.
+            if not found and not total and (cell.role == "address" or cell.name in self._address_keys):
+                raise not_an_address(cell.text).at(cell.line)
+            if not nested:
+                self._inner += [cell] if verdict or cell.role == "length" else []
+            elif cell.role == "unknown" and looks_like_address(cell.text):
+                raise UnknownForm(f"{cell.name} {UNCLEAR}", cell.line)
+            elif verdict:  # An object's plain values may speak for all the addresses nested in it.
+                raise own_verdict(cell.name, UnknownForm if cell.role == "unknown" else Refusal).at(cell.line)
+            elif cell.role == "length":
+                raise Refusal(f"{cell.name} stands apart from its addresses; write prefixes instead", cell.line)
+        return bool(found or nested)
 
     def _nested(self, value: Any, key: Cell, depth: int) -> bool:
-        line, outer = self.line, self.records.within
+        outer, known = self.records.within, len(self._inner)
         self.records.within = key.name if side_of(key.name) else outer
-        found = self.object(value, depth + 1) if isinstance(value, tuple) else self.array(value, key, depth + 1)
-        self.records.within = outer
+        found, self.records.within = self.visit(value, key, depth + 1), outer
         if not found:
+            self.records.entries.ignored[key.name] = None
+            for index, cell in enumerate(self._inner[known:], known):
+                if cell.role == "length" and key.role not in ("address", "extent"):  # As in "packet": {"length": 20}.
+                    self._inner[index] = cell._replace(text=f"{cell.text}, in a nested object")
+        elif key.role in ("start", "end", "length"):
+            raise Refusal(f"{key.name} holds more than a plain value; write ranges like 192.0.2.1-192.0.2.9", key.line)
+        elif key.role in ("exception", "verdict", "note"):
+            raise (UnknownForm(f"{key.name} {UNCLEAR}") if key.role == "note" else own_verdict(key.name)).at(key.line)
+        return found
+
+    def _row(self, key: list[Cell], value: Any) -> bool:
+        """An array within an array, or the value of an address, is a row of a table with no header."""
+        items = value if isinstance(value, list) else [value]
+        if value is False or {tuple, list} & set(map(type, items)):
+            raise Refusal(f"the value of {shown(key[0].text)} is not understood; list the addresses in an array")
+        cells = [cell._replace(role="unknown") for cell in key]
+        cells += [self._cell("the values" if key else f"item {i}", "unknown", item) for i, item in enumerate(items, 1)]
+        return bool(self.records.read(cells, next((c.line for c in cells if looks_like_address(c.text)), 0)))
+
+    def _cell(self, name: str, role: Role, value: Any) -> Cell:
+        self.position += 1
+        return Cell(name, role, _text(value), self.position)
+
+    def _read_in_bulk(self, items: list[Any], key: Cell) -> bool:
+        """Read strings, or objects that have the same keys, as a table."""
+        heads, columns, width = [Cell(key.name)], [items], 1
+        if set(map(type, items)) == {tuple} and items[0] and len(set(map(len, items))) == 1:
+            values, width = list(chain.from_iterable(chain.from_iterable(items))), 2 * len(items[0])
+            names = [name for index in range(0, width, 2) for name in set(values[index::width])]
+            if len(names) * 2 > width or any(looks_like_address(name) or "error" in name.lower() for name in names):
+                return False
+            heads = [Cell(shown(name), role_of(name)) for name in names]
+            columns = [values[index::width] for index in range(1, width, 2)]
+        types = [set(map(type, column)) for column in columns]
+        if any(own & {tuple, list} for own in types):
             return False
-        if key.role in (Role.START, Role.END, Role.LENGTH):
-            raise Refusal(f"{key.name} holds more than a plain value; write ranges like 192.0.2.1-192.0.2.9", line)
-        if key.role is Role.NOTE:
-            raise _unclear(key).at(line)
-        if key.role in (Role.EXCEPTION, Role.VERDICT):
-            raise own_verdict(key.name).at(line)
-        return True
-
-    def _record(self, cells: list[Cell], lines: dict[str, int]) -> bool:
-        line = next((lines[cell.name] for cell in cells if looks_like_address(cell.text)), self.line)
-        try:
-            found = self.records.read(cells, line)
-        except Refusal as refusal:
-            raise refusal.at(line) from None
-        self._address_keys.update(cell.name for cell in found)
-        for cell in [] if found else cells:
-            # A small number under such a name is a total, as in "prefixes": 120.
-            total = cell.text.isdigit() and len(cell.text) < 8
-            if cell.text and not total and (cell.role is Role.ADDRESS or cell.name in self._address_keys):
-                raise not_an_address(cell.text).at(lines[cell.name])
-        return bool(found)
-
-
-def _is_bare(item: Any) -> bool:
-    return isinstance(item, str) and len(split_words(item)) == 1 and not re.search("[/-]", item)
-
-
-def _is_verdict(cell: Cell) -> bool:
-    return switches(cell) or (cell.role is not Role.NOTE and has_verdict(cell.text))
-
-
-def _unclear(key: Cell) -> Refusal:
-    return Refusal(f"{key.name} holds an address that may or may not belong to the list; remove it, or rename the key")
-
-
-def _check_around(cells: list[Cell], lines: dict[str, int]) -> None:
-    """An object's plain values may speak for all the addresses nested in it."""
-    for cell in cells:
-        if cell.role is Role.UNKNOWN and looks_like_address(cell.text):
-            raise _unclear(cell).at(lines[cell.name])
-        if cell.text and _is_verdict(cell):
-            raise own_verdict(cell.name).at(lines[cell.name])
-        if cell.text and cell.role is Role.LENGTH:
-            raise Refusal(
-                f"{cell.name} stands apart from its addresses; write prefixes like 192.0.2.0/24", lines[cell.name]
-            )
+        columns = [column if own == {str} else list(map(_text, column)) for column, own in zip(columns, types)]
+        first = next((i for i, column in enumerate(columns, 1) if looks_like_address(column[0])), 1)
+        positions = range(self.position + min(2 * first, width), self.position + width * len(items) + 1, width)
+        if done := bulk.read_table(self.records, heads, columns, positions):
+            self.position += width * len(items)
+            self._address_keys.update([heads[first - 1].name] if width > 1 else [])
+        return done

@@ -4,204 +4,184 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
+from itertools import compress, repeat, zip_longest
 
 from alfwrapper.lists import bulk
-from alfwrapper.lists.columns import Role
-from alfwrapper.lists.entries import AddressList, Refusal, shown
-from alfwrapper.lists.header import HOLDS_ADDRESSES, Header, header_in_comments, loose_cells, uncommented
-from alfwrapper.lists.records import Records, has_verdict, own_verdict
+from alfwrapper.lists.columns import Cell
+from alfwrapper.lists.entries import AddressList, Refusal, UnknownForm, shown
+from alfwrapper.lists.header import DELIMITERS, Header, header_in_comments, loose_cells, read_csv, uncommented
+from alfwrapper.lists.records import VERDICT, Records, own_verdict
 from alfwrapper.lists.values import looks_like_address, not_an_address
 from alfwrapper.parsing.prefixes import NAMED
 
-MAX_LINES = 15_000_000
+BLOCK = 1 << 16
 MAX_ROW = 4 << 20
-MAX_TITLES = 20
-MAX_CELL_LINES = 100
-
-OTHER_FORMATS = [
-    (r"alfwrapper-key-", "this is a key file; give it to --knock-key"),
-    (r'\{|\[\s*(?:["{]|$)', "JSON starts here, after other text; remove what comes before it"),
-    (r"<", "this is an HTML page or XML, not an address list; check the address that it was downloaded from"),
-    (
-        r"(?:[\d.]+\|)?(?:afrinic|apnic|arin|iana|lacnic|ripencc|nro)\|",
-        "this is an RIR delegation file, whose rows hold a first address and a count; convert it to prefixes",
-    ),
-    (r"(?:0\.0\.0\.0|127\.0\.0\.1)\s+[\w-]+\.[\w.-]*[a-z]", "this is a hosts file, which lists names; list addresses"),
-]
-OTHER_FORMAT = re.compile("|".join(f"({pattern})" for pattern, _ in OTHER_FORMATS))
-# Above the header, this is a mistyped entry and no title.
-MISTYPED = re.compile(r"\W*\d[\d\W]*|[\w-]+(?:\.[\w-]+)+(?:/\d+)?")
-OPENS_QUOTE = re.compile(r'(?:^|[\t;,|]) ?"[^"]*$')
-CLOSES_QUOTE = re.compile(r'[^"]*(?:""[^"]*)*" *(?:[\t;,|]|$)')
-EMPTY = ' \t,;|"\x1a'
-
-
-def read_rows(texts: Iterable[str], entries: AddressList) -> None:
-    reader = Rows(entries)
-    for line, block in _blocks(texts):
-        column = reader.bulk_column()
-        if column is None or not bulk.read_block(block, line, column, entries):
-            reader.read_block(block, line)
-    reader.finish()
-
-
-def _blocks(texts: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """Whole lines, less the last newline, and the number of the first."""
-    line, rest = 1, ""
-    for text in texts:
-        block, newline, rest = (rest + text).rpartition("\n")
-        if newline:
-            yield line, block
-            line += block.count("\n") + 1
-        if len(rest) > MAX_ROW:
-            raise Refusal(f"the line is longer than {MAX_ROW >> 20} MiB; put each entry on a line of its own", line)
-        if line > MAX_LINES:
-            raise Refusal(f"the list has more than {MAX_LINES:,} lines; remove blank lines and comments")
-    yield line, rest
+OTHER_FORMATS = {
+    r"alfwrapper-key-": "this is a key file; give it to --knock-key",
+    r'\{|\[\s*(?:["{]|$)': "JSON starts here, after other text; remove what comes before it",
+    r"<": "this is an HTML page or XML, not an address list; check the address that it was downloaded from",
+    r"(?:[\d.]+\|)?(?:afrinic|apnic|arin|iana|lacnic|ripencc|nro)\|": "this is an RIR file; use a set with Country=",
+    r"(?:0\.0\.0\.0|127\.0\.0\.1)\s+[\w-]+\.[\w.-]*[a-z]": "this is a hosts file, which lists names; list addresses",
+    r"\S+\s+(?:no|off|false|0);\s*(?:#|$)": str(own_verdict("this row switches its address off")),
+}
+OTHER_FORMAT = re.compile("|".join(f"({pattern})" for pattern in OTHER_FORMATS))
 
 
 class Rows:
-    """The general path, a row at a time."""
-
-    def __init__(self, entries: AddressList) -> None:
-        self.records = Records(entries)
+    def __init__(self, text: str, entries: AddressList) -> None:
+        self.text, self.records = text, Records(entries)
+        self.offset = self.line = self.row_line = 0  # A row with a quoted line break ends below its `row_line`.
         self.header: Header | None = None
-        self.started = False  # Whether an address has been seen.
         self.comments: deque[str] = deque(maxlen=20)
-        self.titles: list[tuple[int, str]] = []
-        self.unclosed: list[tuple[int, str]] = []  # The lines so far of a row with a quoted line break.
         self.semicolon_cells = False  # Whether a leading ; follows an empty cell, and starts no comment.
         self.semicolon_line = 0  # The first line that was skipped for its ; but may be such a row.
 
-    def bulk_column(self) -> str | None:
-        """A pattern for a second column that would be ignored here, or None if every row needs a look."""
-        if not self.started or self.unclosed or self.semicolon_cells:
-            return None
-        are_scores = self.records.numbers.are_scores
-        if self.header is None:
-            tag = rf"(?:[\t,;|]| +; *| +)(?:{bulk.TAG})"
-            delimiters = [r"[\t,;|]"] * are_scores("column 2") + ["[ ]+"] * are_scores("word 2 of column 1")
-            return "|".join([*(delimiter + bulk.SCORE for delimiter in delimiters), tag])
-        first, *others = self.header.roles
-        if first is not Role.ADDRESS or Role.ADDRESS in others or Role.LENGTH in others:
-            return None
-        if others and (others[0] is Role.NOTE or (others[0] is Role.UNKNOWN and are_scores(self.header.labels[1]))):
-            return f"{re.escape(self.header.delimiter)}(?:{bulk.SCORE}|{bulk.TAG})"
-        return ""
+    def read(self) -> None:
+        try:
+            if first := self._read_to_first_address():
+                self._read_record(first)
+            while self.offset < len(self.text):
+                block = self.text[self.offset : self._line_end(self.offset + BLOCK)]
+                if self._read_in_bulk(block):
+                    self.offset, self.line = self.offset + len(block) + 1, self.line + block.count("\n") + 1
+                else:
+                    for row in self._rows(self.offset + len(block)):
+                        self._read_record(row)
+        except Refusal as refusal:
+            raise refusal.at(self.row_line) from None
+        if self.semicolon_line and (self.semicolon_cells or not first):
+            raise Refusal("this may be a comment or a row with an empty cell; write # for ;", self.semicolon_line)
+        self.records.finish()
 
-    def read_block(self, block: str, first_line: int) -> None:
-        for line, row in enumerate(block.split("\n"), first_line):
-            if self.unclosed or (row and row[0] != "#"):
-                try:
-                    self._read(row, line)
-                except Refusal as refusal:
-                    raise refusal.at(line) from None
-            elif row and not self.started:
-                self.comments.appendleft(row)
-
-    def finish(self) -> None:
-        if self.unclosed:
-            raise self._never_closed()
-        if not self.started and self.titles and not self.header:
-            raise not_an_address(self.titles[0][1]).at(self.titles[0][0])
-        if self.semicolon_line and (self.semicolon_cells or not self.started):
-            raise self._comment_or_row()
-        self.records.numbers.check()
-
-    def _read(self, row: str, line: int) -> None:
-        if self.unclosed:
-            self.unclosed.append((line, row))
-            still_open = row.count('"') % 2 == 0
-            # Two stray quotes would make one cell of the rows between them.
-            if looks_like_address(row.partition('"')[0]):
-                message = "a quote is never closed before the next address; close it, or keep the cell on one line"
-                raise Refusal(message, self.unclosed[0][0])
-            if len(self.unclosed) > MAX_CELL_LINES or not (still_open or CLOSES_QUOTE.match(row)):
-                raise self._never_closed()
-            if still_open:
-                return
-            line, row = self.unclosed[0][0], " ".join(text for _, text in self.unclosed)
-            self.unclosed = []
-        elif self._skips(row.strip(), line):
-            return
-        elif row.count('"') % 2 and '"' in uncommented(row) and OPENS_QUOTE.search(row.replace('""', "")):
-            self.unclosed = [(line, row)]
-            return
-        if self.started or self._starts(row, line):
-            self._read_record(row, line)
-
-    def _never_closed(self) -> Refusal:
-        return Refusal("a quote is never closed; close it, or remove it", self.unclosed[0][0])
-
-    def _skips(self, row: str, line: int) -> bool:
-        if not row.strip(EMPTY):
-            return True
-        if row.startswith(("#", "//")) or (row[0] == ";" and not self._is_semicolon_row(row, line)):
-            self.comments.appendleft(row)
-            return True
-        other = OTHER_FORMAT.match(row)
-        if other and other.lastindex and not self.header:
-            raise Refusal(OTHER_FORMATS[other.lastindex - 1][1])
-        return False
-
-    def _is_semicolon_row(self, row: str, line: int) -> bool:
-        if not self.semicolon_cells and not row.startswith("; ") and looks_like_address(row):
-            self.semicolon_line = self.semicolon_line or line
-        return self.semicolon_cells
-
-    def _comment_or_row(self) -> Refusal:
-        message = "this may be a comment or a row with an empty first cell; start comments with #, or fill the cell"
-        return Refusal(message, self.semicolon_line)
-
-    def _use(self, header: Header | None) -> None:
-        self.header = header
-        self.semicolon_cells = bool(header and header.delimiter == ";" and header.roles[0] not in HOLDS_ADDRESSES)
-
-    def _starts(self, row: str, line: int) -> bool:
-        """Keep a row with no address as a title. At the first address, settle the header."""
-        if looks_like_address(row if self.titles else uncommented(row)):
-            self.started = True
-            if not self.header:
-                self._use(self._unknown_header(row) if self.titles else header_in_comments(self.comments, row))
-            return True
-        first = next(iter(loose_cells(row)), None)
-        if first and (MISTYPED.fullmatch(first.text) or first.text in NAMED):
-            raise not_an_address(first.text)
-        header = Header(row)
-        if header.names_addresses:
-            self._use(header)  # It may follow a title that looks like one, such as "IP list".
-        elif self.header and len(self.header.names) > 1:
-            self._read_record(row, line)
+    def _read_to_first_address(self) -> str:
+        """Find the header among the rows that have no address."""
+        titles: list[tuple[int, str]] = []
+        for row in self._rows(len(self.text)):
+            if looks_like_address(row if titles else uncommented(row)):
+                break
+            first = next((cell.text for cell in loose_cells(row)), "")
+            if first in NAMED or re.fullmatch(r"\W*\d[\d\W]*|[\w-]+(?:\.[\w-]+)+(?:/\d+)?", first):
+                raise not_an_address(first)  # A mistyped entry is no title.
+            header = Header(row)  # It may follow a title that looks like a header, such as "IP list".
+            if self.header and self.header.names[1:] and not header.address_columns:
+                self._read_record(row)
+            self._use(header if header.address_columns else None, f"on line {self.row_line}")
+            titles.append((self.row_line, row))
+            if len(titles) > 20:
+                raise not_an_address(titles[0][1]).at(titles[0][0])
         else:
-            self._use(None)
-        self.titles.append((line, row))
-        if len(self.titles) > MAX_TITLES:
-            raise not_an_address(self.titles[0][1]).at(self.titles[0][0])
-        return False
+            row = ""
+        if not titles:
+            self._use(header_in_comments(self.comments, row), "in a comment")
+        elif not self.header:  # Names that mean nothing to us pass only in the clear shape of a table's header.
+            line, title = titles[-1 if row else 0]
+            header = Header(title)
+            same_shape = header.delimiter != " " and len(header.names) == row.count(header.delimiter) + 1
+            if not same_shape or re.search(r"[\d.:]", "".join(header.names)):
+                raise _no_address(title).at(line)
+            self.records.entries.warn("a row with no address was taken for the header", line)
+            self._use(header, f"on line {line}")
+        return row
 
-    def _unknown_header(self, row: str) -> Header:
-        """Names that mean nothing to us pass only in the clear shape of a table's head."""
-        line, title = self.titles[-1]
-        header = Header(title)
-        wordy = all(re.fullmatch(r"[^\d.:]*", name) for name in header.names)
-        if not wordy or header.delimiter == " " or len(header.names) != row.count(header.delimiter) + 1:
-            raise (own_verdict(shown(title)) if has_verdict(title) else not_an_address(title)).at(line)
-        self.records.entries.warn("a row with no address was taken for the header", line)
-        return header
+    def _use(self, header: Header | None, place: str) -> None:
+        self.header = header
+        self.semicolon_cells = bool(header and header.delimiter == ";" and 0 not in header.address_columns)
+        form = f"separated by {DELIMITERS.get(header.delimiter, 'spaces')}, header {place}" if header else "no header"
+        self.records.entries.form = f"text, {form}"
 
-    def _read_record(self, row: str, line: int) -> None:
+    def _rows(self, end: int) -> Iterator[str]:
+        """The rows up to an offset, without blank ones and comments."""
+        while self.offset <= end:
+            self.row_line = self.line + 1
+            lines = [self._next_line()]
+            row = lines[0].strip()
+            if not row.strip(' \t,;|"\x1a'):
+                continue
+            if row.startswith(("#", "//")) or (row[0] == ";" and not self.semicolon_cells):
+                if row[0] == ";" and row[1] != " " and looks_like_address(row):
+                    self.semicolon_line = self.semicolon_line or self.line
+                self.comments.appendleft(row)
+                continue
+            if not self.header and (other := OTHER_FORMAT.match(row)):
+                raise Refusal(list(OTHER_FORMATS.values())[(other.lastindex or 1) - 1])
+            if row.count('"') % 2 and '"' in uncommented(row):
+                for source in self._quoted_lines(lines), lines:  # The second pass checks how the quote was closed.
+                    own = self.header and self.header.delimiter.strip(" ")
+                    strict = source is lines and len(lines) > 1
+                    next(read_csv(source, own or max(DELIMITERS, key="".join(lines).count), strict))
+            yield " ".join(lines)
+
+    def _line_end(self, start: int) -> int:
+        return end if (end := self.text.find("\n", start)) >= 0 else len(self.text)
+
+    def _next_line(self) -> str:
+        start, self.offset, self.line = self.offset, self._line_end(self.offset) + 1, self.line + 1
+        if self.offset - start > MAX_ROW:
+            raise Refusal(f"the line is longer than {MAX_ROW >> 20} MiB; put each entry on a line of its own")
+        return self.text[start : self.offset - 1]
+
+    def _quoted_lines(self, lines: list[str]) -> Iterator[str]:
+        """The lines that the CSV reader asks for. Two stray quotes must not make one cell of the rows between them."""
+        while len(lines) <= 100 and not (lines[1:] and looks_like_address(lines[-1].partition('"')[0])):
+            yield lines[-1]
+            lines.append(self._next_line())
+        raise Refusal("a quote is never closed; close it, or remove it")
+
+    def _read_record(self, row: str) -> None:
         cells = self.header.cells(row) if self.header else loose_cells(row)
-        found = self.records.read(cells, line)
+        if self.header and [cell.text for cell in cells] == self.header.names:
+            return  # Files joined end to end repeat their header.
+        found = self.records.read(cells, self.row_line)
         if not found:
-            if self.header and [cell.text for cell in cells] == self.header.names:
-                return  # Files joined end to end repeat their header.
-            texts = [cell.text for cell in cells if cell.text and cell.role is Role.ADDRESS]
-            text = texts[0] if texts else uncommented(row).strip()
-            raise own_verdict(shown(text)) if any(map(has_verdict, text.split())) else not_an_address(text)
-        if self.header and found[0].role is Role.UNKNOWN and self.header.names_addresses:
-            raise Refusal(
-                f"the address is in {found[0].name}, not where the header says; move it, or correct the header"
-            )
-        if not self.header and found[0].name != "column 1" and ";" in row.partition(found[0].text)[0]:
-            self.semicolon_cells = True
+            raise _no_address(next((c.text for c in cells if c.text and c.role == "address"), uncommented(row).strip()))
+        if self.header and found[0].role == "unknown" and self.header.address_columns:
+            raise UnknownForm("the address is not where the header says; correct the header, or start it with #")
+        self.semicolon_cells |= not self.header and found[0].name != "column 1" and ";" in row.split(found[0].text)[0]
+
+    def _read_in_bulk(self, block: str) -> bool:
+        self.row_line = self.line + 1
+        if "#" in block:
+            block = re.sub(r"(?m)^#.*" if self.header and self.header.names[1:] else r"(?<![ \t])[ \t]*#.*", "", block)
+        if " - " in block and re.fullmatch(r"[0-9a-fA-F:./\n-]*", block.replace(" - ", "-")):
+            block = block.replace(" - ", "-")
+        lines: Sequence[int] = range(self.row_line, self.row_line + block.count("\n") + 1)
+        if "\n\n" in f"\n{block}\n":
+            rows = block.split("\n")
+            block, lines = "\n".join(filter(None, rows)), list(compress(lines, rows))
+        present = [mark for mark in DELIMITERS if mark in block]
+        delimiter = self.header.delimiter if self.header else (*present, " ")[0]
+        comments = (mark[-1] in block and mark in f"\n{block}" for mark in ("#", "\n;", "\n//", " //"))
+        if not block or len(block) > MAX_ROW or any(comments):
+            return False
+        if delimiter == " " and (present or (" " in block and re.search(r"['\"]| (?:\W|to\b|thr)", block))):
+            return False
+        columns = _columns(block, delimiter, len(lines))
+        names = [f"word {i} of column 1" if delimiter == " " else f"column {i}" for i in range(2, len(columns) + 1)]
+        heads = self.header.heads if self.header else list(map(Cell, ["column 1", *names]))
+        if len(columns) != len(heads) or len(columns[0]) != len(lines):
+            return False
+        loose = present[1:] or ('"' in block and delimiter in "".join(map("".join, columns)))
+        if not self.header and (loose or not looks_like_address(columns[0][0]) or not all(map(all, columns[:-1]))):
+            return False
+        return bulk.read_table(self.records, heads, columns, lines)
+
+
+def _columns(block: str, delimiter: str, count: int) -> Sequence[Sequence[str]]:
+    if delimiter not in block and '"' not in block:
+        return [block.split("\n")]
+    # Each line break becomes a cell, so that it shows whether all rows are equally wide.
+    cells = [] if '"' in block else f"{block}\n".replace("\n", f"{delimiter}\n{delimiter}").split(delimiter)[:-1]
+    width = len(cells) // count
+    columns: Sequence[Sequence[str]] = [cells[index::width] for index in range(width - 1)]
+    if not cells or cells[width - 1 :: width] != ["\n"] * count:
+        try:
+            columns = list(zip_longest(*read_csv(block.split("\n"), delimiter, strict=True), fillvalue=""))
+        except Refusal:
+            return []
+    padded = "'" in block or (" " in block and (f" {delimiter}" in block or f"{delimiter} " in block))
+    return [list(map(str.strip, column, repeat(" '"))) for column in columns] if padded else columns
+
+
+def _no_address(text: str) -> Refusal:
+    return own_verdict(shown(text)) if any(map(VERDICT.search, text.split())) else not_an_address(text)

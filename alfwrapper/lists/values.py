@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
+from socket import inet_pton
 from typing import NamedTuple
 
-from alfwrapper.lists.entries import Refusal, shown
-from alfwrapper.parsing.prefixes import BITS, Prefix, parse_prefix
+from alfwrapper.lists.entries import Refusal, UnknownForm, shown
+from alfwrapper.parsing.prefixes import BITS, FAMILY, Prefix, parse_prefix
 
-# Text that holds an address, well spelt or not. Dates, times and MAC addresses don't match.
+# Text that holds an address, even a misspelled one. Dates, times and MAC addresses don't match.
 ADDRESS_LIKE = re.compile(
     r"\d{1,3}\.\d{1,3}\.\d{1,3}\.\w|\d\.[\w*]{1,6}\.{1,2}[\w*]{1,6}\.{1,2}[\d*x]|\d\.\*"
     r"|(?<![\w.])(?:\d{3}|[4-9]\d)\.\d{1,3}\.\d{1,6}(?![\w.])|\d\.\d{1,3}\.\d{1,3}/\d"
@@ -16,10 +18,9 @@ ADDRESS_LIKE = re.compile(
     re.I,
 )
 MASK_LIKE = re.compile(r"(?:255|0)\.\d+\.\d+\.\d+|ffff:[0-9a-f:]+|0x[f]{2}[0-9a-f]{6}|\(?/\d+\)?", re.I)
-ONE_WORD = re.compile(r"[\w:./-]+")
 DASH = re.compile(r"[-~\u2010-\u2015\u2212]|\.\.")
 BRACKETS = re.compile(r"\[([0-9a-fA-F.]*:[0-9a-fA-F:./]*)\](/\d+)?")
-# The space in "a - b", "a to b" and "a / 24" doesn't part columns.
+# The space in "a - b", "a to b" and "a / 24" does not separate columns.
 SPACED_RANGE = re.compile(r"(?<=[0-9a-f:\]]) ?(?:[-~\u2010-\u2015\u2212]|\.\.|(?<= )to(?= )) ?(?=\d|\[?\w{0,4}:)", re.I)
 SPACED_SLASH = re.compile(r"(?<=[0-9a-f:\]]) ?/ ?(?=\d)", re.I)
 MISTAKES = [
@@ -38,7 +39,7 @@ class Value(NamedTuple):
     version: int
     first: int
     last: int
-    bare: bool  # One address without a length, which another column might widen.
+    bare: bool = False  # One address without a length, which another column might widen.
     masked: bool = False
 
 
@@ -47,8 +48,6 @@ def looks_like_address(text: str) -> bool:
 
 
 def split_words(text: str) -> list[str]:
-    if ONE_WORD.fullmatch(text):
-        return [text]
     if " " in text:
         text = SPACED_SLASH.sub("/", SPACED_RANGE.sub("-", " ".join(text.split())))
     return [word for word in (word.strip("\"'") for word in re.split(r"[\s,;|]+", text)) if word]
@@ -68,7 +67,7 @@ def between(start: Value, end: Value) -> Value:
         raise Refusal("a range needs two plain addresses of one family; write it like 192.0.2.1-192.0.2.9")
     if start.first > end.first:
         raise Refusal("the range runs backwards; put the lower address first")
-    return Value(start.version, start.first, end.first, bare=False)
+    return Value(start.version, start.first, end.first)
 
 
 def with_length(value: Value, text: str) -> Value:
@@ -80,44 +79,31 @@ def with_length(value: Value, text: str) -> Value:
     return Value(value.version, prefix.network, prefix.last, False, value.masked or prefix.network != value.first)
 
 
-def not_an_address(text: str) -> Refusal:
-    return _mistake(text, "not an IP address or prefix; write it like 192.0.2.0/24, or start the line with #")
-
-
-def _mistake(text: str, otherwise: str) -> Refusal:
-    causes = (cause for pattern, cause in MISTAKES if re.fullmatch(pattern, text[:200], re.I))
-    return Refusal(f"{shown(text)}: {next(causes, otherwise)}")
+def not_an_address(text: str, otherwise: str = "") -> Refusal:
+    cause = next((cause for pattern, cause in MISTAKES if re.fullmatch(pattern, text[:200], re.I)), otherwise)
+    # One word is a mistyped entry, which Match= would only hide.
+    kind = Refusal if cause or re.fullmatch(r"[\w.,/]+|[0-9a-fA-F:/]+", text) else UnknownForm
+    return kind(f"{shown(text)}: {cause or 'not an IP address or prefix; write it like 192.0.2.0/24, or after a #'}")
 
 
 def _single(text: str) -> Value:
-    bracketed = BRACKETS.fullmatch(text)
-    plain = bracketed[1] + (bracketed[2] or "") if bracketed else text
-    address, slash, length = plain.partition("/")
-    if "." in length and ":" not in address:
-        plain = f"{address}/{_length(length, 4)}"
+    address, slash, length = ("".join(found.groups("")) if (found := BRACKETS.fullmatch(text)) else text).partition("/")
     try:
-        prefix, masked = parse_prefix(plain)
+        is_netmask = "." in length and ":" not in address
+        prefix, masked = parse_prefix(f"{address}{slash}{_length(length, 4) if is_netmask else length}")
     except ValueError as error:
-        raise _mistake(text, str(error)) from None
+        raise not_an_address(text, str(error)) from None
     return Value(prefix.version, prefix.network, prefix.last, not slash, masked)
 
 
 def _length(text: str, version: int) -> int:
-    bits = BITS[version]
+    bits, cause = BITS[version], f"is not a netmask or a length of at most {BITS[version]}"
     if re.fullmatch(r"[0-9]{1,3}", text) and int(text) <= bits:
         return int(text)
-    try:
-        mask = parse_prefix(text)[0]
-    except ValueError:
-        mask = None
-    if mask is None or mask.version != version or "/" in text:
-        raise Refusal(
-            f"{shown(text)} is not a netmask or a length of at most {bits}; write a prefix, like 192.0.2.0/24"
-        )
-    # 0.0.0.0 is everything as a netmask, and one address as a wildcard mask.
-    if not mask.network >> bits - 1:
-        raise Refusal(f"{shown(text)} may be a wildcard mask, which is not read; write a prefix, like 192.0.2.0/24")
-    hosts = (1 << bits) - mask.network
-    if hosts & hosts - 1:
-        raise Refusal(f"{shown(text)} is not a contiguous netmask; write a prefix, like 192.0.2.0/24")
-    return bits + 1 - hosts.bit_length()
+    with suppress(OSError, ValueError):
+        hosts = (1 << bits) - int.from_bytes(inet_pton(FAMILY[version], text), "big")
+        # 0.0.0.0 is everything as a netmask, and one address as a wildcard mask.
+        cause = "may be a wildcard mask, which is not read" if hosts > 1 << bits - 1 else "is not a contiguous netmask"
+        if hosts.bit_length() <= bits and hosts & hosts - 1 == 0:
+            return bits + 1 - hosts.bit_length()
+    raise Refusal(f"{shown(text)} {cause}; write a prefix, like 192.0.2.0/24")

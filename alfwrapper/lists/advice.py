@@ -1,0 +1,83 @@
+"""The Select= or Match= line that reads a refused file. It is only shown, never applied."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from os.path import abspath
+from typing import Any
+
+from alfwrapper.lists.columns import role_of
+from alfwrapper.lists.entries import AddressList, Refusal
+from alfwrapper.lists.matches import holds_address, read_matches
+from alfwrapper.lists.objects import parse_documents
+from alfwrapper.lists.records import VERDICT
+from alfwrapper.lists.values import looks_like_address, parse_value, split_words
+
+MATCHES = {
+    r'^"?([\da-fA-F:.]+)[\s,;|"]+([\da-fA-F]*[.:][\da-fA-F:.]+)(?![^\s,;|"])': "the first two columns as a range",
+    r"([\d.]+) ?- ?([\d.]+)$": "the range at the end of each line",
+    r"([\da-fA-F]*[.:][\da-fA-F.:/-]+)": "every address as an entry",
+}
+
+
+def advise(message: str, text: str, is_json: bool, path: str) -> str:
+    """Replace the message's fix with the lines of a set, if some line is known to work."""
+    try:
+        line, effect = next(_selects(text) if is_json else _matches(text))
+    except (StopIteration, Refusal, RecursionError):
+        return f"{message}, or pick the entries in a set with {'Select=' if is_json else 'Match='}"
+    where = "add this to the set:"
+    if path:
+        where = f"use the set @NAME, with these lines in /etc/alfwrapper/sets/NAME.set: [Set]  File={abspath(path)} "
+    return f"{message.rpartition('; ')[0]}; to read {effect}, {where} {line}"
+
+
+def _matches(text: str) -> Iterator[tuple[str, str]]:
+    rows = list(filter(holds_address, text.split("\n", 2000)[:2000]))
+    # Picking every address would turn an exception, or an address in a comment, into an entry.
+    if not rows or any(holds_address(r.partition("#")[2]) or any(map(VERDICT.search, split_words(r))) for r in rows):
+        return
+    candidates = {match: effect for match, effect in MATCHES.items() if all(re.search(match, row) for row in rows)}
+    lead = re.match(r"[A-Za-z][\w -]* (?=\S*[.:])", rows[0])
+    if lead and sum(row.startswith(lead[0]) for row in rows) >= min(2, len(rows)):
+        candidates = {rf"^{lead[0]}(\S+)": f"the word after '{lead[0].strip()}'", **candidates}
+    for match, effect in candidates.items():
+        try:
+            read_matches("\n".join(rows), AddressList(""), match)
+        except Refusal:
+            continue
+        yield f"Match={match}", effect
+
+
+def _selects(text: str) -> Iterator[tuple[str, str]]:
+    """Prefer the keys that hold prefixes, and then those that are named for addresses."""
+    ranks: dict[str, tuple[bool, bool]] = {}
+    for document in parse_documents(text, json.JSONDecoder()):
+        for path, key, value in _addresses(document, "", ""):
+            if role_of(key) in ("exception", "verdict", "start", "end"):
+                return
+            if role_of(key) in ("address", "unknown"):
+                rank = not parse_value(value).bare, role_of(key) == "address"
+                ranks[path] = max(rank, ranks.get(path, rank))
+    paths = [path.lstrip(".") for path, rank in ranks.items() if rank[0] or rank == max(ranks.values())]
+    if 0 < len(paths) <= 8:
+        yield (
+            f"Select=[{', '.join(paths)}][]" if paths[1:] else f"Select={paths[0]}",
+            "these keys and ignore all others",
+        )
+
+
+def _addresses(value: Any, path: str, key: str) -> Iterator[tuple[str, str, str]]:
+    """Each address, with its JMESPath and its key. A key above the record that is no identifier is taken for data."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _addresses(item, f"{path}[]", key)
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            step = name if re.fullmatch(r"[A-Za-z_]\w*", name, re.A) else json.dumps(name)
+            is_data = step != name and (isinstance(item, dict) or (isinstance(item, list) and dict in map(type, item)))
+            yield from _addresses(item, f"{path}.{'*[]' if is_data else step}", name)
+    elif isinstance(value, str) and looks_like_address(value) and re.fullmatch(r"[0-9a-fA-F:./-]+", value):
+        yield path, key, value
