@@ -23,6 +23,7 @@ VERBS = {
     "deny": "keep a prefix out, at once",
     "forget": "remove a live entry or a grant",
     "reload": "read a filter's rules again, and swap them in",
+    "update": "fetch the sets that are due, and reload the filters that use them",
     "keygen": "make a key for signed knocks",
     "knock": "knock, and confirm that the port opened",
     "xdp": "attach or detach a block list on an interface",

@@ -23,6 +23,7 @@ class Download(NamedTuple):
     body: bytes
     etag: str
     last_modified: str
+    is_web_page: bool
 
 
 class _StrictContext(ssl.SSLContext):
@@ -76,7 +77,9 @@ def _read(response: http.client.HTTPResponse) -> Download:
         raise too_large
     if response.length:  # The bytes still missing. A read with a limit does not check them.
         raise Error(_CUT_OFF)
-    return Download(body, response.headers.get("ETag", ""), response.headers.get("Last-Modified", ""))
+    headers = response.headers
+    is_web_page = headers.get_content_type() == "text/html"
+    return Download(body, headers.get("ETag", ""), headers.get("Last-Modified", ""), is_web_page)
 
 
 def _explain(error: object) -> str:

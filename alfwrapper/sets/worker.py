@@ -51,8 +51,15 @@ def _prepare_url(source: Source, job: dict[str, Any]) -> Step:
         if not received.body.strip() and not source.may_be_empty:
             raise Error("the download is empty; if that is normal for this list, set MayBeEmpty=yes")
         entries = lists.parse_list(
-            received.body, "download", select=source.select, match=source.match, may_be_empty=source.may_be_empty
+            received.body or b"\n",
+            "download",
+            select=source.select,
+            match=source.match,
+            may_be_empty=source.may_be_empty,
         )
+        if received.body.strip() and received.is_web_page and not entries:
+            # Match= finds nothing in an error page, which MayBeEmpty= would otherwise take for an empty list.
+            raise Error("the server sent a web page with no addresses; check the URL, or try again later")
         prefixes = (Prefix(version, code >> 8, code & 0xFF) for version in (4, 6) for code in entries.codes[version])
         return {"etag": received.etag, "last_modified": received.last_modified, "form": entries.description}, prefixes
 
