@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 from lab import PORT, PYTHON, client, connect, dropped, echoes, eventually, served, tap
 
-ALICE = 1234
+ALICE = 1801  # The broker counts a user's filters across the machine, so no other test file uses this user.
 BROKER = "/run/alfwrapper-broker.sock"
 SPENT_TOKENS = Path("/var/lib/alfwrapper/spent-tokens")
 SECRET = bytes(range(32))

@@ -6,6 +6,14 @@ import pytest
 from lab import PORT, PYTHON, ROOT, sh
 
 
+def copy_source(lab):
+    source = lab.folder / "source"
+    for name in ("alfwrapper", "filters", "units"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    sh(f"cp {ROOT}/setup.py {ROOT}/pyproject.toml {source}")
+    return source
+
+
 def test_demo_runs():
     said = subprocess.run([ROOT / "examples/demo"], check=True, stdout=subprocess.PIPE, text=True, timeout=300).stdout
     assert [line.split()[2] for line in said.splitlines() if "client" in line] == ["ANSWERED", "DROPPED", "ANSWERED"]
@@ -13,10 +21,7 @@ def test_demo_runs():
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_install_into_a_plain_venv_works_outside_the_checkout(lab, route):
-    source, venv = lab.folder / "source", lab.folder / "venv"
-    for name in ("alfwrapper", "filters", "units"):
-        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    sh(f"cp {ROOT}/setup.py {ROOT}/pyproject.toml {source}")
+    source, venv = copy_source(lab), lab.folder / "venv"
     if route == "git":
         sh(f"cd {source}; git init -q; git add .; git -c user.name=test -c user.email=t@t.invalid commit -qm t")
     origin = f"git+file://{source}" if route == "git" else source
@@ -32,6 +37,36 @@ def test_install_into_a_plain_venv_works_outside_the_checkout(lab, route):
         process = lab.popen([*cold, command, *words, "echo", "started"], env, stdout=subprocess.PIPE)
         assert process.communicate(timeout=120)[0] == "started\n"
     assert list(venv.glob("lib/*/site-packages/alfwrapper/units/fail2ban/alfwrapper.conf"))
+
+    (installed,) = venv.glob("lib/*/site-packages/alfwrapper")
+    for name, copy in (("alfwrapper", installed), ("filters", installed / "filters"), ("units", installed / "units")):
+        files = [path for path in (ROOT / name).rglob("*") if path.is_file() and path.suffix != ".pyc"]
+        assert [path for path in files if not (copy / path.relative_to(ROOT / name)).exists()] == []
+
+    # The venv has neither docutils nor shtab, so these come from the wheel.
+    script = f"""
+        mount -t tmpfs -o mode=755 x /usr/local
+        test ! -d /etc/fail2ban || mount -t tmpfs x /etc/fail2ban
+        {command} install >/dev/null
+        man -M /usr/local/share/man 5 alfwrapper.rules | grep -c KnockKeyFile=FILE
+        grep -l protect /usr/local/share/man/man1/* /usr/local/share/*sh*/*/*alfwrapper | wc -l
+        /usr/local/bin/alfwrapper explain ::1 --allow ::1 >/dev/null
+    """
+    process = lab.popen(["unshare", "-m", "sh", "-ec", script], env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    assert (process.communicate(timeout=120)[0], process.returncode) == ("1\n3\n", 0)
+
+
+def test_wheel_builds_without_the_manual_tools_and_can_knock(lab):
+    source, venv = copy_source(lab), lab.folder / "venv"
+    sh(f"{PYTHON} -m venv --without-pip {venv}")
+    (packages,) = venv.glob("lib/*/site-packages")
+    for tool in ("pip", "wheel*", "setuptools*", "pkg_resources", "_distutils_hack"):
+        sh(f"ln -s /usr/lib/python3/dist-packages/{tool} {packages}")
+    sh(f"PYTHONPATH= {venv}/bin/python -m pip -q install --no-index --no-build-isolation {source}")
+    assert not (packages / "alfwrapper/packaging/built").exists()
+    lab.serve("--knock-key", lab.key())
+    words = [venv / "bin/alfwrapper", "knock", "::1", PORT, "--key", "laptop.key"]
+    assert lab.popen(words, {"PYTHONPATH": ""}).wait(timeout=120) == 0
 
 
 def test_start_up_imports_nothing_slow(lab):

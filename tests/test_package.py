@@ -91,12 +91,12 @@ def test_removal_names_the_units_that_need_it_and_upgrades_go_through(machine):
     for path, text in [*dependent.values(), *unrelated.items()]:
         machine.write(path, text)
 
-    for verb in ("remove", "purge"):
-        refusal = machine.run(f"apt-get --yes {verb} alfwrapper", check=False)
+    for request in ("remove alfwrapper", "purge alfwrapper", "remove python3-bpfcc"):
+        refusal = machine.run(f"apt-get --yes {request}", check=False)
         named = dict(re.findall(r"^  (\S+\.(?:socket|service).*): /(.*)", refusal.stdout, re.MULTILINE))
         assert refusal.returncode and named == {unit: path for unit, (path, _) in dependent.items()}
         assert "ALFWRAPPER_FORCE_REMOVE=1" in refusal.stdout
-        assert machine.run("dpkg-query -W -f '${db:Status-Status}' alfwrapper").stdout == "installed"
+        assert machine.run("dpkg-query -W -f '${db:Status-Abbrev}' alfwrapper python3-bpfcc").stdout == "ii ii "
     machine.run("dpkg -i /run/alfwrapper.deb; alfwrapper check --allow ::1")
 
     machine.run("ALFWRAPPER_FORCE_REMOVE=1 apt-get --yes remove alfwrapper")

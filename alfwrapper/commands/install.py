@@ -6,8 +6,8 @@ import shlex
 
 from .. import shipped
 from ..errors import Error
-from ..packaging import staging
-from ..systemd import manager, own_command
+from ..packaging import activation, staging
+from ..systemd import own_command
 
 _COMMAND = "/usr/local/bin/alfwrapper"
 
@@ -18,16 +18,16 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     if os.geteuid() != 0:
-        raise Error("this writes under /usr/local; run it as root")
+        raise Error("`install` writes under /usr/local; run it as root")
     if own_command.for_units() == own_command.PACKAGED:
-        raise Error("the .deb has installed all of this already")
+        raise Error("the Debian package has already installed these files; there is nothing to do")
     contents = staging.files("usr/local/lib/systemd/system", "usr/local/share", _COMMAND)
     if not os.path.isdir("/etc/fail2ban/action.d"):
         contents = {name: text for name, text in contents.items() if not name.startswith("etc/")}
     # Units call alfwrapper by this name, and it must not load whatever a venv's site-packages hold.
     contents[_COMMAND[1:]] = f'#!/bin/sh\nexec {shlex.join(shipped.python("cli"))} "$@"\n'
+    added = [os.path.basename(name) for name in contents if not os.path.exists(f"/{name}")]
     staging.write("/", contents)
     os.chmod(_COMMAND, 0o755)
-    if os.path.isdir("/run/systemd/system"):
-        manager.systemctl("daemon-reload")
-    print("\n".join(f"/{name}" for name in contents))
+    print("\n".join(f"/{name}" for name in contents), flush=True)
+    activation.activate(added)

@@ -28,7 +28,7 @@ def _definition(term: str, meaning: str) -> str:
 
 def _usage(parser: argparse.ArgumentParser) -> str:
     forms = parser.format_usage().removeprefix("usage:").strip().splitlines()
-    return "".join(f"| {_literal(form.strip())}\n".replace("alfwrapper", "**alfwrapper**", 1) for form in forms)
+    return "".join(f"{_literal(form.strip())}\n\n".replace("alfwrapper", "**alfwrapper**", 1) for form in forms)
 
 
 def _command(verb: str) -> str:

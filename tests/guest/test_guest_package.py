@@ -10,7 +10,9 @@ COPY = """
 
 
 def test_systemd_finds_no_fault_in_any_unit(scene):
-    shipped = scene.output("dpkg --listfiles alfwrapper | grep -E '[.](socket|service|path)$'").split()
+    shipped = scene.output(
+        "dpkg --listfiles alfwrapper | grep -E '[.](socket|service|path|timer)$' | grep -v '/systemd/user/'"
+    ).split()
     assert sum(path.startswith(EXAMPLES) for path in shipped) >= 14 and len(shipped) >= 19
     assert scene.output(f"systemd-analyze verify {' '.join(shipped)} 2>&1") == ""
 
@@ -48,10 +50,14 @@ def test_install_works_without_the_deb(scene):
     scene.run(COPY.format("/opt/own") + "dpkg --remove alfwrapper")
     installed = scene.output("cd /opt/own; python3 -m alfwrapper install").split()
     scene.afterwards(f"rm {' '.join(installed)}")
+    scene.afterwards("systemctl disable --now alfwrapper-update.timer")
     assert scene.output("man --where alfwrapper").startswith("/usr/local/")
     assert scene.output("systemd-analyze verify /usr/local/lib/systemd/system/alfwrapper-* 2>&1") == ""
     scene.broker()
     assert scene.status(scene.as_alice) == {}
+    broker = scene.show("alfwrapper-broker.service", "InvocationID")
+    scene.run("cd /opt/own; python3 -m alfwrapper install", timeout=600)
+    assert scene.show("alfwrapper-broker.service", "InvocationID") not in ("", broker)
 
     scene.web(rules="", hook="", wrapper="")
     scene.afterwards("alfwrapper protect --undo web.socket")

@@ -1,0 +1,20 @@
+"""Puts what `install` wrote into effect. debian/postinst does the same for the .deb."""
+
+from __future__ import annotations
+
+import os
+
+from ..systemd import manager
+
+_TIMER = "alfwrapper-update.timer"
+
+
+def activate(added: list[str]) -> None:
+    """`added` names the files that were not there before."""
+    if not os.path.isdir("/run/systemd/system"):
+        return
+    manager.systemctl("daemon-reload")
+    manager.systemctl("try-restart", "alfwrapper-broker.service")
+    # Only the first time, so that an admin's `systemctl disable` outlasts an upgrade.
+    if _TIMER in added:
+        manager.systemctl("enable", "--now", _TIMER)
