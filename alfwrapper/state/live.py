@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import mmap
 from collections.abc import Iterable
 from typing import NamedTuple, Union
@@ -15,6 +16,10 @@ from ..rules.verdict import Finding
 from .metadata import Metadata
 
 Target = Union[Prefix, int]  # Or a port's slot.
+
+# Stamps with a meaning. UNRECORDED is also what the first release writes.
+EMPTY, UNRECORDED, RESTORED = range(3)
+FULL = f"a filter holds {layouts.MAX_LIVE} live entries; put the rest in a list file, and reload"
 
 
 class Entry(NamedTuple):
@@ -88,6 +93,42 @@ def _check_limits(entries: dict[Prefix, Entry]) -> None:
     for prefix in timed if len(lengths) > layouts.MAX_NESTING else ():
         if sum(prefix.widened(length) in timed for length in lengths if length <= prefix.length) > layouts.MAX_NESTING:
             raise Error(f"{prefix}: at most {layouts.MAX_NESTING} timed entries can lie inside each other; forget one")
+
+
+def stamp(loaded: KernelFilter) -> int:
+    """The filter only asks whether `any_live` is zero, so its value is free to say who wrote the entries last."""
+    return int.from_bytes(loaded["any_live"].get(layouts.FIRST) or b"", "little")
+
+
+def set_stamp(loaded: KernelFilter, value: int) -> None:
+    loaded["any_live"].put(layouts.FIRST, value.to_bytes(8, "little"))
+
+
+def fits(loaded: KernelFilter, target: Target) -> bool:
+    """Only XDP has entries for ports."""
+    return isinstance(target, Prefix) or "ports" in loaded
+
+
+def put(loaded: KernelFilter, changes: Entries) -> None:
+    """An empty Entry removes its target. The caller has set a stamp other than EMPTY."""
+    for target, entry in sorted(changes.items(), key=_write_order):
+        if not isinstance(target, Prefix):
+            loaded["ports"].put(target.to_bytes(4, "little"), bytes(layouts.PortEntry(*entry)))
+        elif not any(entry):
+            loaded["live"].delete(layouts.prefix_key(target))
+        else:
+            try:
+                loaded["live"].put(layouts.prefix_key(target), bytes(layouts.Entry(*entry, target.length)))
+            except OSError as error:
+                if error.errno == errno.ENOSPC:
+                    raise Error(FULL) from None
+                raise
+
+
+def _write_order(change: tuple[Target, Entry]) -> tuple[bool, bool]:
+    """Removals make room. Denies come before allows, so that no denied source passes halfway through."""
+    entry = change[1]
+    return any(entry), not entry.deny_until
 
 
 def write(loaded: KernelFilter, before: Entries, after: Entries) -> None:

@@ -1,0 +1,107 @@
+"""The file of kept entries. It has wall-clock times, because the filters' clock starts again at each boot."""
+
+from __future__ import annotations
+
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from ..bpf.kernel_filter import now
+from ..rules.model import ALLOW, DENY
+from . import database, kept
+from .claims import PERMANENT, Claim, Claims, pack, unpack
+from .kept import Identity
+from .live import Target
+
+VERSION = 1
+_SCHEMA = [
+    # Filters that are changed together, such as those of a service and of its sockets, share a `family`.
+    "CREATE TABLE filters (key TEXT PRIMARY KEY, name TEXT, unit TEXT, namespace TEXT, is_whole_unit INT, family TEXT)",
+    # Times are nanoseconds since 1970.
+    "CREATE TABLE claims (filter INT, target BLOB, listing INT, tag TEXT, made INT, expires INT,"
+    " PRIMARY KEY (filter, target, listing, tag)) WITHOUT ROWID",
+    "CREATE INDEX by_expiry ON claims (expires)",
+]
+_FILTER = "(SELECT rowid FROM filters WHERE key = ?)"
+_SWEEP = 64  # Expired rows that one change removes, besides one for each row that it adds.
+
+
+class Store:
+    def __init__(self, connection: sqlite3.Connection, path: str) -> None:
+        self._connection, self._path = connection, path
+
+    def _rows(self, statement: str, *values: object) -> list[sqlite3.Row]:
+        with database.as_errors(self._path):
+            return self._connection.execute(statement, values).fetchall()
+
+    def _each(self, statement: str, rows: Iterable[tuple[object, ...]]) -> None:
+        with database.as_errors(self._path):
+            self._connection.executemany(statement, rows)
+
+    def read(self, owner: Identity, targets: Iterable[Target] | None = None) -> Claims:
+        query = f"SELECT target, listing, tag, made, expires FROM claims WHERE filter = {_FILTER}"
+        if targets is None:
+            rows = self._rows(query, owner.key)
+        else:
+            rows = [row for each in targets for row in self._rows(f"{query} AND target = ?", owner.key, pack(each))]
+        wall, clock = time.time_ns(), now()
+        found: Claims = {}
+        try:
+            for target, listing, tag, made, expires in rows:
+                if listing not in (ALLOW, DENY):
+                    raise ValueError(listing)
+                # A machine can boot with its clock far behind. That must not make an entry longer than it ever was.
+                until = PERMANENT if expires == PERMANENT else clock + int(expires - max(wall, made))
+                if until > clock:
+                    found.setdefault(unpack(target), []).append(Claim(listing, str(tag), True, until))
+        except (ValueError, TypeError, LookupError):
+            raise database.DatabaseError(self._path, "an entry is damaged", True) from None
+        return found
+
+    def _identities(self, condition: str, *values: object) -> list[Identity]:
+        rows = self._rows(f"SELECT name, unit, namespace, is_whole_unit FROM filters WHERE {condition}", *values)
+        return [Identity(name, unit, namespace, bool(whole)) for name, unit, namespace, whole in rows]
+
+    def named(self, name: str) -> list[Identity]:
+        """The filters that have had kept entries under this name or unit."""
+        return self._identities("? IN (name, unit) AND namespace IN ('', ?)", name, kept.namespace())
+
+    def family(self, member: Identity) -> list[Identity]:
+        return self._identities("family = (SELECT family FROM filters WHERE key = ?)", member.key)
+
+    def register(self, members: list[Identity]) -> None:
+        self._each(
+            "INSERT INTO filters VALUES (?, ?, ?, ?, ?, ?)"
+            " ON CONFLICT (key) DO UPDATE SET name = excluded.name, family = excluded.family",
+            ((member.key, *member, members[0].key) for member in members),
+        )
+
+    def write(self, owner: Identity, changed: Claims) -> None:
+        """Replace the claims on these targets by the kept ones among those given."""
+        wall, clock, key = time.time_ns(), now(), owner.key
+        self._each(f"DELETE FROM claims WHERE filter = {_FILTER} AND target = ?", ((key, pack(t)) for t in changed))
+        self._each(
+            f"INSERT INTO claims VALUES ({_FILTER}, ?, ?, ?, ?, ?)",
+            (
+                (key, pack(target), listing, tag, wall, min(wall + until - clock, PERMANENT))
+                if until != PERMANENT
+                else (key, pack(target), listing, tag, wall, PERMANENT)
+                for target, claims in changed.items()
+                for listing, tag, is_kept, until in claims
+                if is_kept
+            ),
+        )
+        columns = "filter, target, listing, tag"
+        expired = f"SELECT {columns} FROM claims WHERE expires <= ? LIMIT ?"
+        self._rows(f"DELETE FROM claims WHERE ({columns}) IN ({expired})", wall, _SWEEP + len(changed))
+
+    def commit(self) -> None:
+        self._rows("COMMIT")
+
+
+@contextmanager
+def open_store(writing: bool) -> Iterator[Store]:
+    path = kept.path()
+    with database.connect(path, VERSION, _SCHEMA, writing, durable=True) as connection:
+        yield Store(connection, path)
