@@ -16,6 +16,7 @@ LISTEN_KEYS = tuple(
     f"Listen{kind}"
     for kind in ("Stream", "Datagram", "SequentialPacket", "FIFO", "Special", "Netlink", "MessageQueue", "USBFunction")
 )
+_MAX_ALIAS_DEPTH = 8
 
 
 class NoSuchUnit(Error):
@@ -51,39 +52,101 @@ def _unescape(text: str) -> str:
     return re.sub(r"\\x([0-9a-f]{2})", lambda found: chr(int(found[1], 16)), text.replace("-", "/"))
 
 
+def _template(name: str) -> str:
+    """The name of an instance's template. Any other name stays as it is."""
+    return re.sub(r"@.*(\.\w+)$", r"@\1", name)
+
+
+def _drop_in_names(name: str) -> list[str]:
+    """The names whose drop-ins count for a unit, strongest first: its own, its template's, and its dash prefixes'."""
+    stem, _, kind = name.rpartition(".")
+    prefix, at, instance = stem.partition("@")
+    names = [name, *(_drop_in_names(_template(name)) if instance else ())]
+    if (dash := prefix.removesuffix("-").rfind("-")) > 0:
+        names += _drop_in_names(f"{prefix[: dash + 1]}{at + instance if instance else ''}.{kind}")
+    return list(dict.fromkeys(names))
+
+
+def _listed(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _is_among(folder: str, search: list[str]) -> bool:
+    return os.path.realpath(folder) in map(os.path.realpath, search)
+
+
+def _aliases(search: list[str], kind: str) -> dict[str, str]:
+    """For each name that is a symbolic link to another unit in the load path, that unit's name."""
+    inside = set(map(os.path.realpath, search))
+    targets: dict[str, str] = {}
+    for folder in search:
+        for name in _listed(folder):
+            if name.endswith(kind) and name not in targets:
+                targets[name] = name
+                if os.path.islink(path := f"{folder}/{name}"):
+                    target = os.path.join(folder, os.readlink(path))
+                    if os.path.realpath(os.path.dirname(target)) in inside and target.endswith(kind):
+                        targets[name] = os.path.basename(target)
+    return {name: target for name, target in targets.items() if name != target}
+
+
+def _real_name(name: str, aliases: dict[str, str]) -> str:
+    for _ in range(_MAX_ALIAS_DEPTH):
+        instance = name.rpartition(".")[0].partition("@")[2]
+        name = aliases.get(name, aliases.get(_template(name), name)).replace("@.", f"@{instance}.")
+    return name
+
+
+def _user_state_folder() -> str:
+    """What %S means in a user's unit. Before version 254, systemd kept state in the configuration folder."""
+    from glob import glob
+
+    libraries = glob("/usr/lib*/systemd/libsystemd-shared-*") + glob("/usr/lib/*/systemd/libsystemd-shared-*")
+    versions = [int(found[1]) for path in libraries if (found := re.search(r"shared-(\d+)", path))]
+    if versions and max(versions) < 254:
+        return _xdg("XDG_CONFIG_HOME", "~/.config")
+    return _xdg("XDG_STATE_HOME", "~/.local/state")
+
+
 class Unit:
-    """`where` is a name or a path. `known` are the files that systemd says it loaded, the unit's own first."""
+    """`where` is a name or a path.
+
+    `known` are the files that systemd loaded at some time, the unit's own first. They only add to the load path:
+    a file that systemd would prefer now, such as the copy from `systemctl edit --full`, is read in their place.
+    """
 
     def __init__(self, where: str, user: bool, known: Iterable[str] = ()) -> None:
         self.name, self.user = full_name(os.path.basename(where)), user
-        self.stem, _, self._kind = self.name.rpartition(".")
-        self._prefix, at, self._instance = self.stem.partition("@")
-        self._names = [self.name] + [f"{self._prefix}@.{self._kind}"] * bool(at)
-        search = folders(user)
-        own = search
+        known = [path for path in known if path]
+        search = own = folders(user)
         if "/" in where:
             own = [os.path.dirname(where) or "/"]
-            installed = os.path.realpath(own[0]) in map(os.path.realpath, search)
-            search = search if installed else own
-        known = list(known)
-        candidates = known[:1] + [f"{folder}/{name}" for name in self._names for folder in own]
+            search = search if _is_among(own[0], search) else own
+        elif known and not _is_among(os.path.dirname(known[0]), search):
+            own = [os.path.dirname(known[0]), *search]  # The manager has a load path of its own.
+        aliases = _aliases(search, os.path.splitext(self.name)[1])
+        if (real_name := _real_name(self.name, aliases)) != self.name:
+            self.name, own = real_name, search
+        self.stem, _, self._kind = self.name.rpartition(".")
+        self._prefix, _, self._instance = self.stem.partition("@")
+        candidates = [f"{folder}/{name}" for name in (self.name, _template(self.name)) for folder in own] + known[:1]
         path = next((candidate for candidate in candidates if os.path.lexists(candidate)), None)
         if path is None:
             raise NoSuchUnit(f"{where}: no such unit; give an installed unit's name, or the path of its file")
-        self.paths = [path, *self._drop_ins(search, known[1:])]
+        others = sorted(alias.replace("@.", f"@{self._instance}.") for alias in aliases)
+        names = [self.name, *(other for other in others if _real_name(other, aliases) == self.name)]
+        self.paths = [path, *self._drop_ins(names, search, known[1:])]
         self.lines = [line for path in self.paths for line in unit_syntax.parse(ini.read_text(path), path)]
 
-    def _drop_ins(self, search: list[str], known: list[str]) -> list[str]:
-        dashes = [f"{self._prefix[: at + 1]}.{self._kind}" for at, c in enumerate(self._prefix) if c == "-" and at]
-        places = [f"{folder}/{name}.d" for folder in search for name in self._names + dashes[::-1]]
+    def _drop_ins(self, names: list[str], search: list[str], known: list[str]) -> list[str]:
+        places = [f"{folder}/{each}.d" for name in names for folder in search for each in _drop_in_names(name)]
         places += [f"{folder}/{self._kind}.d" for folder in search] + [os.path.dirname(path) for path in known]
         found: dict[str, str] = {}
         for place in places:
-            try:
-                names = os.listdir(place)
-            except (FileNotFoundError, NotADirectoryError):
-                continue
-            for name in names:
+            for name in _listed(place):
                 if name.endswith(".conf") and not name.startswith("."):
                     found.setdefault(name, f"{place}/{name}")
         return [found[name] for name in sorted(found)]
@@ -102,7 +165,7 @@ class Unit:
             "h": os.path.expanduser("~" if self.user else "~root"),
             "t": _xdg("XDG_RUNTIME_DIR", f"/run/user/{os.getuid()}") if self.user else "/run",
             "E": _xdg("XDG_CONFIG_HOME", "~/.config") if self.user else "/etc",
-            "S": _xdg("XDG_STATE_HOME", "~/.local/state") if self.user else "/var/lib",
+            "S": _user_state_folder() if self.user and "%S" in line.value else "/var/lib",
         }  # fmt: skip
 
         def replace(found: re.Match[str]) -> str:
