@@ -4,7 +4,6 @@ import argparse
 
 from .. import arguments as shared
 from ..errors import Error, printable
-from ..systemd.protect import drop_ins
 from ..systemd.protect.socket_unit import ProtectedSocket
 from ..systemd.units import full_name
 
@@ -21,11 +20,11 @@ def execute(options: argparse.Namespace) -> None:
     if options.undo and options.flags:
         raise Error("--undo takes no rules; leave them out")
     pair = ProtectedSocket(full_name(options.socket))
-    name = pair.socket.name
+    name = pair.name
     if options.undo:
         pair.undo()
         print(f"{name} is as it was before `protect`")
     else:
         policy = pair.protect(shared.origin(options), options.force)
-        print(f"{name} is filtered; the new rules are in {drop_ins.socket_path(name)}. In force:")
+        print(f"{name} is filtered; the new rules are in {pair.paths[0]}. In force:")
         print("\n".join(f"  {printable(rule)}" for rule in policy.summary))

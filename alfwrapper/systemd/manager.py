@@ -14,22 +14,49 @@ from ..process import listening
 from ..process.processes import TRACE_FIX
 from ..systemd.origin import Origin
 
+_RUNNING = ("active", "activating", "reloading")
+_PROPERTIES = (
+    "Id,LoadState,ActiveState,UnitFileState,FragmentPath,DropInPaths,Listen,Accept,Triggers,TriggeredBy,"
+    "Conflicts,ConflictedBy,MainPID,ControlGroup,Result,NRestarts"
+)
+
 
 def is_user() -> bool:
     return os.geteuid() != 0
 
 
 def systemctl(*arguments: str, user: bool | None = None) -> str:
-    command = ["systemctl", "--no-ask-password", *["--user"] * (is_user() if user is None else user), *arguments]
+    user = is_user() if user is None else user
+    command = ["systemctl", "--no-ask-password", "--user" if user else "--system", *arguments]
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
     except FileNotFoundError:
         raise Error("there is no systemctl here; without systemd, use `alfwrapper run --listen`") from None
     if done.returncode:
         cause = done.stderr.strip().partition("\n")[0].rstrip(".")
-        hint = "; in a system unit, write ExecStartPost=+alfwrapper, with the plus" * ("--user" in command)
+        hint = "; in a system unit, write ExecStartPost=+alfwrapper, with the plus" if user else ""
         raise Error(f"`systemctl {' '.join(arguments)}` failed: {cause}{hint}")
     return done.stdout
+
+
+def _words(text: str) -> list[str]:
+    """systemctl quotes names and paths with special characters, as for a shell."""
+    import shlex
+
+    return shlex.split(text)
+
+
+def running_dependents(names: list[str]) -> list[str]:
+    """The other running units that systemd stops together with these."""
+    seen, found, latest = set(names), [], names
+    while latest:
+        shown = systemctl("show", "--value", "-p", "RequiredBy,RequisiteOf,BoundBy,ConsistsOf", "--", *latest)
+        latest = sorted(set(_words(shown)) - seen)
+        seen.update(latest)
+        if latest:
+            states = systemctl("show", "--value", "-p", "ActiveState", "--", *latest).split()
+            found += [name for name, state in zip(latest, states) if state in _RUNNING]
+    return found
 
 
 class UnitProperties:
@@ -37,22 +64,25 @@ class UnitProperties:
 
     def __init__(self, name: str) -> None:
         self._values: dict[str, list[str]] = {}
-        wanted = "Id,LoadState,ActiveState,FragmentPath,DropInPaths,Listen,TriggeredBy"
-        for line in systemctl("show", "-p", wanted, "--", name).splitlines():
+        for line in systemctl("show", "-p", _PROPERTIES, "--", name).splitlines():
             key, _, value = line.partition("=")
             self._values.setdefault(key, []).append(value)
         if self._values["LoadState"] != ["loaded"]:
             raise Error(f"{name}: systemd says it is {self._values['LoadState'][0]}; see `systemctl status {name}`")
         self.name = self._values["Id"][0]
-        self.triggers = " ".join(self._values.get("TriggeredBy", [])).split()
-        self.active = self._values["ActiveState"][0] in ("active", "activating", "reloading")
+        self.triggers = self.words("TriggeredBy")
+        self.enabled = self.value("UnitFileState") == "enabled"
+        self.active = self.value("ActiveState") in _RUNNING
+
+    def value(self, key: str) -> str:
+        """One of _PROPERTIES. It is empty if this kind of unit has no such property."""
+        return " ".join(self._values.get(key, ()))
+
+    def words(self, key: str) -> list[str]:
+        return _words(self.value(key))
 
     def origin(self) -> Origin:
-        import shlex
-
-        # Paths with special characters come quoted, as for a shell.
-        drop_ins = shlex.split(self._values.get("DropInPaths", [""])[0])
-        return Origin([], unit=self.name, unit_files=(self._values["FragmentPath"][0], *drop_ins))
+        return Origin([], unit=self.name, unit_files=(self.value("FragmentPath"), *self.words("DropInPaths")))
 
     def addresses(self) -> list[listen.Listen]:
         found = []

@@ -1,41 +1,92 @@
-"""The drop-ins that `protect` writes."""
+"""The text of the drop-ins that `protect` writes."""
 
 from __future__ import annotations
 
+import math
 import os
+import re
 
 from ...errors import Error
 from ...rules import table
 from ...rules.model import Setting
+from .. import unit_syntax
 from ..own_command import quote
-from ..unit_syntax import SECTION
 from ..units import Unit
 
-_NOTICE = "# Written by `alfwrapper protect`. `alfwrapper protect --undo` removes it.\n"
+NOTICE = "# Written by `alfwrapper protect`. `alfwrapper protect --undo` removes it.\n"
+FORMAT = "# Format 2\n"  # The first release wrote no such line, and did not raise the timeout.
+HEADER = NOTICE + FORMAT
 WAS_STOPPED = "# The socket was stopped before, and --undo stops it again.\n"
+FOLDER = "/etc/systemd/system"
+
+_TIMEOUT_MINUTES = 10
+_SECONDS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "M": 2629800, "mo": 2629800, "m": 60, "h": 3600, "d": 86400,
+            "w": 604800, "y": 31557600}  # fmt: skip
 
 
-def socket_path(socket: str) -> str:
-    return f"/etc/systemd/system/{socket}.d/alfwrapper.conf"
+def rules_path(unit: str) -> str:
+    return f"{FOLDER}/{unit}.d/alfwrapper.conf"
 
 
 def service_path(socket: str, service: str) -> str:
     """Named for the socket, since several may start one service."""
-    return f"/etc/systemd/system/{service}.d/alfwrapper-{socket.removesuffix('.socket')}.conf"
+    return f"{FOLDER}/{service}.d/alfwrapper-{socket.removesuffix('.socket')}.conf"
 
 
-def _line(setting: Setting) -> str:
-    value = (
-        os.path.abspath(table.path_of(setting)) if table.RULES[setting.key].is_path else " ".join(setting.value.split())
-    )
+def _value(setting: Setting) -> str:
+    is_path = table.RULES[setting.key].is_path
+    value = os.path.abspath(table.path_of(setting)) if is_path else " ".join(setting.value.split())
     if not value.isprintable() or value != value.strip() or value.endswith("\\"):
         raise Error(f"{table.quote(setting)}: a unit cannot hold this value; rename the file")
-    return f"{setting.key}={value.replace('%', '%%')}\n"
+    return value.replace("%", "%%")
 
 
-def for_socket(command: str, settings: list[Setting], was_stopped: bool) -> str:
-    hook = f"[Socket]\nExecStartPost=+{command} attach --unit %n\n"
-    return f"{_NOTICE}{WAS_STOPPED * was_stopped}{hook}\n[{SECTION}]\n{''.join(map(_line, settings))}"
+def rule_sections(added: list[Setting], earlier: str | None, path: str) -> str:
+    """The rules of the earlier drop-in at `path`, with each section that `added` names replaced."""
+    replaced = {unit_syntax.section_for(setting.ports) for setting in added}
+    plain = [setting for setting in added if not setting.ports]
+    # Outgoing rules stand in the plain section even when they are given with --port. They must not wipe that section.
+    only_outgoing = len(replaced) > 1 and all(table.RULES[s.key].is_outgoing or s.key == "DryRun" for s in plain)
+    sections: dict[str, list[str]] = {}
+    for line in unit_syntax.parse(earlier or "", path):
+        if not unit_syntax.is_ours(line.section):
+            continue
+        if line.section in replaced:
+            if not only_outgoing or line.section != unit_syntax.SECTION or table.RULES[line.key].is_outgoing:
+                continue
+            if line.key != "DryRun" and any(setting.key == "DryRun" for setting in plain):
+                raise Error(f"{line.place}: --dry-run would also stop enforcing this; give all the rules again")
+        sections.setdefault(line.section, []).append(f"{line.key}={line.value}\n")
+    for setting in added:
+        sections.setdefault(unit_syntax.section_for(setting.ports), []).append(f"{setting.key}={_value(setting)}\n")
+    return "".join(f"\n[{name}]\n{''.join(sections[name])}" for name in sorted(sections))
+
+
+def _seconds(span: str) -> float:
+    """A time span in systemd's syntax. Both 0 and `infinity` mean no limit."""
+    total = 0.0
+    for number, unit in re.findall(r"(\d+(?:\.\d+)?)\s*([^\d\s]*)", span):
+        total += float(number) * next((size for name, size in _SECONDS.items() if unit.startswith(name)), 1)
+    return total or math.inf
+
+
+def timeout_line(unit: Unit) -> str:
+    """The line for [Socket] or [Service] that gives the hook time to compile. It never lowers the unit's own limit."""
+    section, key = ("Socket", "TimeoutSec") if unit.name.endswith(".socket") else ("Service", "TimeoutStartSec")
+    own = [line for line in unit.values(section, key, "TimeoutSec") if not _is_from_protect(line.path)]
+    is_unlimited_by_default = unit.last("Service", "Type") == "oneshot"
+    if _seconds(own[-1].value) >= _TIMEOUT_MINUTES * 60 if own else is_unlimited_by_default:
+        return ""
+    return f"{key}={_TIMEOUT_MINUTES}min\n"
+
+
+def _is_from_protect(path: str) -> bool:
+    return bool(re.search(r"\.d/alfwrapper(-[^/]+)?\.conf$", path))
+
+
+def for_socket(command: str, socket: Unit, rules: str, was_stopped: bool) -> str:
+    text = HEADER + (WAS_STOPPED if was_stopped else "")
+    return f"{text}[Socket]\n{timeout_line(socket)}ExecStartPost=+{command} attach --unit %n\n{rules}"
 
 
 def runs_sshd(service: Unit) -> bool:
@@ -43,44 +94,15 @@ def runs_sshd(service: Unit) -> bool:
 
 
 def for_service(command: str, socket: Unit, service: Unit) -> str:
-    text = _NOTICE
+    """For the service of a protected socket."""
+    text = HEADER
     if not socket.accepts:
         text += "# Started without its socket, the service could bind the port by itself, unfiltered.\n"
         text += f"[Unit]\nRequires={socket.name}\nAfter={socket.name}\n\n"
-    text += f"[Service]\nExecStartPre=+{command} attach --verify --unit {quote(socket.name)}\n"
+    text += f"[Service]\n{timeout_line(service)}ExecStartPre=+{command} attach --verify --unit {quote(socket.name)}\n"
     if not socket.accepts and runs_sshd(service):
         text += "# On SIGHUP sshd binds the port by itself. A restart rereads its settings too, and ends no login.\n"
         checks = [line for line in service.values("Service", "ExecReload") if line.value.endswith("/sshd -t")]
         text += "ExecReload=\n" + "".join(f"ExecReload={line.value}\n" for line in checks)
         text += "ExecReload=systemd-run --quiet --no-block --collect --property=After=%n systemctl try-restart %n\n"
     return text
-
-
-def read(path: str) -> str | None:
-    try:
-        with open(path) as file:
-            text = file.read()
-    except FileNotFoundError:
-        return None
-    if not text.startswith(_NOTICE):
-        raise Error(f"{path}: `protect` did not write this, and leaves it alone; move it away")
-    return text
-
-
-def write(path: str, text: str | None) -> None:
-    """None removes it. One that holds a secret is for root alone."""
-    folder = os.path.dirname(path)
-    if text is None:
-        if os.path.lexists(path):
-            os.unlink(path)
-            if not os.listdir(folder):
-                os.rmdir(folder)
-        return
-    os.makedirs(folder, 0o755, exist_ok=True)
-    secret = any(f"\n{rule.key}=" in text for rule in table.RULES.values() if rule.secret)
-    with open(os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-        os.fchmod(file.fileno(), 0o600 if secret else 0o644)
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    os.rename(f"{path}.new", path)

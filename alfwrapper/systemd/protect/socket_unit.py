@@ -2,120 +2,137 @@
 
 from __future__ import annotations
 
-import os
-import signal
 import socket
-import subprocess
 import time
 from contextlib import suppress
 from typing import NamedTuple
 
 from ...errors import Error, warn
-from ...kernel import diag
+from ...kernel import diag, sockets
 from ...operations import lockout
-from ...rules import building
 from ...rules.model import Policy
-from ...systemd.origin import Origin
-from .. import checks, manager, own_command, unit_syntax
+from ...targets import creation
+from .. import checks, manager, own_command
 from ..manager import UnitProperties, systemctl
+from ..origin import Origin
 from ..units import Unit
-from . import drop_ins
+from . import base, drop_ins
 
-_LINES_OF_CAUSE = 3
-
-
-class _State(NamedTuple):
-    socket_text: str | None
-    service_text: str | None
-    socket_runs: bool
-    service_runs: bool
+_SETTLING_SECONDS = 1  # systemd calls a service of Type=simple started before its program has done anything.
 
 
-class ProtectedSocket:
-    """A socket unit and its service."""
+class _Running(NamedTuple):
+    socket: bool
+    service: bool
+
+
+class ProtectedSocket(base.Protected):
+    """A socket unit and its service. Only protect() reads their files, so that a typo there cannot stop --undo."""
 
     def __init__(self, name: str) -> None:
-        if os.geteuid() != 0:
-            raise Error("`protect` changes system units; run it as root")
-        if not name.endswith(".socket"):
-            raise Error(f"{name}: rules go on a socket unit; give {name.rpartition('.')[0]}.socket")
-        self._shown = UnitProperties(name)
-        self.socket = self._shown.origin().read_unit()
-        shown = None if self.socket.accepts else UnitProperties(self.socket.service)
-        self._service = shown.origin().read_unit() if shown else Unit(self.socket.service, user=False)
-        self._paths = (
-            drop_ins.socket_path(self.socket.name),
-            drop_ins.service_path(self.socket.name, self._service.name),
-        )
-        names = [each for each in (shown.triggers if shown else ()) if each.endswith(".socket")]
-        self._siblings = [each for each in map(UnitProperties, set(names) - {self.socket.name}) if each.active]
-        texts = [drop_ins.read(path) for path in self._paths]
-        self._before = _State(texts[0], texts[1], self._shown.active, bool(shown and shown.active))
+        self._socket = UnitProperties(name)
+        name = self._socket.name
+        self._service: UnitProperties | None = None  # With Accept=yes, each connection has its own.
+        if self._socket.value("Accept") == "yes":
+            self._service_name = f"{name.removesuffix('.socket').partition('@')[0]}@.service"
+        else:
+            self._service = UnitProperties(self._socket.words("Triggers")[0])
+            self._service_name = self._service.name
+        super().__init__(name, (drop_ins.rules_path(name), drop_ins.service_path(name, self._service_name)))
+        self._units = [name, self._service_name] if self._service else [name]
+        others = [each for each in (self._service.triggers if self._service else ()) if each.endswith(".socket")]
+        self._siblings = [each for each in map(UnitProperties, sorted(set(others) - {name})) if each.active]
+        self._before = _Running(self._socket.active, bool(self._service and self._service.active))
+        self._dependents = manager.running_dependents([*self._units, *(each.name for each in self._siblings)])
+        self._tries_service = False
 
-    def _enter(self, state: _State) -> None:
-        units = [self.socket.name] + [self._service.name] * (not self.socket.accepts)
-        for path, text in zip(self._paths, state[:2]):
-            drop_ins.write(path, text)
-        systemctl("daemon-reload")
+    @property
+    def _was_stopped(self) -> bool:
+        """Whether the socket was stopped before the first `protect`."""
+        text = self.in_force[self.paths[0]] or self.permanent[self.paths[0]]
+        return drop_ins.WAS_STOPPED in text if text else not self._before.socket
+
+    def _rivals(self) -> list[UnitProperties]:
+        """Services that cannot run together with the socket, as Fedora's sshd.service and sshd.socket."""
+        names = self._socket.words("Conflicts") + self._socket.words("ConflictedBy")
+        found = []
+        for name in sorted({name for name in names if name.endswith(".service")}):
+            with suppress(Error):  # It is not installed.
+                found.append(UnitProperties(name))
+        return found
+
+    def _restart(self, running: _Running) -> None:
         # The service's other sockets could start it halfway, and then systemd would not start ours.
         siblings = [sibling.name for sibling in self._siblings]
-        systemctl("stop", "--", *units, *siblings)
+        systemctl("stop", "--", *self._units, *siblings)
         with suppress(Error):  # It fails for a unit that is no longer loaded.
-            systemctl("reset-failed", "--", *units)
-        for unit in units[:1] * state.socket_runs + siblings + units[1:] * state.service_runs:
-            systemctl("start", "--", unit)
+            systemctl("reset-failed", "--", *self._units)
+        if running.socket:
+            systemctl("start", "--", self.name)
+        if siblings:
+            systemctl("start", "--", *siblings)
+        if running.service:
+            systemctl("start", "--", self._service_name)
+        if self._dependents:
+            systemctl("start", "--", *self._dependents)
 
-    def _change(self, state: _State) -> None:
-        # Losing the terminal halfway must not leave sshd stopped.
-        for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_IGN)
-        began = time.time()
-        try:
-            self._enter(state)
-            if state.socket_text:
-                manager.verify(UnitProperties(self.socket.name))
-        except (Error, OSError) as error:
-            said = self._last_words(began)
-            cause = f"{self.socket.name} did not come up: {said}" if said else str(error)
-            try:
-                self._enter(self._before)
-            except (Error, OSError) as second:
-                raise Error(f"{cause}; the old files are back, but then {second}") from None
-            raise Error(f"{cause}; all is back as it was") from None
+    def _try_service(self) -> None:
+        """Otherwise the first client would find out that the service cannot start."""
+        systemctl("start", "--", self._service_name)
+        time.sleep(_SETTLING_SECONDS)
+        service = UnitProperties(self._service_name)
+        if service.value("Result") != "success" or service.value("NRestarts") != "0":
+            raise Error(f"{service.name} fails when it is given the socket; see `systemctl status {service.name}`")
+        if not self._before.service:
+            systemctl("stop", "--", service.name)
 
-    def _last_words(self, since: float) -> str:
-        """systemctl only says that a job failed. The cause is in what the units' programs wrote."""
-        units = [f"_SYSTEMD_UNIT={unit.name}" for unit in (self.socket, self._service)]
-        command = ["journalctl", "-q", "-o", "cat", f"--since=@{since:.6f}", "_TRANSPORT=stdout", *units]
-        try:
-            subprocess.run(["journalctl", "--sync"], capture_output=True)
-            lines = subprocess.run(command, capture_output=True, text=True, errors="replace").stdout.splitlines()
-        except OSError:
-            return ""
-        ours = [place for place, line in enumerate(lines) if line.startswith("alfwrapper: ")]
-        said = lines[ours[-1] :][:_LINES_OF_CAUSE] if ours else lines[-_LINES_OF_CAUSE:]
-        return " ".join(" ".join(said).removeprefix("alfwrapper: ").split())
+    def activate(self, texts: base.Texts) -> None:
+        if texts[self.paths[0]]:
+            self._restart(_Running(True, self._before.service))
+            manager.verify(UnitProperties(self.name))
+            if self._tries_service:
+                self._try_service()
+        elif self._was_stopped:
+            # With the socket stopped again, a service that ran by itself must do so once more.
+            self._restart(_Running(False, bool(self._service and (self._service.active or self._service.enabled))))
+            if rivals := [rival.name for rival in self._rivals() if rival.enabled]:
+                systemctl("start", "--", *rivals)
+        else:
+            self._restart(_Running(True, self._before.service))
+
+    def restore(self) -> None:
+        self._restart(self._before)
+
+    def _require_no_rival(self) -> None:
+        for rival in self._rivals():
+            if rival.active or rival.enabled:
+                raise Error(
+                    f"{rival.name} conflicts with {self.name}, and would serve in its place, unfiltered; "
+                    f"run `alfwrapper protect {rival.name}` instead, or disable that service and enable the socket"
+                )
 
     def _check_move(self, ports: set[int], policy: Policy) -> None:
         """Given a socket, sshd ignores its own Port= and ListenAddress=."""
-        session = lockout.session()
-        moves = self._before.service_runs and not self._before.socket_runs and drop_ins.runs_sshd(self._service)
-        if moves and session and session.port not in ports:
+        if not self._service or not self._before.service or self._before.socket:
+            return
+        inodes = sockets.open_in(int(self._service.value("MainPID")))
+        now = [entry for entry in diag.listeners((socket.IPPROTO_TCP,)) if entry.inode in inodes]
+        instead = f"run `alfwrapper protect {self._service_name}` instead"
+        for port in sorted({entry.port for entry in now} - ports):
             raise Error(
-                f"sshd would leave port {session.port}, which your SSH connection came in on; "
-                f"add ListenStream={session.port} with `systemctl edit {self.socket.name}`, or add --force"
+                f"sshd would leave port {port}, because {self.name} does not listen there; "
+                f"{instead}, add ListenStream={port} with `systemctl edit {self.name}`, or add --force"
             )
-        now = [entry for entry in diag.listeners((socket.IPPROTO_TCP,)) if entry.port in ports] if moves else []
-        everywhere = any(address.host in ("", "::", "0.0.0.0") for address in self._shown.addresses())
+        everywhere = any(address.host in ("", "::", "0.0.0.0") for address in self._socket.addresses())
+        is_narrow = now and all(any(entry.local) for entry in now)
         if (
             everywhere
-            and now
-            and all(any(entry.local) for entry in now)
-            and not (policy.drops_strangers or policy.interfaces)
+            and is_narrow
+            and not all(part.drops_strangers or part.interfaces for part in map(policy.section, ports))
         ):
             raise Error(
                 "sshd listens on some addresses only, and would move to all; "
-                f"narrow ListenStream= with `systemctl edit {self.socket.name}`, or add --force"
+                f"{instead}, narrow ListenStream= with `systemctl edit {self.name}`, or add --force"
             )
 
     def _warn_of_siblings(self) -> None:
@@ -125,49 +142,28 @@ class ProtectedSocket:
                 try:
                     manager.verify(sibling)
                 except Error:
-                    warn(f"{sibling.name} also leads to {self._service.name}, and has no filter; protect it too")
+                    warn(f"{sibling.name} also leads to {self._service_name}, and has no filter; protect it too")
 
     def protect(self, origin: Origin, force: bool) -> Policy:
-        """The new rules replace those of an earlier `protect`, and add to the unit's own."""
-        origin.read()
-        added = origin.settings()
-        command = own_command.for_units()
-        was_stopped = (
-            drop_ins.WAS_STOPPED in self._before.socket_text
-            if self._before.socket_text
-            else not self._before.socket_runs
-        )
-        socket_text = drop_ins.for_socket(command, added, was_stopped)
-
-        # Judge what the hook will read, with the other drop-ins before and after ours.
-        ours, unit = self._paths[0], self.socket
-        lines = [line for line in unit.lines if line.path != ours] + unit_syntax.parse(socket_text, ours)
-        unit.lines = sorted(lines, key=lambda line: "" if line.path == unit.paths[0] else os.path.basename(line.path))
-        later = unit.lines[max(place for place, line in enumerate(unit.lines) if line.path == ours) :]
-        for line in later:
-            if line.section == unit_syntax.SECTION and not line.value and line.key in (each.key for each in added):
-                raise Error(f"{line.place}: this would clear the new {line.key}= rules; remove the line")
-        policy = building.build(unit.settings(), False, "no rules; give some, like --allow localhost")
+        """The new rules replace the same sections of an earlier `protect`, and add to the unit's own."""
+        rules, command = self.rule_sections(origin), own_command.for_units()
+        unit = self._socket.origin().read_unit()
+        service = self._service.origin().read_unit() if self._service else Unit(self._service_name, user=False)
+        socket_text = drop_ins.for_socket(command, unit, rules, self._was_stopped)
+        unit = base.with_drop_in(unit, self.paths[0], socket_text)
+        policy = base.judge(unit)
         checks.require_enforced(unit)
-        for warning in policy.warnings:
-            warn(warning)
-        ports = {address.port for address in self._shown.addresses() if address.tcp}
+        self._require_no_rival()
+        addresses = self._socket.addresses()
+        ports = {address.port for address in addresses if address.tcp}
         if not force:
-            self._check_move(ports, policy)
+            if drop_ins.runs_sshd(service):
+                self._check_move(ports, policy)
             lockout.check_socket(policy, ports)
-        service_text = drop_ins.for_service(command, unit, self._service)
-        self._change(_State(socket_text, service_text, True, self._before.service_runs))
+        if hasattr(creation, "precompile"):
+            creation.precompile(policy, sorted({"tcp" if address.tcp else "udp" for address in addresses}))
+        # A service of Type=oneshot would wait for a client.
+        self._tries_service = bool(self._service) and not force and service.last("Service", "Type") != "oneshot"
+        self.change(dict(zip(self.paths, (socket_text, drop_ins.for_service(command, unit, service)))))
         self._warn_of_siblings()
         return policy
-
-    def undo(self) -> None:
-        before = self._before
-        if before.socket_text is None and before.service_text is None:
-            raise Error(f"{self.socket.name} has no drop-in from `protect`; there is nothing to undo")
-        was_stopped = drop_ins.WAS_STOPPED in (before.socket_text or "")
-        # With the socket stopped again, a service that ran by itself must do so once more.
-        by_itself = was_stopped and not self.socket.accepts and self._is_enabled()
-        self._change(_State(None, None, not was_stopped, before.service_runs or by_itself))
-
-    def _is_enabled(self) -> bool:
-        return systemctl("show", "--value", "-p", "UnitFileState", "--", self._service.name).strip() == "enabled"
