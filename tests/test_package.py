@@ -66,6 +66,16 @@ def test_lintian_finds_nothing_but_the_missing_licence(package):
     assert package.name == f"alfwrapper_{__version__}_all.deb"
 
 
+def test_only_the_update_timer_is_enabled_and_an_upgrade_respects_the_admins_choice(machine):
+    enabled = "find /etc/systemd -type l -name 'alfwrapper*'"
+    timer = "/etc/systemd/system/timers.target.wants/alfwrapper-update.timer"
+    machine.run("dpkg -i /run/alfwrapper.deb")
+    assert machine.run(enabled).stdout.split() == [timer]
+    assert machine.has("usr/lib/systemd/user/alfwrapper-update.timer")
+    machine.run(f"rm {timer}; dpkg -i /run/alfwrapper.deb")
+    assert machine.run(enabled).stdout == ""
+
+
 def test_removal_names_the_units_that_need_it_and_upgrades_go_through(machine):
     system, user = "etc/systemd/system", ".config/systemd/user"
     dependent = {

@@ -40,6 +40,7 @@ def test_debian12_keeps_its_login_through_an_upgrade_a_refused_purge_and_a_reboo
     assert scene.status()["ssh"]["problems"] == []
     assert scene.show(BROKER, "InvocationID") not in ("", old_broker)
     assert scene.show("alfwrapper-broker.socket", "UnitFileState") == "disabled"
+    assert scene.show("alfwrapper-update.timer", "ActiveState") == "active"
 
     purge = scene.run("apt-get --yes purge alfwrapper", check=False, timeout=600)
     assert purge.returncode and "  ssh.socket: /etc/systemd/system/ssh.socket.d/" in purge.stdout + purge.stderr
