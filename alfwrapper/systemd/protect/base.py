@@ -143,7 +143,7 @@ class Protected(ABC):
         try:
             self.apply(texts)
         except (Error, OSError) as error:
-            said = _last_words((os.path.basename(os.path.dirname(path)).removesuffix(".d") for path in paths), began)
+            said = _last_words(map(drop_ins.unit_of, paths), began)
             cause = f"{self.name} did not come up: {said}" if said else str(error)
             try:
                 for file, text in old_files.items():

@@ -33,6 +33,17 @@ def service_path(socket: str, service: str) -> str:
     return f"{FOLDER}/{service}.d/alfwrapper-{socket.removesuffix('.socket')}.conf"
 
 
+def unit_of(path: str) -> str:
+    """The unit that a drop-in changes."""
+    return os.path.basename(os.path.dirname(path)).removesuffix(".d")
+
+
+def owner(path: str) -> str:
+    """The unit whose protection one of our drop-ins belongs to."""
+    socket = os.path.basename(path).removesuffix(".conf").partition("-")[2]
+    return f"{socket}.socket" if socket else unit_of(path)
+
+
 def _value(setting: Setting) -> str:
     is_path = table.RULES[setting.key].is_path
     value = os.path.abspath(table.path_of(setting)) if is_path else " ".join(setting.value.split())

@@ -7,6 +7,8 @@ So it hides the permanent one, which stays untouched until the trial is confirme
 from __future__ import annotations
 
 import os
+from contextlib import suppress
+from glob import glob
 
 from ...errors import Error
 from ...rules import table
@@ -35,6 +37,17 @@ def read_in_force(path: str) -> str | None:
     """The trial's text if there is one, or else the permanent one."""
     text = read(trial_path(path)) or read(path)
     return None if text == _HIDDEN else text
+
+
+def every() -> list[str]:
+    """All that `protect` has written, by permanent path. That includes those which only a trial has."""
+    found = set()
+    for folder in (FOLDER, TRIAL_FOLDER):
+        for path in glob(f"{folder}/*.d/alfwrapper*.conf"):
+            with suppress(Error):  # The admin's own.
+                if read(path):
+                    found.add(FOLDER + path.removeprefix(folder))
+    return sorted(found)
 
 
 def write(path: str, text: str | None) -> None:

@@ -1,0 +1,163 @@
+"""Trials: changes that undo themselves unless they are confirmed in time.
+
+A trial has a record under /run, and a transient service that waits for its deadline. However that service ends,
+its ExecStopPost= takes back a trial whose record is still there. As a program, this module is both of those commands.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from glob import glob
+from typing import TYPE_CHECKING, NamedTuple
+
+from ... import shipped
+from ...errors import Error, say
+from ..manager import systemctl
+from ..own_command import quote
+from . import storage
+
+if TYPE_CHECKING:
+    from .base import Protected
+
+_FOLDER = "/run/alfwrapper/trials"
+_VERSION = 1
+
+
+class Trial(NamedTuple):
+    id: str
+    unit: str
+    paths: list[str]  # Its drop-ins, by their permanent paths.
+    deadline: float = 0  # On the monotonic clock. It is 0 until the rules are in force, so half a trial ends at once.
+
+    @property
+    def service(self) -> str:
+        return f"alfwrapper-trial-{self.id}.service"
+
+    def save(self) -> None:
+        with open(f"{_FOLDER}/{self.id}.new", "w") as file:
+            json.dump({"version": _VERSION, **self._asdict()}, file)
+        os.rename(file.name, f"{_FOLDER}/{self.id}.json")
+
+    def close(self) -> None:
+        """Leave the drop-ins as they are now."""
+        os.unlink(f"{_FOLDER}/{self.id}.json")
+        with suppress(Error):  # It has ended already.
+            systemctl("stop", "--no-block", self.service)
+
+
+@contextmanager
+def locked() -> Iterator[None]:
+    """One change at a time, so that a trial cannot end in the middle of another change."""
+    os.makedirs(os.path.dirname(_FOLDER), 0o755, exist_ok=True)
+    os.makedirs(_FOLDER, 0o700, exist_ok=True)
+    with open(f"{_FOLDER}/lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def every() -> list[Trial]:
+    found = []
+    for path in glob(f"{_FOLDER}/*.json"):
+        with open(path) as file:
+            record = json.load(file)
+        found.append(Trial(*(record[field] for field in Trial._fields)))
+    return found
+
+
+def close_all(unit: str) -> None:
+    for trial in every():
+        if trial.unit == unit:
+            trial.close()
+
+
+def require_no_other(protected: Protected) -> None:
+    """A service and its socket can share a drop-in."""
+    for trial in every():
+        if trial.unit != protected.name and set(trial.paths) & set(protected.paths):
+            raise Error(f"{trial.unit} is on trial, and {protected.name} belongs to it; confirm or undo that first")
+
+
+def _start_watchdog(trial: Trial) -> None:
+    command = shipped.python("systemd.protect.trials")
+    expire = " ".join(map(quote, [*command, "expire", trial.id])).replace("%%", "%")  # systemd-run escapes them.
+    options = [f"--unit={trial.service}", f"--description=Trial of new rules for {trial.unit}", "--collect", "--quiet"]
+    properties = [f"ExecStopPost={expire}", "TimeoutStopSec=15min", "Type=exec", "SyslogIdentifier=alfwrapper"]
+    run = ["systemd-run", *options, *(f"--property={each}" for each in properties), "--", *command, "wait", trial.id]
+    done = subprocess.run(run, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+    if done.returncode:
+        raise Error(f"the trial's timer did not start, so nothing was changed: {' '.join(done.stderr.split())}")
+
+
+@contextmanager
+def trying(protected: Protected, seconds: float) -> Iterator[None]:
+    """Makes the change inside the block a trial. Its time starts when the block ends."""
+    trial = Trial(os.urandom(4).hex(), protected.name, list(protected.paths))
+
+    def arm() -> None:
+        trial.save()
+        _start_watchdog(trial)
+
+    protected.is_trial, protected.before_change = True, arm
+    try:
+        yield
+    except BaseException:
+        # If the new drop-ins are still there, the record stays, and the watchdog takes them back at once.
+        if trial in every() and all(storage.read_in_force(path) == text for path, text in protected.in_force.items()):
+            trial.close()
+        raise
+    trial._replace(deadline=time.monotonic() + seconds).save()
+    for earlier in every():
+        if earlier.unit == trial.unit and earlier.id != trial.id:
+            earlier.close()
+
+
+def confirm(unit: str) -> str:
+    """Returns the path of the drop-in that now holds the rules."""
+    trials = [trial for trial in every() if trial.unit == unit]
+    if not trials or any(trial.deadline < time.monotonic() for trial in trials):
+        raise Error(f"{unit} is not on trial; if its time ran out, run `alfwrapper protect {unit} --try` again")
+    paths = trials[0].paths
+    for path in paths:
+        storage.write(path, storage.read_in_force(path))
+    for path in paths:
+        storage.write(storage.trial_path(path), None)
+    close_all(unit)
+    systemctl("daemon-reload")
+    return paths[0]
+
+
+def _take_back(trial: Trial) -> None:
+    from . import finding
+
+    try:
+        # During a shutdown nothing can start. The files must go even so, since a soft reboot keeps /run.
+        if systemctl("show", "--value", "-p", "SystemState").strip() != "stopping":
+            protected = finding.by_name(trial.unit)
+            protected.apply(protected.permanent)
+    finally:
+        for path in trial.paths:
+            storage.write(storage.trial_path(path), None)
+        close_all(trial.unit)
+    say(f"the trial of {trial.unit} was not confirmed, and is undone")
+
+
+def main() -> int:
+    step, wanted = sys.argv[1:]
+    try:
+        with locked():  # `protect` holds the lock until the deadline is set.
+            trial = next((trial for trial in every() if trial.id == wanted), None)
+            if trial and step == "expire":
+                _take_back(trial)
+    except (Error, OSError) as error:
+        say(f"the trial did not end cleanly: {error}")
+        return 1
+    if trial and step == "wait":
+        time.sleep(max(0, trial.deadline - time.monotonic()))
+    return 0
