@@ -1,12 +1,21 @@
-"""What the user is told when something is wrong."""
+"""Errors, warnings and notices for the user."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
 
 class Error(Exception):
-    """A failure with a message for people: where, the cause, then the fix."""
+    """A failure with a message for people: the place, the cause, then the fix."""
+
+
+class CompileError(Error):
+    """The only failure whose message may take several lines."""
 
 
 def printable(text: str) -> str:
@@ -16,13 +25,24 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-class CompileError(Error):
-    """The one failure that may take a few lines."""
-
-
 def say(text: str) -> None:
-    print(f"alfwrapper: {printable(text)}", file=sys.stderr, flush=True)
+    if _collected.get() is None:
+        print(f"alfwrapper: {printable(text)}", file=sys.stderr, flush=True)
 
 
 def warn(text: str) -> None:
-    say(f"warning: {text}")
+    if (warnings := _collected.get()) is None:
+        say(f"warning: {text}")
+    else:
+        warnings.append(text)
+
+
+@contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """Inside the block this thread prints nothing. Warnings go to the list, and notices are dropped."""
+    warnings: list[str] = []
+    token = _collected.set(warnings)
+    try:
+        yield warnings
+    finally:
+        _collected.reset(token)
