@@ -26,13 +26,12 @@ def digest(policy: Policy) -> str:
 def _entry(table: Table, key: str, value: str) -> tuple[bytes, bytes]:
     if table.shape.type not in _SETTABLE:
         raise ValueError("only hashes, arrays and LPM tries can be set")
-    if c_values.type_name(table.value_type) == "index" and c_values.type_name(
-        table.key_type
-    ) in c_values.STRUCTS.keys() - {"index"}:
-        key, value = value, key  # A set, which is looked up by its members. INDEX only numbers them.
+    if c_values.is_set(table.key_type, table.value_type):
+        key, value = value, key
     shape = table.shape
-    return c_values.encode(key, table.key_type, shape.key_size), c_values.encode(
-        value, table.value_type, shape.value_size
+    return (
+        c_values.codec(table.key_type, shape.key_size).parse(key),
+        c_values.codec(table.value_type, shape.value_size).parse(value),
     )
 
 
