@@ -1,8 +1,9 @@
-"""Compiled filters, kept by content. This is code that root runs, so only root's files are believed."""
+"""Compiled filters, kept by content. This is code that root runs, so only root's files are trusted."""
 
 from __future__ import annotations
 
 import os
+import time
 from contextlib import suppress
 from hashlib import blake2b
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from ... import __version__
 
 _MAX_FILES = 256
+_DRAFT_SECONDS = 60  # An older draft was left by a writer that was killed.
 
 
 def key(text: str) -> str:
@@ -50,12 +52,31 @@ class Cache(NamedTuple):
             os.makedirs(self.folder, 0o755, exist_ok=True)
             if not self._trusted(os.stat(self.folder)):
                 return
+            self._prune()  # First, because that may be what makes room on a full disk.
             draft = f"{self.folder}/.{os.urandom(8).hex()}"
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644 if public else 0o600), "wb") as file:
-                file.write(_seal(name, content) + content)
-            os.rename(draft, f"{self.folder}/{name}")
-            for entry in sorted(os.scandir(self.folder), key=lambda e: e.stat().st_mtime)[:-_MAX_FILES]:
-                os.unlink(entry.path)
+            fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644 if public else 0o600)
+            try:
+                with open(fd, "wb") as file:
+                    file.write(_seal(name, content) + content)
+                os.rename(draft, f"{self.folder}/{name}")
+            except BaseException:
+                os.unlink(draft)
+                raise
+
+    def _prune(self) -> None:
+        """Remove abandoned drafts, and enough of the oldest files to leave room for one more."""
+        files = []
+        for entry in os.scandir(self.folder):
+            with suppress(FileNotFoundError):  # Another process may be pruning too.
+                if not entry.is_file(follow_symlinks=False):
+                    continue
+                if not entry.name.startswith("."):
+                    files.append((entry.stat().st_mtime, entry.path))
+                elif entry.stat().st_mtime < time.time() - _DRAFT_SECONDS:
+                    os.unlink(entry.path)
+        for _, path in sorted(files)[: 1 - _MAX_FILES]:
+            with suppress(FileNotFoundError):
+                os.unlink(path)
 
 
 SYSTEM = Cache("/var/cache/alfwrapper", 0)

@@ -1,9 +1,10 @@
-"""Runs the compiler's process, and boils its complaints and the verifier's down to a few lines."""
+"""Runs the compiler's process, and reduces its errors and the verifier's to a few lines."""
 
 from __future__ import annotations
 
 import os
 import re
+import signal
 import subprocess
 import tempfile
 
@@ -12,7 +13,15 @@ from ...errors import CompileError, Error
 from . import child
 from .source import Source
 
-_PATIENCE = 300
+_TIMEOUT = 300
+# What the dynamic loader, Python, LLVM and the C++ library say when memory runs out.
+_OUT_OF_MEMORY = re.compile(
+    "failed to map segment|cannot map zero-fill|cannot allocate|MemoryError|out of memory|bad_alloc", re.IGNORECASE
+)
+
+
+class MapsNeedPrivilege(Error):
+    """The C is valid, but BCC creates the maps as part of a compile, and this process may not."""
 
 
 def _run(text: str, *options: str) -> tuple[int, str, bytes]:
@@ -28,10 +37,10 @@ def _run(text: str, *options: str) -> tuple[int, str, bytes]:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                timeout=_PATIENCE,
+                timeout=_TIMEOUT,
             )
         except subprocess.TimeoutExpired:
-            return 1, f"the compiler ran for over {_PATIENCE} s; unroll fewer loops", b""
+            return 1, f"the compiler ran for over {_TIMEOUT} s; unroll fewer loops", b""
         output = done.stdout.decode(errors="replace")
         if done.returncode:
             return done.returncode, output, b""
@@ -39,16 +48,28 @@ def _run(text: str, *options: str) -> tuple[int, str, bytes]:
             return 0, output, result.read()
 
 
+def _errors(source: Source, output: str) -> list[str]:
+    errors = re.findall(r"^/virtual/main\.c:(\d+):(\d+): (?:fatal )?error: (.*)", output, re.MULTILINE)
+    return [f"{source.place(int(line))}:{column}: {cause}" for line, column, cause in errors[:4]]
+
+
 def run_bcc(source: Source) -> bytes:
     status, output, result = _run(source.text)
     if status == 0:
         return result
+    if status == -signal.SIGKILL or (_OUT_OF_MEMORY.search(output) and not _errors(source, output)):
+        fix = "raise MemoryMax= or `ulimit -v`, or free some memory"
+        raise Error(f"{source.path}: the compiler ran out of memory; {fix}")
     if status == child.NO_BCC:
         raise Error(f"BCC cannot be loaded ({output.strip()}); run `apt install python3-bpfcc`")
     if status == child.NO_ENTRY:
         raise Error(f"{source.path}: there is no entry function; write `int filter(struct __sk_buff *skb)`")
-    errors = re.findall(r"^/virtual/main\.c:(\d+):(\d+): (?:fatal )?error: (.*)", output, re.MULTILINE)
-    lines = [f"{source.place(int(line))}:{column}: {cause}" for line, column, cause in errors[:4]]
+    if re.search(r"^could not open bpf map: .*not permitted", output, re.MULTILINE):
+        raise MapsNeedPrivilege(f"{source.path}: creating its maps needs root or CAP_BPF; run this with sudo")
+    # BCC rewrites map methods, which moves the lines after them. So ask again with every line numbered.
+    lines = _errors(source, output)
+    if lines:
+        lines = _errors(source, _run(source.numbered())[1]) or lines
     if not lines:
         last = [line for line in output.splitlines() if "error" in line.lower()] or output.splitlines()[-2:]
         lines = [f"{source.path}: {line.strip()[:300]}" for line in last[:3] or ["the compiler crashed"]]
@@ -76,7 +97,7 @@ def verifier_error(source: Source, log: str, start: int) -> CompileError:
     message = f"{source.place(line) if line else source.path}: the kernel's verifier refused the filter: "
     message += "; ".join(causes)
     if "_or_null" in message:
-        message += "; test what lookup() gave against NULL before you use it"
+        message += "; test the result of lookup() against NULL before you use it"
     if os.environ.get("ALFWRAPPER_VERIFIER_LOG"):
         return CompileError(f"{log}\n{message}")
     return CompileError(f"{message}\nset ALFWRAPPER_VERIFIER_LOG=1 to see the whole log")

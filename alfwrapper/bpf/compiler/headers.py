@@ -1,4 +1,4 @@
-"""The few kernel headers that BCC asks for, so that none need be installed."""
+"""The few kernel headers that BCC asks for and the usual C ones, so that none need be installed."""
 
 _TYPES = "".join(
     f"typedef unsigned {c} __u{bits}, u{bits}, uint{bits}_t, __be{bits}, __le{bits};\n"
@@ -6,7 +6,23 @@ _TYPES = "".join(
     for bits, c in ((8, "char"), (16, "short"), (32, "int"), (64, "long long"))
 )
 
+_LIMITS = "".join(
+    f"#define INT{bits}_MAX {2 ** (bits - 1) - 1}{suffix}\n#define INT{bits}_MIN (-INT{bits}_MAX - 1)\n"
+    f"#define UINT{bits}_MAX {2**bits - 1}{unsigned}{suffix}\n"
+    f"#define INT{bits}_C(n) n{'##' + suffix if suffix else ''}\n"
+    f"#define UINT{bits}_C(n) n{'##' + unsigned + suffix if unsigned else ''}\n"
+    for bits, unsigned, suffix in ((8, "", ""), (16, "", ""), (32, "U", ""), (64, "U", "LL"))
+)
+
+# The types that these usually declare are in kconfig.h, which every filter gets.
+C_HEADERS = {
+    "stdbool.h": "",
+    "stdint.h": f"#pragma once\ntypedef long intptr_t;\n{_LIMITS}",
+    "stddef.h": "typedef long ptrdiff_t;\n#ifndef offsetof\n#define offsetof __builtin_offsetof\n#endif\n",
+}
+
 KERNEL_TREE = {
+    **{f"include/{name}": text for name, text in C_HEADERS.items()},
     "include/linux/kconfig.h": _TYPES
     + """
 #define CONFIG_BPF_SYSCALL 1

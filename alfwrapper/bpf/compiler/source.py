@@ -9,10 +9,12 @@ import stat
 
 from ... import shipped
 from ...errors import Error
+from .headers import C_HEADERS
 
 _MAX_BYTES = 4 << 20
 _GENERATED = "/generated/layouts.h"
-_EXAMPLES = ("subnets.c", "interfaces.c", "knocking.c")
+_EXAMPLES = ("subnets.c", "interfaces.c", "knocking.c", "dns.c", "wireguard.c")
+_PUBLIC_HEADERS = ("alfwrapper.h", "alfwrapper_read.h")
 
 
 def locate(path: str) -> str:
@@ -24,7 +26,7 @@ def locate(path: str) -> str:
 
 
 class Source:
-    """`text` is all of it, and `origins` has the file and line of each of its lines."""
+    """`text` is the joined source, and `origins` has the file and line that each of its lines came from."""
 
     def __init__(self, path: str, defines: dict[str, int], layouts: str = "") -> None:
         self.path, self._layouts = path, layouts
@@ -60,7 +62,7 @@ class Source:
         text = data.decode(json.detect_encoding(data), "replace")
         if "\0" in text:
             raise Error(f"{path}: this is a binary file; give the filter's C source")
-        return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+        return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
 
     def _join(self, path: str, including: tuple[str, ...]) -> None:
         lines = self._read(path)
@@ -93,12 +95,13 @@ class Source:
         if name == "layouts.h" and self._layouts:
             return _GENERATED
         places = [os.path.dirname(path)] if rest[:1] == '"' or name.startswith("/") else []
-        if name == "alfwrapper.h":
+        if name in _PUBLIC_HEADERS:
             places.append(shipped.folder("filters"))
         for place in places:
             if os.path.isfile(candidate := os.path.join(place, name)):
                 return candidate
-        if not name.startswith(("bcc/", "linux/", "uapi/")) or ".." in name:
+        comes_with_compiler = name in (*C_HEADERS, "stdarg.h") or name.startswith(("bcc/", "linux/", "uapi/", "asm/"))
+        if not comes_with_compiler or ".." in name:
             self.self_contained = False
         return None
 
