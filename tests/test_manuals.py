@@ -61,7 +61,7 @@ def test_bash_completes(staged, line, expected):
     words = ["alfwrapper", *line.split(" ")]
     script = f"source share/bash-completion/*/*; COMP_WORDS=({shlex.join(words)}); COMP_CWORD={len(words) - 1}"
     script += '; _alfwrapper; echo "${COMPREPLY[@]}"; complete -p alfwrapper'
-    offered, registration = subprocess.check_output(["bash", "-c", script], cwd=staged, text=True).splitlines()
+    offered, registration = subprocess.check_output(["bash", "-ec", script], cwd=staged, text=True).splitlines()
     assert offered.split() == expected and registration == "complete -o default -F _alfwrapper alfwrapper"
 
 

@@ -14,7 +14,7 @@ from .. import cli
 _BASH_ENTRY = """
 _alfwrapper() {
     local prefix word_index current_action word=${COMP_WORDS[COMP_CWORD]}
-    _shtab_alfwrapper
+    _shtab_alfwrapper || true
     local choices="${current_action}_choices[*]"
     if [[ $current_action && $word != -* ]]; then
         mapfile -t COMPREPLY < <(compgen -W "${!choices}" -- "$word")
