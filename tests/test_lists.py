@@ -419,7 +419,7 @@ def test_large_lists_take_the_fast_path(read, monkeypatch, form):
     general = Records.read
     monkeypatch.setattr(Records, "read", lambda *call: slow.append(1) or general(*call))
     assert len(read(LARGE[form])) >= 20_000
-    assert len(slow) < 6000
+    assert len(slow) < 400
 
 
 def outcome(read, content):

@@ -52,15 +52,19 @@ def read_table(records: Records, heads: list[Cell], columns: Sequence[Column], l
 
 def _can_ignore(records: Records, head: Cell, column: Column, bare: bool) -> bool:
     """Whether no value has a bearing on its row. `bare` says that some rows hold one address without a length."""
-    texts = set(map(str.strip, set("\n".join(set(column) - {"1"}).translate(SAME_DIGITS).split("\n"))))
+    texts = set("\n".join(set(column) - {"1"}).translate(SAME_DIGITS).split("\n"))
     checks: list[Callable[[str], object]] = [looks_like_address, MASK_LIKE.match, VERDICT.search, NEGATION.fullmatch]
     if bare and head.role != "note":
-        settled = records.lead.get(head.name, 0) >= SETTLED and ("'" in head.name or all(map(str.isdigit, texts)))
-        checks += [EXTENT.match] if settled else [EXTENT.match, NUMBER.fullmatch]
-    if "'" not in head.name and not texts.isdisjoint(["no", "false", *DANGLING]):
-        return False
+        checks += [EXTENT.match] if records.lead.get(head.name, 0) >= SETTLED else [EXTENT.match, NUMBER.fullmatch]
+    if "'" not in head.name:
+        checks.append({"no", "false", *DANGLING}.__contains__)
+    known = records.harmless.setdefault((head.name, bare), set())
+    new = list(map(str.strip, texts - known))
     plain = head.role in ("note", "unknown") or (head.role == "extent" and not bare)
-    return plain and not any(any(map(check, texts)) for check in checks)
+    if not plain or any(any(map(check, new)) for check in checks):
+        return False
+    known.update(texts if len(known) < 100_000 else ())
+    return True
 
 
 def _parse(texts: Column, lines: Sequence[int]) -> list[Part]:

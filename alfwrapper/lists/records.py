@@ -54,6 +54,7 @@ class Records:
         self.entries = entries
         self.within = ""  # The nearest JSON key around the record that takes a side.
         self.lead: dict[str, int] = {}  # For a column of numbers: rows that fit no block, less those that fit one.
+        self.harmless: dict[tuple[str, bool], set[str]] = {}  # Values that the fast path has checked, by column.
         self._suspects: dict[str, tuple[int, int]] = {}  # The first line and number that fit a block.
         self._first_side: str | None = None
 

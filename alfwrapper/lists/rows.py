@@ -42,7 +42,8 @@ class Rows:
             if first := self._read_to_first_address():
                 self._read_record(first)
             while self.offset < len(self.text):
-                block = self.text[self.offset : self._line_end(self.offset + BLOCK)]
+                # Blocks start small, because a column of numbers is read row by row until it counts as scores.
+                block = self.text[self.offset : self._line_end(self.offset + min(self.offset, BLOCK))]
                 if self._read_in_bulk(block):
                     self.offset, self.line = self.offset + len(block) + 1, self.line + block.count("\n") + 1
                 else:

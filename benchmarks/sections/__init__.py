@@ -1,3 +1,15 @@
 """A module for each section of the performance page. Each has `run(bench) -> Section`."""
 
-NAMES = ("throughput", "lookup", "verdict", "denied", "connections", "flood", "xdp", "launch", "loading", "endurance")
+NAMES = (
+    "throughput",
+    "lookup",
+    "verdict",
+    "denied",
+    "connections",
+    "flood",
+    "xdp",
+    "launch",
+    "loading",
+    "list_forms",
+    "endurance",
+)
