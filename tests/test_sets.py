@@ -186,6 +186,13 @@ def test_bad_set_file_gets_its_place_and_cause(text, cause):
     assert str(raised.value).startswith(f"{path}:") and cause in str(raised.value)
 
 
+def test_set_file_may_come_from_another_editor(lab):
+    path = lab.write("my list.txt", "192.0.2.1\n")
+    text = f'\ufeff; ours\r\n[Set]\r\n File = "{path}"\r\nAddress="::1" \\\r\n "::2"\r\nMayBeEmpty="no"'
+    (SETS / "edited.set").write_bytes(text.encode())
+    assert members("edited") == {"192.0.2.1", "::1", "::2"}
+
+
 def test_bad_arguments_change_nothing(lab, server):
     define("feed", f"URL={server.url}/feed")
     assert "did you mean @feed?" in lab.fails("update", "feed", "feeds")
@@ -383,7 +390,6 @@ def test_update_follows_a_feed_and_a_host_name_when_they_are_due(lab, server):
     assert "run `alfwrapper update friends`" in lab.fails("check", "--allow", "@friends")
     lab.ok("update", "friends")
     lab.serve("--allow", "@friends")
-    lab.ok("update")
     assert served("127.0.0.2") and served("127.0.0.7") and dropped("127.0.0.8") and dropped("127.0.0.9")
 
     resolve("127.0.0.8 home.example")
@@ -415,7 +421,7 @@ def test_stopped_services_set_stays_fresh_while_a_unit_names_it(lab, server):
     assert sorted(request.path for request in server.requests) == ["/in-rules", "/named"]
 
 
-def test_failed_reload_is_a_problem_and_is_tried_again(lab, server):
+def test_failed_reload_stops_no_other_and_is_tried_again(lab, server):
     define("feed", f"URL={server.url}/feed")
     lab.ok("update", "feed")
     rules = lab.write("web.rules", "Deny=@feed\n")
@@ -425,10 +431,9 @@ def test_failed_reload_is_a_problem_and_is_tried_again(lab, server):
     server.pages["/feed"] = f"{FEED}127.0.0.9\n"
     assert "web was not reloaded" in failed_update(lab, "feed")
     assert served("127.0.0.9") and dropped("127.0.0.9", 4243)
-    assert "web was not reloaded" in sets.problems("feed")[0]
     rules.write_text("Deny=@feed\n")
     assert lab.ok("update") == "web: reloaded; address entries: 5\n"
-    assert dropped("127.0.0.9") and served("127.0.0.1") and sets.problems("feed") == []
+    assert dropped("127.0.0.9") and served("127.0.0.1")
     lab.serve("--deny", "@feed", name="late", port=4244)
     assert lab.ok("update") == ""
 

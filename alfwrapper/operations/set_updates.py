@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..errors import Error, warn
+from ..rules.files import stamp_of
 from ..sets import store, updating
 from ..sets.definition import Definition, read_definition
-from ..sets.ledger import Ledger, version_of
 from ..sets.updating import Task
 from .reloading import reload
 from .set_usage import filters_with_sets, sets_in_use
@@ -19,46 +19,47 @@ class Report(NamedTuple):
     text: str
 
 
-def _reload_outdated(definitions: list[Definition], baseline: dict[str, str], is_last: bool) -> Iterator[Report]:
-    """Only the last pass reports a failure, because an earlier one may lack a source that is still being fetched."""
-    ledger, seen = Ledger(), set()
-    current = {definition.name: version_of(definition) for definition in definitions}
-    for each, names in filters_with_sets():
-        key = str(each.loaded.id)
-        seen.add(key)
-        versions = ledger.filters[key] = ledger.versions_in(key, names)
-        wanted = {name: current.get(name, versions[name]) for name in names}
-        if wanted == versions:
+def _in_any_store(path: str) -> tuple[str, ...]:
+    """A user's filter may have read root's copy or the user's own, and it does not matter which."""
+    return tuple(path.split("/")[-2:])
+
+
+def _stamps(definition: Definition) -> set[tuple[tuple[str, ...], str]]:
+    copies = [store.newest(definition, source) for source in definition.fetched_sources]
+    return {(_in_any_store(copy.path), stamp_of(copy.path)) for copy in copies if copy.exists}
+
+
+def _reload_outdated(definitions: list[Definition], is_last: bool) -> Iterator[Report]:
+    """Each filter records which copies it has, so a reload that failed or was interrupted is tried again.
+
+    Only the last pass reports a failure, because an earlier one may lack a source that is still being fetched.
+    """
+    current = {definition.name: _stamps(definition) for definition in definitions}
+    for each, known in filters_with_sets():
+        loaded = {(_in_any_store(path), str(stamp)) for path, stamp in known.stamps.items()}
+        if all(current.get(name, set()) <= loaded for name in known.sets):
             continue
         try:
             policy = reload(each, False)
         except (Error, OSError) as error:
             if is_last:
-                ledger.failures[key] = f"{each.name} was not reloaded: {error}"
-                yield Report(True, ledger.failures[key])
+                yield Report(True, f"{each.name} was not reloaded: {error}")
             continue
-        ledger.filters[key] = wanted
-        ledger.failures.pop(key, None)
         for warning in policy.warnings:
             warn(f"{each.name}: {warning}")
         yield Report(False, f"{each.name}: reloaded; address entries: {policy.entries}")
-    ledger.filters = {key: ledger.filters[key] for key in seen}
-    ledger.failures = {key: text for key, text in ledger.failures.items() if key in seen}
-    ledger.baseline.update(baseline)
-    ledger.save()
 
 
 def _update(definitions: list[Definition], only_due: bool, accept: bool) -> Iterator[Report]:
     with store.locked():
-        baseline = {definition.name: version_of(definition) for definition in definitions}
         tasks = [Task(definition, source) for definition in definitions for source in definition.fetched_sources]
         tasks = [task for task in tasks if not only_due or updating.is_due(task)]
         remaining = len(tasks)
         for batch in updating.update(tasks, accept):
             yield from (Report(outcome.failed, f"{outcome.task}: {outcome.message}") for outcome in batch)
             if remaining := remaining - len(batch):
-                yield from _reload_outdated(definitions, baseline, is_last=False)
-        yield from _reload_outdated(definitions, baseline, is_last=True)
+                yield from _reload_outdated(definitions, is_last=False)
+        yield from _reload_outdated(definitions, is_last=True)
 
 
 def update_named(names: list[str], accept: bool) -> Iterator[Report]:
@@ -78,5 +79,5 @@ def update_due() -> Iterator[Report]:
             definitions.append(read_definition(name))
         except Error as error:
             yield Report(True, str(error))
-    if store.stored_names() or any(definition.fetched_sources for definition in definitions):
+    if any(definition.fetched_sources for definition in definitions):
         yield from _update(definitions, True, False)

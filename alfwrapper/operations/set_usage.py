@@ -20,15 +20,15 @@ from ..targets.running import RunningFilter
 _RULES_FILES = "/etc/alfwrapper/*.rules"
 
 
-def filters_with_sets() -> Iterator[tuple[RunningFilter, list[str]]]:
-    """This user's running filters, each with the names of its sets."""
+def filters_with_sets() -> Iterator[tuple[RunningFilter, metadata.Metadata]]:
+    """This user's running filters that use a set."""
     for each in running.own():
         try:
-            names = metadata.read(each.loaded).sets
+            known = metadata.read(each.loaded)
         except Error:
             continue  # `status` reports a filter that cannot be read.
-        if names:
-            yield each, names
+        if known.sets:
+            yield each, known
 
 
 def _text(path: str) -> str:
@@ -53,7 +53,7 @@ def _named_in_files() -> set[str]:
 
 def sets_in_use() -> list[str]:
     """Those of running filters, and those of stopped services, which must not start with an old copy."""
-    used = {name for _, names in filters_with_sets() for name in names}
+    used = {name for _, known in filters_with_sets() for name in known.sets}
     if others := set(store.stored_names()) - used:
         used |= others & _named_in_files()
     return sorted(used)

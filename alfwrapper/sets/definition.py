@@ -87,6 +87,10 @@ def _unknown_key(key: str) -> str:
     return f"unknown key {key[:100]}=; {fix}"
 
 
+def _unquoted(text: str) -> str:
+    return text[1:-1] if len(text) > 2 and text[0] == text[-1] and text[0] in "\"'" else text
+
+
 def _lines(path: str) -> list[ini.Line]:
     """Unlike systemd, this refuses what it does not understand, so that no source is lost in silence."""
     lines, in_section = [], False
@@ -105,7 +109,8 @@ def _lines(path: str) -> list[ini.Line]:
         elif not in_section:
             raise Error(f"{path}:{number}: {key}= does nothing here; put it under [{SECTION}]")
         else:
-            lines.append(ini.Line(SECTION, key, value, path, number))
+            is_expression = key in ("Select", "Match")  # Quotes have a meaning there.
+            lines.append(ini.Line(SECTION, key, value if is_expression else _unquoted(value), path, number))
     return ini.effective(lines, SECTION)
 
 

@@ -8,7 +8,6 @@ import time
 from ..errors import Error, printable
 from . import store
 from .definition import Definition, Source, read_definition
-from .ledger import Ledger
 from .sources import DAY, HOUR, MINUTE
 
 TIMER = "alfwrapper-update.timer"
@@ -47,5 +46,4 @@ def problems(name: str) -> list[str]:
     except Error as error:
         return [printable(str(error))]
     found = [(source, _source_problem(definition, source)) for source in definition.fetched_sources]
-    lines = [f"{source}: {problem}" for source, problem in found if problem] + Ledger().failures_of(definition)
-    return [printable(f"@{name}: {line}") for line in lines]
+    return [printable(f"@{name}: {source}: {problem}") for source, problem in found if problem]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from .. import lists
@@ -95,8 +96,9 @@ class AddressSet:
         self.warnings += entries.warnings
         self._add(_Part(source, entries.codes, entries, source.value), str(source), entries.description)
 
-    def add_stored(self, source: Source, limit: int) -> None:
+    def add_stored(self, source: Source, limit: int, stamp: Callable[[str], None]) -> None:
         stored = store.newest(self._definition, source)
+        stamp(stored.path)
         state, rows = stored.state, stored.rows()
         if rows is None:
             cause = f"has a damaged copy in {stored.path}" if stored.exists else "was never fetched"
@@ -114,8 +116,16 @@ class AddressSet:
         self._add(_Part(source, entries.codes, entries, stored.path), str(source), *details)
 
 
-def read_set(name: str, limit: int = MAX_ENTRIES, read_list: ListReader = lists.read_list) -> AddressSet:
-    """Read a set of at most `limit` entries, or raise Error. Its File= lists are read through `read_list`."""
+def read_set(
+    name: str,
+    limit: int = MAX_ENTRIES,
+    read_list: ListReader = lists.read_list,
+    stamp: Callable[[str], None] = lambda path: None,
+) -> AddressSet:
+    """Read a set of at most `limit` entries, or raise Error. Its File= lists are read through `read_list`.
+
+    `stamp` is called with each stored copy's path before it is read, since `update` may replace it at any moment.
+    """
     definition = read_definition(name)
     result = AddressSet(definition)
     for source in definition.sources:
@@ -124,7 +134,7 @@ def read_set(name: str, limit: int = MAX_ENTRIES, read_list: ListReader = lists.
         elif source.key == "File":
             result.add_file(source, limit - len(result), read_list)
         else:
-            result.add_stored(source, limit - len(result))
+            result.add_stored(source, limit - len(result), stamp)
         if len(result) > limit:
             raise Error(f"{source.place}: the rules hold more than {MAX_ENTRIES:,} entries; use fewer or shorter lists")
     return result

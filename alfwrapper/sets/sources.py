@@ -12,10 +12,6 @@ MINUTE, HOUR, DAY = 60, 3600, 86400
 LISTS = ("File", "URL")  # The kinds that Select= and Match= apply to.
 
 
-def _unquoted(text: str) -> str:
-    return text[1:-1] if len(text) > 2 and text[0] == text[-1] and text[0] in "\"'" else text
-
-
 def _is_address(text: str) -> bool:
     try:
         prefixes.parse_prefix(text)
@@ -34,7 +30,7 @@ def _addresses(text: str) -> list[str]:
 def _file(text: str) -> list[str]:
     if "://" in text:
         raise ValueError("this is a URL; use URL=")
-    return [_unquoted(text)]
+    return [text]
 
 
 def _host(word: str) -> str:
@@ -71,10 +67,9 @@ def is_loopback_http(url: str) -> bool:
     return parts.scheme == "http" and is_loopback
 
 
-def _url(text: str) -> list[str]:
+def _url(url: str) -> list[str]:
     from urllib.parse import urlsplit
 
-    url = _unquoted(text)
     if not re.fullmatch("[!-~]+", url):
         raise ValueError("give one URL on each line, with spaces and non-ASCII characters percent-encoded")
     try:

@@ -13,7 +13,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 from typing import Any, NamedTuple
@@ -82,17 +82,13 @@ def _write(path: str, data: bytes, mode: int) -> None:
         raise _unwritable(path, error) from None
 
 
-def read_json(path: str) -> dict[str, Any]:
-    """A file that is missing, damaged or of another version reads as empty, which only costs a fetch or a reload."""
+def _read_json(path: str) -> dict[str, Any]:
+    """A file that is missing, damaged or of another version reads as empty, which only costs a fetch."""
     with suppress(OSError, ValueError), open(path, "rb") as file:
         fields = json.load(file)
         if isinstance(fields, dict) and fields.pop("version", None) == VERSION:
             return fields
     return {}
-
-
-def write_json(path: str, fields: Mapping[str, object], mode: int) -> None:
-    _write(path, json.dumps({"version": VERSION, **fields}, indent=1).encode() + b"\n", mode)
 
 
 @contextmanager
@@ -128,7 +124,7 @@ class Stored:
         self._definition_path = definition.path
         self._state_path = f"{stem}.json"
         self.path = f"{stem}.txt"
-        fields = read_json(self._state_path)
+        fields = _read_json(self._state_path)
         defaults = State()._asdict()
         self.state = State(
             **{name: fields[name] for name in defaults if isinstance(fields.get(name), type(defaults[name]))}
@@ -165,7 +161,7 @@ class Stored:
         _write(self.path, _HEADER + f"{digest_of(rows)}\n".encode() + rows, self._mode())
 
     def write_state(self, state: State) -> None:
-        write_json(self._state_path, state._asdict(), self._mode())
+        _write(self._state_path, json.dumps({"version": VERSION, **state._asdict()}, indent=1).encode(), self._mode())
         self.state = state
         with suppress(FileNotFoundError):
             os.chmod(self.path, self._mode())

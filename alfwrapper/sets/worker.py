@@ -12,7 +12,7 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
@@ -28,8 +28,20 @@ _SET_NO_NEW_PRIVS = 38
 _LIMITS = {resource.RLIMIT_AS: 2 << 30, resource.RLIMIT_FSIZE: 256 << 20, resource.RLIMIT_CORE: 0}
 
 # Each kind of source has a function that loads what it needs, and returns the step that runs without privilege.
-Result = tuple[dict[str, object], Iterable[Prefix]]
+Codes = dict[int, list[int]]  # Prefix.code by IP version.
+Result = tuple[dict[str, object], Codes]
 Step = Callable[[], Result]
+
+
+def _codes(prefixes: list[Prefix]) -> Codes:
+    return {version: [prefix.code for prefix in prefixes if prefix.version == version] for version in (4, 6)}
+
+
+def _rows(codes: Codes) -> str:
+    """Sorted and without duplicates, so that a list that was only reordered needs no reload."""
+    return "".join(
+        f"{Prefix(version, code >> 8, code & 0xFF)}\n" for version in codes for code in sorted(set(codes[version]))
+    )
 
 
 def _prepare_url(source: Source, job: dict[str, Any]) -> Step:
@@ -47,11 +59,11 @@ def _prepare_url(source: Source, job: dict[str, Any]) -> Step:
     def fetch() -> Result:
         received = download.download(source.value, job["etag"], job["last_modified"], context)
         if received is None:
-            return {"unchanged": True}, []
+            return {"unchanged": True}, {}
         if not received.body.strip() and not source.may_be_empty:
             raise Error("the download is empty; if that is normal for this list, set MayBeEmpty=yes")
         entries = lists.parse_list(
-            received.body or b"\n",
+            received.body,
             "download",
             select=source.select,
             match=source.match,
@@ -60,8 +72,12 @@ def _prepare_url(source: Source, job: dict[str, Any]) -> Step:
         if received.body.strip() and received.is_web_page and not entries:
             # Match= finds nothing in an error page, which MayBeEmpty= would otherwise take for an empty list.
             raise Error("the server sent a web page with no addresses; check the URL, or try again later")
-        prefixes = (Prefix(version, code >> 8, code & 0xFF) for version in (4, 6) for code in entries.codes[version])
-        return {"etag": received.etag, "last_modified": received.last_modified, "form": entries.description}, prefixes
+        answer: dict[str, object] = {
+            "etag": received.etag,
+            "last_modified": received.last_modified,
+            "form": entries.description,
+        }
+        return answer, entries.codes
 
     return fetch
 
@@ -72,11 +88,11 @@ def _prepare_host(source: Source, job: dict[str, Any]) -> Step:
             answers = socket.getaddrinfo(source.value.encode(), None, type=socket.SOCK_STREAM)
         except OSError as error:
             if source.may_be_empty and error.errno in (socket.EAI_NONAME, socket.EAI_NODATA):
-                return {}, []
+                return {}, {}
             raise Error(f"cannot resolve the name: {error.strerror}; check the name and the resolver") from None
         addresses = [parse_address(str(answer[4][0])) for answer in answers]
         # Blocking resolvers, and dynamic DNS for a host that is offline, answer 0.0.0.0 or ::.
-        return {}, [address for address in addresses if address.network]
+        return {}, _codes([address for address in addresses if address.network])
 
     return resolve
 
@@ -101,7 +117,7 @@ def _prepare_location(source: Source, job: dict[str, Any]) -> Step:
         # Without `flatten`, a network would include the parts of it that belong to another country or AS.
         networks = database.search_networks(flatten=True, **query)
         answer = {"credit": f"{database.vendor} ({database.license})", "data_date": float(database.created_at)}
-        return answer, [parse_prefix(str(network))[0] for network in networks]
+        return answer, _codes([parse_prefix(str(network))[0] for network in networks])
 
     return search
 
@@ -136,8 +152,8 @@ def main() -> int:
     try:
         step = _PREPARE[source.key](source, job)
         _drop_privileges()
-        answer, prefixes = step()
-        rows = "".join(f"{prefix}\n" for prefix in sorted(set(prefixes)))
+        answer, codes = step()
+        rows = _rows(codes)
     except Error as error:
         answer, rows = {"error": str(error)}, ""
     except MemoryError:
