@@ -1,19 +1,15 @@
 from __future__ import annotations
 
 import argparse
-from functools import partial
 
-from ..operations import changing
+from ..operations import entry_options
 from ..rules.model import ALLOW
-from ..state import live
-from ..targets import running
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s NAME PREFIX... [--port PORTS] [--for TIME]"
-    changing.arguments(parser, timed=True)
+    parser.usage = f"{entry_options.USAGE} [--for TIME] [--keep]"
+    entry_options.add_with_lifetime(parser)
 
 
 def execute(options: argparse.Namespace) -> None:
-    edit = partial(live.changed, listing=ALLOW, duration=options.time)
-    changing.change(options, running.find(options.name), edit, guarded=False)
+    entry_options.execute(options, ALLOW)

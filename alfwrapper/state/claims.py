@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Union
 
 from ..bpf import layouts
+from ..errors import Error
 from ..parsing.prefixes import BITS, Prefix
-from ..rules.model import ALLOW
-from .live import Entry, Target
+from ..rules.model import ALLOW, DENY
+from .live import Entry, Target, describe
 
 PERMANENT = 2**63 - 1  # SQLite's largest integer.
 MAX_TAG = 128
@@ -41,10 +42,41 @@ def entry_of(claims: Iterable[Claim]) -> Entry:
     return Entry(allow_until, deny_until)
 
 
-def with_claim(claims: list[Claim], new: Claim) -> list[Claim]:
-    """A claim that is made again keeps the later of its two ends, so a short ban never erases a long one."""
-    until = max((claim.until for claim in claims if claim[:3] == new[:3]), default=0)
-    return claims if until >= new.until else [*(claim for claim in claims if claim[:3] != new[:3]), new]
+def unexpired(claims: Iterable[Claim], time: int) -> list[Claim]:
+    return [claim for claim in claims if time < claim.until]
+
+
+class Add(NamedTuple):
+    claim: Claim
+
+    def apply(self, target: Target, claims: list[Claim]) -> list[Claim]:
+        """A claim that is made again keeps the later of its two ends, so a short ban never erases a long one."""
+        new = self.claim
+        if new.listing == ALLOW and any(claim.listing == DENY for claim in claims):
+            raise Error(f"{describe(target)} has a live deny, and on a tie Deny wins; `forget` it first")
+        if any(claim[:3] == new[:3] and claim.until >= new.until for claim in claims):
+            return claims
+        return [*(claim for claim in claims if claim[:3] != new[:3]), new]
+
+
+class Release(NamedTuple):
+    tag: str = ""
+    only_timed_denies: bool = False
+
+    @property
+    def is_total(self) -> bool:
+        return not (self.tag or self.only_timed_denies)
+
+    def _releases(self, claim: Claim) -> bool:
+        if self.only_timed_denies and (claim.listing != DENY or claim.until == PERMANENT):
+            return False
+        return self.is_total or claim.tag == self.tag
+
+    def apply(self, target: Target, claims: list[Claim]) -> list[Claim]:
+        return [claim for claim in claims if not self._releases(claim)]
+
+
+Edit = Union[Add, Release]
 
 
 def pack(target: Target) -> bytes:

@@ -1,11 +1,12 @@
-"""Opening the SQLite files of this folder, which carry their version in `user_version`."""
+"""Transactions on SQLite files, which carry their version in `user_version`."""
 
 from __future__ import annotations
 
 import os
 import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from ..errors import Error
 from . import files
@@ -23,7 +24,7 @@ class DatabaseError(Error):
 
 
 @contextmanager
-def as_errors(path: str) -> Iterator[None]:
+def _as_errors(path: str) -> Iterator[None]:
     try:
         yield
     except sqlite3.Error as error:
@@ -31,21 +32,41 @@ def as_errors(path: str) -> Iterator[None]:
         raise DatabaseError(path, str(error), not is_environment) from None
 
 
-@contextmanager
-def connect(path: str, version: int, schema: list[str], writing: bool, durable: bool) -> Iterator[sqlite3.Connection]:
-    """One transaction. Whatever the caller has not committed is rolled back."""
-    if writing and not os.path.exists(path):
-        os.close(files.open_private(*os.path.split(path)))
-    with as_errors(path):
-        connection = sqlite3.connect(path, timeout=_WAIT_SECONDS, isolation_level=None)
-    with closing(connection):
-        with as_errors(path):
-            connection.execute(f"PRAGMA synchronous = {'EXTRA' if durable else 'OFF'}")
-            connection.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
-            (found,) = connection.execute("PRAGMA user_version").fetchone()
-            if found == 0:
-                for statement in (*schema, f"PRAGMA user_version = {version}"):
-                    connection.execute(statement)
-            elif found != version:
+class Transaction:
+    """Whatever is not committed before close() is rolled back."""
+
+    def __init__(self, path: str, version: int, schema: list[str], writing: bool, durable: bool) -> None:
+        self.path = path
+        if writing and not os.path.exists(path):
+            os.close(files.open_private(*os.path.split(path)))
+        with _as_errors(path):
+            self._connection = sqlite3.connect(path, timeout=_WAIT_SECONDS, isolation_level=None)
+        try:
+            self.rows(f"PRAGMA synchronous = {'EXTRA' if durable else 'OFF'}")
+            self.rows("BEGIN IMMEDIATE" if writing else "BEGIN")
+            ((found,),) = self.rows("PRAGMA user_version")
+            if found not in (0, version):
                 raise DatabaseError(path, f"it has format {found}, and this alfwrapper reads format {version}", True)
-        yield connection
+            if found == 0:
+                if not writing:  # A reader may lack the right to write, and an empty file has nothing to read.
+                    self.close()
+                    self._connection = sqlite3.connect(":memory:")
+                for statement in (*schema, f"PRAGMA user_version = {version}"):
+                    self.rows(statement)
+        except BaseException:
+            self.close()
+            raise
+
+    def rows(self, statement: str, *values: object) -> list[Any]:
+        with _as_errors(self.path):
+            return self._connection.execute(statement, values).fetchall()
+
+    def for_each(self, statement: str, rows: Iterable[tuple[object, ...]]) -> None:
+        with _as_errors(self.path):
+            self._connection.executemany(statement, rows)
+
+    def commit(self) -> None:
+        self.rows("COMMIT")
+
+    def close(self) -> None:
+        self._connection.close()

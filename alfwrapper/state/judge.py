@@ -19,10 +19,10 @@ def _finding(tag: int, rules: list[str]) -> Finding:
 class Judge:
     """`entries` stand in for the live ones, to try a change before it is made."""
 
-    def __init__(self, loaded: KernelFilter, entries: live.Entries | None = None) -> None:
+    def __init__(self, loaded: KernelFilter, entries: live.Entries | live.View | None = None) -> None:
         self.metadata = metadata.read(loaded)
-        self._entries = live.read(loaded) if entries is None else entries
-        self._grants = live.grants(loaded, self.metadata)
+        self._entries = live.View(loaded) if entries is None else entries
+        self._loaded = loaded
         self._table = TableReader(loaded["table"])
 
     def listed(self, address: Prefix, slot: int | None = None) -> Finding:
@@ -36,8 +36,8 @@ class Judge:
 
     def __call__(self, address: Prefix, slot: int | None = None, via: str = "") -> Verdict:
         section = self.metadata.section(slot)
-        grants = (each for each in self._grants if each.prefix.covers(address) and each.by in section.grantors.values())
-        grant = next((f"a knock grant ({each.by})" for each in grants), "")
+        grants = live.grants_around(self._loaded, self.metadata, address)
+        grant = next((f"a knock grant ({each.by})" for each in grants if each.by in section.grantors.values()), "")
         port = None if slot is None else self._port(slot)
         return verdict.decide(section.facts, self.listed(address, slot), via, grant, port)
 
@@ -47,7 +47,9 @@ class Judge:
         return verdict.decide_outgoing(found, "ConnectAllow" in facts.quoted, facts.dry_run)
 
 
-def under(policy: Policy, entries: live.Entries, address: Prefix, slot: int | None = None, via: str = "") -> Verdict:
+def under(
+    policy: Policy, entries: live.Entries | live.View, address: Prefix, slot: int | None = None, via: str = ""
+) -> Verdict:
     """The verdict of rules that are not in force yet."""
     section = policy.section(slot)
     port = None if slot is None else live.finding(entries, slot) or verdict.configured_port(section, slot)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..bpf.kernel_filter import KernelFilter
@@ -76,10 +76,18 @@ def read(loaded: KernelFilter, unit: str | None = None) -> Claims:
     """The unexpired claims that are stored for a filter."""
     if loaded.owner != os.geteuid() or not os.path.exists(path()):
         return {}
-    from .kept_store import open_store
+    from .kept_store import Store
 
-    with open_store(writing=False) as store:
+    with closing(Store(writing=False)) as store:
         return store.read(identity(loaded, unit))
+
+
+def problems(loaded: KernelFilter) -> list[str]:
+    try:
+        read(loaded)
+    except Error as error:
+        return [f"its kept entries cannot be read: {error}"]
+    return []
 
 
 def restore(loaded: KernelFilter, unit: str) -> None:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import sqlite3
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 from ..bpf.kernel_filter import now
+from ..parsing.ports import SLOTS
 from ..rules.model import ALLOW, DENY
 from . import database, kept
 from .claims import PERMANENT, Claim, Claims, pack, unpack
@@ -17,34 +16,27 @@ from .live import Target
 VERSION = 1
 _SCHEMA = [
     # Filters that are changed together, such as those of a service and of its sockets, share a `family`.
-    "CREATE TABLE filters (key TEXT PRIMARY KEY, name TEXT, unit TEXT, namespace TEXT, is_whole_unit INT, family TEXT)",
+    "CREATE TABLE filters (id INTEGER PRIMARY KEY, key TEXT UNIQUE, name TEXT, unit TEXT, namespace TEXT,"
+    " is_whole_unit INT, family TEXT)",
     # Times are nanoseconds since 1970.
     "CREATE TABLE claims (filter INT, target BLOB, listing INT, tag TEXT, made INT, expires INT,"
     " PRIMARY KEY (filter, target, listing, tag)) WITHOUT ROWID",
     "CREATE INDEX by_expiry ON claims (expires)",
 ]
-_FILTER = "(SELECT rowid FROM filters WHERE key = ?)"
+_FILTER = "(SELECT id FROM filters WHERE key = ?)"
 _SWEEP = 64  # Expired rows that one change removes, besides one for each row that it adds.
 
 
-class Store:
-    def __init__(self, connection: sqlite3.Connection, path: str) -> None:
-        self._connection, self._path = connection, path
-
-    def _rows(self, statement: str, *values: object) -> list[sqlite3.Row]:
-        with database.as_errors(self._path):
-            return self._connection.execute(statement, values).fetchall()
-
-    def _each(self, statement: str, rows: Iterable[tuple[object, ...]]) -> None:
-        with database.as_errors(self._path):
-            self._connection.executemany(statement, rows)
+class Store(database.Transaction):
+    def __init__(self, writing: bool) -> None:
+        super().__init__(kept.path(), VERSION, _SCHEMA, writing, durable=True)
 
     def read(self, owner: Identity, targets: Iterable[Target] | None = None) -> Claims:
         query = f"SELECT target, listing, tag, made, expires FROM claims WHERE filter = {_FILTER}"
         if targets is None:
-            rows = self._rows(query, owner.key)
+            rows = self.rows(query, owner.key)
         else:
-            rows = [row for each in targets for row in self._rows(f"{query} AND target = ?", owner.key, pack(each))]
+            rows = [row for each in targets for row in self.rows(f"{query} AND target = ?", owner.key, pack(each))]
         wall, clock = time.time_ns(), now()
         found: Claims = {}
         try:
@@ -56,52 +48,46 @@ class Store:
                 if until > clock:
                     found.setdefault(unpack(target), []).append(Claim(listing, str(tag), True, until))
         except (ValueError, TypeError, LookupError):
-            raise database.DatabaseError(self._path, "an entry is damaged", True) from None
+            raise database.DatabaseError(self.path, "an entry is damaged", True) from None
         return found
 
     def _identities(self, condition: str, *values: object) -> list[Identity]:
-        rows = self._rows(f"SELECT name, unit, namespace, is_whole_unit FROM filters WHERE {condition}", *values)
+        rows = self.rows(f"SELECT name, unit, namespace, is_whole_unit FROM filters WHERE {condition}", *values)
         return [Identity(name, unit, namespace, bool(whole)) for name, unit, namespace, whole in rows]
 
     def named(self, name: str) -> list[Identity]:
         """The filters that have had kept entries under this name or unit."""
+        if not name.isprintable() or not name:
+            return []
         return self._identities("? IN (name, unit) AND namespace IN ('', ?)", name, kept.namespace())
 
     def family(self, member: Identity) -> list[Identity]:
         return self._identities("family = (SELECT family FROM filters WHERE key = ?)", member.key)
 
     def register(self, members: list[Identity]) -> None:
-        self._each(
-            "INSERT INTO filters VALUES (?, ?, ?, ?, ?, ?)"
+        self.for_each(
+            "INSERT INTO filters VALUES (NULL, ?, ?, ?, ?, ?, ?)"
             " ON CONFLICT (key) DO UPDATE SET name = excluded.name, family = excluded.family",
             ((member.key, *member, members[0].key) for member in members),
         )
 
     def write(self, owner: Identity, changed: Claims) -> None:
-        """Replace the claims on these targets by the kept ones among those given."""
+        """Replace the claims on these targets."""
         wall, clock, key = time.time_ns(), now(), owner.key
-        self._each(f"DELETE FROM claims WHERE filter = {_FILTER} AND target = ?", ((key, pack(t)) for t in changed))
-        self._each(
+        self.for_each(f"DELETE FROM claims WHERE filter = {_FILTER} AND target = ?", ((key, pack(t)) for t in changed))
+        self.for_each(
             f"INSERT INTO claims VALUES ({_FILTER}, ?, ?, ?, ?, ?)",
             (
-                (key, pack(target), listing, tag, wall, min(wall + until - clock, PERMANENT))
-                if until != PERMANENT
-                else (key, pack(target), listing, tag, wall, PERMANENT)
+                (key, pack(target), listing, tag, wall, PERMANENT if until == PERMANENT else wall + until - clock)
                 for target, claims in changed.items()
-                for listing, tag, is_kept, until in claims
-                if is_kept
+                for listing, tag, _, until in claims
             ),
         )
         columns = "filter, target, listing, tag"
         expired = f"SELECT {columns} FROM claims WHERE expires <= ? LIMIT ?"
-        self._rows(f"DELETE FROM claims WHERE ({columns}) IN ({expired})", wall, _SWEEP + len(changed))
+        self.rows(f"DELETE FROM claims WHERE ({columns}) IN ({expired})", wall, _SWEEP + len(changed))
 
-    def commit(self) -> None:
-        self._rows("COMMIT")
-
-
-@contextmanager
-def open_store(writing: bool) -> Iterator[Store]:
-    path = kept.path()
-    with database.connect(path, VERSION, _SCHEMA, writing, durable=True) as connection:
-        yield Store(connection, path)
+    def count(self, owner: Identity) -> int:
+        """The prefixes that have an unexpired claim."""
+        query = f"SELECT count(DISTINCT target) FROM claims WHERE filter = {_FILTER} AND target > ? AND expires > ?"
+        return int(self.rows(query, owner.key, pack(SLOTS), time.time_ns())[0][0])

@@ -1,15 +1,16 @@
-"""Live entries and knock grants."""
+"""Live entries and knock grants, as the kernel has them. Changes to entries go through the ledger."""
 
 from __future__ import annotations
 
 import errno
 import mmap
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple, Union
 
 from ..bpf import layouts
 from ..bpf.kernel_filter import KernelFilter, now
 from ..errors import Error
+from ..parsing import ports
 from ..parsing.prefixes import BITS, Prefix
 from ..rules.model import ALLOW, DENY
 from ..rules.verdict import Finding
@@ -19,6 +20,7 @@ Target = Union[Prefix, int]  # Or a port's slot.
 
 # Stamps with a meaning. UNRECORDED is also what the first release writes.
 EMPTY, UNRECORDED, RESTORED = range(3)
+_WIDE_GRANT = {4: 24, 6: 64}  # With KnockWide=.
 FULL = f"a filter holds {layouts.MAX_LIVE} live entries; put the rest in a list file, and reload"
 
 
@@ -41,8 +43,22 @@ class Grant(NamedTuple):
     until: int
 
 
+class Networks:
+    """Prefixes that can be asked which of them cover another."""
+
+    def __init__(self, prefixes: Iterable[Prefix]) -> None:
+        self._prefixes = set(prefixes)
+        self._lengths = {prefix.length for prefix in self._prefixes}
+
+    def __bool__(self) -> bool:
+        return bool(self._prefixes)
+
+    def around(self, inner: Prefix) -> set[Prefix]:
+        return self._prefixes.intersection(inner.widened(length) for length in self._lengths if length <= inner.length)
+
+
 def describe(target: Target) -> str:
-    return str(target) if isinstance(target, Prefix) else f"port {target % 65536}:{'udp' if target >> 16 else 'tcp'}"
+    return str(target) if isinstance(target, Prefix) else f"port {ports.describe(target)}"
 
 
 def read(loaded: KernelFilter) -> Entries:
@@ -60,39 +76,25 @@ def read(loaded: KernelFilter) -> Entries:
     return entries
 
 
-def changed(before: Entries, targets: Iterable[Target], listing: int, duration: int | None) -> Entries:
-    """With no listing, the targets are forgotten. Expired entries go too."""
-    time = now()
-    until = layouts.FOREVER if duration is None else time + duration
-    after = {target: entry for target, entry in before.items() if entry.listing(time)}
-    for target in targets:
-        entry = after.pop(target, Entry())
-        if listing == ALLOW and entry.deny_until > time:
-            raise Error(f"{describe(target)} has a live deny, and on a tie Deny wins; `forget` it first")
-        if listing == ALLOW:
-            after[target] = entry._replace(allow_until=max(until, entry.allow_until))
-        elif listing == DENY:  # A short ban must not erase a long one.
-            after[target] = entry._replace(deny_until=max(until, entry.deny_until))
-    _check_limits({target: entry for target, entry in after.items() if isinstance(target, Prefix)})
-    return after
+class View:
+    """A filter's entries, looked up one at a time, as they will be once `changes` are written."""
 
+    def __init__(self, loaded: KernelFilter, changes: Entries | None = None) -> None:
+        self._loaded, self._changes = loaded, changes or {}
 
-def without_timed_denies(before: Entries, targets: Iterable[Target]) -> Entries:
-    after = dict(before)
-    for target in targets:
-        if target in after and after[target].deny_until != layouts.FOREVER:
-            after[target] = after[target]._replace(deny_until=0)
-    return changed(after, [], 0, None)
-
-
-def _check_limits(entries: dict[Prefix, Entry]) -> None:
-    if len(entries) > layouts.MAX_LIVE:
-        raise Error(f"a filter holds {layouts.MAX_LIVE} live entries; put the rest in a list file, and reload")
-    timed = {prefix for prefix, entry in entries.items() if layouts.FOREVER not in entry}
-    lengths = {prefix.length for prefix in timed}
-    for prefix in timed if len(lengths) > layouts.MAX_NESTING else ():
-        if sum(prefix.widened(length) in timed for length in lengths if length <= prefix.length) > layouts.MAX_NESTING:
-            raise Error(f"{prefix}: at most {layouts.MAX_NESTING} timed entries can lie inside each other; forget one")
+    def get(self, target: Target) -> Entry | None:
+        if target in self._changes:
+            return self._changes[target]
+        if isinstance(target, Prefix):
+            value = self._loaded["live"].get(layouts.prefix_key(target))
+            fields = value and layouts.Entry.from_buffer_copy(value)
+            if not fields or fields.length != target.length:  # The trie answers with the longest match.
+                return None
+        elif "ports" in self._loaded and (value := self._loaded["ports"].get(target.to_bytes(4, "little"))):
+            fields = layouts.PortEntry.from_buffer_copy(value)
+        else:
+            return None
+        return Entry(fields.allow_until, fields.deny_until)
 
 
 def stamp(loaded: KernelFilter) -> int:
@@ -131,46 +133,36 @@ def _write_order(change: tuple[Target, Entry]) -> tuple[bool, bool]:
     return any(entry), not entry.deny_until
 
 
-def write(loaded: KernelFilter, before: Entries, after: Entries) -> None:
-    loaded["any_live"].put(layouts.FIRST, (1).to_bytes(8, "little"))
-    for target in before.keys() - after.keys():
-        if isinstance(target, Prefix):
-            loaded["live"].delete(layouts.prefix_key(target))
-        else:
-            loaded["ports"].put(target.to_bytes(4, "little"), bytes(layouts.PortEntry()))
-    for target, entry in after.items():
-        if before.get(target) == entry:
-            continue
-        if isinstance(target, Prefix):
-            loaded["live"].put(
-                layouts.prefix_key(target), bytes(layouts.Entry(**entry._asdict(), length=target.length))
-            )
-        else:
-            loaded["ports"].put(target.to_bytes(4, "little"), bytes(layouts.PortEntry(**entry._asdict())))
-    if not after:
-        loaded["any_live"].put(layouts.FIRST, bytes(8))
-
-
-def finding(entries: Entries, asked: Target) -> Finding | None:
+def finding(entries: Entries | View, asked: Target) -> Finding | None:
     """What the live entries say of an address or a port."""
     around: list[Target] = [asked]
     if isinstance(asked, Prefix):
         around = [asked.widened(length) for length in range(asked.length, -1, -1)]
     time = now()
     for target in around:
-        if target in entries and (listing := entries[target].listing(time)):
+        if (entry := entries.get(target)) and (listing := entry.listing(time)):
             return Finding(listing, f"the live {'deny' if listing == DENY else 'allow'} of {describe(target)}")
     return None
 
 
-def _every_grant(loaded: KernelFilter, known: Metadata) -> dict[bytes, Grant | None]:
+def _grant(key: bytes, value: bytes, known: Metadata) -> Grant | None:
     """None for one that the filter ignores: its key or sequence is gone, or KnockWide= has changed."""
-    found: dict[bytes, Grant | None] = {}
-    for key, value in loaded["grants"].items().items() if "grants" in loaded else ():
-        fields, prefix = layouts.Grant.from_buffer_copy(value), layouts.prefix_of(key)
-        by = known.grantor(fields.grantor, wide=prefix.length < BITS[prefix.version])
-        found[key] = Grant(prefix, by, fields.until) if by else None
-    return found
+    fields, prefix = layouts.Grant.from_buffer_copy(value), layouts.prefix_of(key)
+    by = known.grantor(fields.grantor, wide=prefix.length < BITS[prefix.version])
+    return Grant(prefix, by, fields.until) if by else None
+
+
+def _every_grant(loaded: KernelFilter, known: Metadata) -> dict[bytes, Grant | None]:
+    stored = loaded["grants"].items() if "grants" in loaded else {}
+    return {key: _grant(key, value, known) for key, value in stored.items()}
+
+
+def grants_around(loaded: KernelFilter, known: Metadata, prefix: Prefix) -> list[Grant]:
+    """The unexpired grants that cover the whole prefix."""
+    lengths = (BITS[prefix.version], _WIDE_GRANT[prefix.version]) if "grants" in loaded else ()
+    keys = [layouts.prefix_key(prefix.widened(length)) for length in lengths if length <= prefix.length]
+    found = [_grant(key, value, known) for key in keys if (value := loaded["grants"].get(key))]
+    return [grant for grant in found if grant and now() < grant.until]
 
 
 def grants(loaded: KernelFilter, known: Metadata) -> list[Grant]:
@@ -185,11 +177,11 @@ def drop_void_grants(loaded: KernelFilter, known: Metadata) -> None:
             loaded["grants"].delete(key)
 
 
-def forget_grants(loaded: KernelFilter, known: Metadata, prefix: Prefix) -> bool:
-    """Every grant that lets some of the prefix in."""
-    found = [
-        grant.prefix for grant in grants(loaded, known) if prefix.covers(grant.prefix) or grant.prefix.covers(prefix)
-    ]
-    for each in found:
-        loaded["grants"].delete(layouts.prefix_key(each))
-    return bool(found)
+def forget_grants(loaded: KernelFilter, known: Metadata, prefixes: Collection[Prefix]) -> set[Prefix]:
+    """Remove every grant that admits a part of these prefixes. Returns the prefixes that had one."""
+    found = [(prefix, grant) for prefix in prefixes for grant in grants_around(loaded, known, prefix)]
+    if networks := Networks(prefix for prefix in prefixes if prefix.length < BITS[prefix.version]):
+        found += [(prefix, grant) for grant in grants(loaded, known) for prefix in networks.around(grant.prefix)]
+    for _, grant in found:
+        loaded["grants"].delete(layouts.prefix_key(grant.prefix))
+    return {prefix for prefix, _ in found}

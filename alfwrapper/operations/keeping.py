@@ -1,0 +1,67 @@
+"""The part of allow, deny and forget that goes to the store of kept entries."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack, closing
+
+from ..bpf import layouts
+from ..errors import Error
+from ..state import kept, live
+from ..state.claims import Add, Edit, Release
+from ..state.database import DatabaseError
+from ..state.kept_store import Store
+from ..state.live import Target
+from ..targets.running import RunningFilter
+
+
+def _apply(store: Store, owner: kept.Identity, targets: Collection[Target], edit: Edit) -> set[Target]:
+    before = store.read(owner, targets)
+    after = {target: edit.apply(target, before.get(target, [])) for target in targets}
+    if altered := {target: claims for target, claims in after.items() if claims != before.get(target, [])}:
+        store.write(owner, altered)
+    return set(altered)
+
+
+def plan(
+    stack: ExitStack, filters: Sequence[RunningFilter], targets: Collection[Target], edit: Edit, warnings: list[str]
+) -> tuple[Store | None, set[Target]]:
+    """Returns the store to commit, if it is involved, and the targets that the edit alters in it."""
+    members = [kept.identity(each.loaded) for each in filters if each.is_own]
+    is_needed = edit.claim.is_kept if isinstance(edit, Add) else os.path.exists(kept.path())
+    if not members or not is_needed:
+        return None, set()
+    try:
+        store = stack.enter_context(closing(Store(writing=True)))
+        # A socket unit may be stopped while its service runs, or the other way round.
+        stopped = [relative for member in members for relative in store.family(member)]
+        family = list({each.key: each for each in (*members, *stopped, *members)}.values())
+        if isinstance(edit, Add):
+            store.register(family)
+        return store, {target for owner in family for target in _apply(store, owner, targets, edit)}
+    except DatabaseError as error:
+        if isinstance(edit, Add) or not error.is_damaged:
+            raise
+        warnings.append(f"only the running filter was changed: {error}")
+        return None, set()
+
+
+def change_stopped(name: str, targets: Collection[Target], edit: Edit) -> set[Target] | None:
+    """Returns the targets that the edit alters, or None if nothing was ever kept under this name."""
+    if not os.path.exists(kept.path()):
+        return None
+    with closing(Store(writing=True)) as store:
+        families = {frozenset(store.family(each)) for each in store.named(name)}
+        if not families:
+            return None
+        if len(families) > 1:
+            units = ", ".join(sorted({each.unit or "no unit" for family in families for each in family}))
+            raise Error(f"{name}: several stopped filters had this name ({units}); give the unit, or start the filter")
+        altered: set[Target] = set()
+        for owner in families.pop():
+            altered |= _apply(store, owner, targets, edit)
+            if not isinstance(edit, Release) and store.count(owner) > layouts.MAX_LIVE:
+                raise Error(live.FULL)
+        store.commit()
+        return altered
