@@ -46,7 +46,7 @@ def test_install_into_a_plain_venv_works_outside_the_checkout(lab, route):
     # The venv has neither docutils nor shtab, so these come from the wheel.
     script = f"""
         mount -t tmpfs -o mode=755 x /usr/local
-        test ! -d /etc/fail2ban || mount -t tmpfs x /etc/fail2ban
+        for folder in /etc/fail2ban /etc/systemd; do test ! -d $folder || mount -t tmpfs x $folder; done
         {command} install >/dev/null
         man -M /usr/local/share/man 5 alfwrapper.rules | grep -c KnockKeyFile=FILE
         grep -l protect /usr/local/share/man/man1/* /usr/local/share/*sh*/*/*alfwrapper | wc -l

@@ -53,6 +53,7 @@ def machine(lab, package):
     lab.callback(sh, f"umount --recursive {root}")
     for folder in ("run", "home", "dev", "var/lib/apt/lists"):
         sh(f"mount -t tmpfs -o mode=755 tmpfs {root}/{folder}")
+    sh(f"mount -t proc proc {root}/proc")
     sh(f"mknod -m 666 {root}/dev/null c 1 3; cp {package} {root}/run/alfwrapper.deb")
     made = Machine(root)
     made.run("rm -rf /var/lib/man-db/auto-update /var/lib/alfwrapper /etc/alfwrapper /usr/local/bin/alfwrapper")
@@ -74,6 +75,18 @@ def test_only_the_update_timer_is_enabled_and_an_upgrade_respects_the_admins_cho
     assert machine.has("usr/lib/systemd/user/alfwrapper-update.timer")
     machine.run(f"rm {timer}; dpkg -i /run/alfwrapper.deb")
     assert machine.run(enabled).stdout == ""
+
+
+def test_upgrade_migrates_drop_ins_and_only_warns_when_that_fails(machine):
+    drop_in = "etc/systemd/system/web.socket.d/alfwrapper.conf"
+    notice = "# Written by `alfwrapper protect`. `alfwrapper protect --undo` removes it.\n"
+    machine.write("etc/systemd/system/web.socket", "[Socket]\nListenStream=8080\n")
+    machine.write(drop_in, f"{notice}{HOOK}\n[X-Alfwrapper]\nAllow=::1\n")
+    assert "warning" not in machine.run("dpkg -i /run/alfwrapper.deb").stdout
+    assert "# Format 2" in (machine.root / drop_in).read_text()
+
+    machine.write("usr/lib/python3/dist-packages/alfwrapper/systemd/upgrade.py", "raise SystemExit(1)\n")
+    assert "alfwrapper: warning" in machine.run("/var/lib/dpkg/info/alfwrapper.postinst configure 0.1.0").stdout
 
 
 def test_removal_names_the_units_that_need_it_and_upgrades_go_through(machine):
