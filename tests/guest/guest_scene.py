@@ -56,7 +56,7 @@ class Scene:
 
     def close(self):
         """Whoever next writes a unit has systemd reload, which is too slow to do twice."""
-        stops = [f"systemctl stop {' '.join(self._units)}", "systemctl reset-failed"] * bool(self._units)
+        stops = [f"systemctl stop {' '.join(self._units)}", "systemctl reset-failed"] if self._units else []
         script = "\n".join(["set +e", *stops, *reversed(self._cleanups)])
         self.run(script, check=False)
 
@@ -147,6 +147,11 @@ class Scene:
         self.stop_afterwards("alfwrapper-broker.socket", "alfwrapper-broker.service")
         self.run("systemctl start alfwrapper-broker.socket")
 
-    def protect_ssh(self, rules):
-        self.afterwards("alfwrapper protect --undo ssh.socket")
-        self.run(f"alfwrapper protect ssh.socket {rules}", timeout=300)
+    def protect_ssh(self, rules, unit="ssh.socket"):
+        self.afterwards(f"alfwrapper protect --undo {unit}")
+        self.run(f"alfwrapper protect {unit} {rules}", timeout=300)
+
+    def await_trials(self):
+        """Wait until no trial of `protect --try` is left."""
+        listing = "systemctl list-units --quiet --state=active,deactivating 'alfwrapper-trial-*'"
+        self.run(f'while [ -n "$({listing})" ]; do sleep 1; done', timeout=300)

@@ -1,7 +1,7 @@
 """`protect` on Debian's own sshd, with real logins."""
 
 import pytest
-from guest_scene import ALLOWED, SERVER, UNITS
+from guest_scene import ALLOWED, DENIED, PORT, SERVER, UNITS, WITNESS
 
 FRIEND, STRANGER = 10, 11
 RULES = f"--allow 192.0.2.{FRIEND}"
@@ -70,12 +70,14 @@ def test_it_refuses_to_lock_out_its_own_session(scene, login):
     assert scene.output(STATE) == before
 
 
-def test_it_refuses_to_move_sshd_from_the_port_of_its_own_session(scene):
+def test_it_refuses_to_move_sshd_from_its_own_port(scene):
     scene.afterwards("systemctl restart ssh.service")
     scene.file("/etc/ssh/sshd_config.d/port.conf", "Port 2222\n")
     scene.run("systemctl restart ssh.service")
     result = scene.far(FRIEND, f"ssh -p 2222 {SERVER} alfwrapper protect ssh.socket {RULES}", check=False)
     assert result.returncode == 2 and "ListenStream=2222" in result.stderr
+    from_a_console = scene.run(f"alfwrapper protect ssh.socket {RULES}", check=False)
+    assert from_a_console.returncode == 2 and "would leave port 2222" in from_a_console.stderr
 
 
 def test_forced_it_locks_out_the_next_login_and_keeps_this_one(scene):
@@ -87,14 +89,14 @@ def test_forced_it_locks_out_the_next_login_and_keeps_this_one(scene):
     assert_only_the_friend_logs_in(scene)
 
 
-def test_failure_is_rolled_back_and_its_cause_is_named(scene):
+def test_a_filter_that_does_not_compile_stops_nothing(scene):
     scene.file("/etc/broken.c", "int filter(struct __sk_buff *skb) { return undeclared; }\n")
-    before = scene.output(STATE)
+    before = scene.output(STATE), scene.show("ssh.service", "InvocationID")
     result = scene.run("alfwrapper protect ssh.socket --filter /etc/broken.c", check=False)
     print(result.stderr)
     assert result.returncode == 2
-    assert "broken.c:1" in result.stderr and "undeclared" in result.stderr and "all is back" in result.stderr
-    assert scene.output(STATE) == before
+    assert "broken.c:1" in result.stderr and "undeclared" in result.stderr
+    assert (scene.output(STATE), scene.show("ssh.service", "InvocationID")) == before
     assert scene.logs_in(STRANGER)
 
 
@@ -116,3 +118,101 @@ def test_it_names_a_drop_in_that_would_clear_its_rules_and_a_second_socket(scene
     scene.run(f"rm {UNITS}/web.socket.d/later.conf")
     assert "second.socket also leads to web.service" in scene.run(protect, timeout=300).stderr
     scene.run("alfwrapper protect --undo web.socket; systemctl is-active second.socket")
+
+
+def test_a_service_that_cannot_start_is_rolled_back_and_dependent_units_keep_running(scene):
+    scene.unit("needy.service", "[Unit]\nRequires=web.socket\n[Service]\nExecStart=sleep infinity\n")
+    scene.unit("needier.service", "[Unit]\nBindsTo=needy.service\n[Service]\nExecStart=sleep infinity\n")
+    scene.web(rules="", hook="", wrapper="", service="ExecStartPre=ls /run/web-may-start")
+    scene.afterwards("rm -f /run/web-may-start; alfwrapper protect --undo web.socket")
+    scene.run("systemctl start needier.service")
+    states = "systemctl is-active web.socket needy.service needier.service web.service || true"
+    protect = f"alfwrapper protect web --allow {ALLOWED}"
+
+    result = scene.run(protect, check=False, timeout=300)
+    assert result.returncode == 2 and "web-may-start" in result.stderr and "all is back" in result.stderr
+    assert scene.output(f"test ! -e {UNITS}/web.socket.d; {states}").split() == ["active"] * 3 + ["inactive"]
+
+    scene.run(f"touch /run/web-may-start; {protect}", timeout=300)
+    assert scene.output(states).split() == ["active"] * 3 + ["inactive"]
+    assert scene.show("web.socket", "TimeoutUSec") == scene.show("web.service", "TimeoutStartUSec") == "10min"
+    scene.assert_filtered()
+
+
+def test_a_socket_that_conflicts_with_an_enabled_service_as_on_fedora(scene):
+    install = "[Install]\nWantedBy=multi-user.target\n"
+    scene.unit("twin.socket", f"[Unit]\nConflicts=twin.service\n[Socket]\nListenStream={PORT}\nAccept=yes\n")
+    scene.unit("twin@.service", "[Service]\nStandardInput=socket\nExecStart=echo hello\n")
+    scene.unit("twin.service", f"[Service]\nExecStart=sleep infinity\n{install}")
+    scene.afterwards("systemctl disable twin.service")
+    scene.run("systemctl enable --now twin.service")
+    protect = f"alfwrapper protect twin.socket --allow {ALLOWED}"
+    result = scene.run(protect, check=False)
+    assert result.returncode == 2 and "`alfwrapper protect twin.service`" in result.stderr
+
+    # The first release did not refuse, and left the service enabled but stopped.
+    scene.run(f"systemctl disable --now twin.service; {protect}; systemctl enable twin.service", timeout=300)
+    assert scene.ask(ALLOWED, DENIED) == ["hello", "dropped"]
+    scene.run("alfwrapper protect --undo twin.socket; systemctl is-active twin.service")
+
+
+def test_sections_add_up_and_only_a_confirmed_trial_stays(scene):
+    other_port, third = PORT + 1, "127.0.0.3"
+    scene.unit("web.socket.d/port.conf", f"[Socket]\nListenStream={other_port}\n")
+    scene.unit("gone.socket", "[Socket]\nListenStream=8099\n")
+    scene.unit("gone.service", f"[Service]\nExecStart={WITNESS}\n")
+    scene.web(rules="", hook="", wrapper="")
+    scene.file("/etc/alfwrapper/sets/near.set", "[Set]\nHost=localhost\n")
+    scene.afterwards("alfwrapper protect --undo --all; rm -r /var/lib/alfwrapper/sets")
+    permanent = f"cat {UNITS}/web.socket.d/alfwrapper.conf"
+
+    def protect(words):
+        return scene.run(f"alfwrapper protect web.socket {words}", timeout=300)
+
+    def admitted(port):
+        answers = scene.ask(ALLOWED, DENIED, third, port=port)
+        return [answer.removeprefix("hello, ") for answer in answers if answer != "dropped"]
+
+    scene.run("systemctl stop alfwrapper-update.timer")
+    assert "fetching @near" in protect("--allow @near").stderr
+    scene.run("systemctl is-active alfwrapper-update.timer")
+    before = scene.output(permanent)
+
+    # The second trial starts from the permanent rules, and goes back to them.
+    protect(f"--try 1h --allow {DENIED}")
+    assert admitted(PORT) == [DENIED]
+    said = protect(f"--try 1h --port {other_port} --allow {third}").stdout
+    assert "Allow=@near" in said and f"[{other_port}] Allow={third}" in said and DENIED not in said
+    assert (admitted(PORT), admitted(other_port)) == ([ALLOWED], [third])
+    assert scene.output(permanent) == before
+    scene.run("systemctl stop 'alfwrapper-trial-*'", timeout=300)
+    assert admitted(other_port) == [ALLOWED]
+    assert "not on trial" in scene.run("alfwrapper protect --confirm web", check=False).stderr
+
+    protect(f"--try 1h --port {other_port} --allow {third}")
+    scene.run("alfwrapper protect --confirm web")
+    scene.await_trials()
+    assert scene.status()["web"]["problems"] == []
+
+    # A plain protect ends a trial, keeps nothing of it, and replaces only its own section.
+    protect(f"--try 1h --port {other_port} --allow any")
+    assert "trust alone keeps nobody out" in protect(f"--trust {DENIED}").stderr
+    scene.await_trials()
+    assert (admitted(PORT), admitted(other_port)) == ([ALLOWED, DENIED, third], [third])
+
+    # Killed after it wrote the drop-ins, a trial ends at once.
+    scene.run(
+        f"""
+        alfwrapper protect web.socket --try 1h --port {other_port} --allow any &
+        until [ -e /run/systemd/system.control/web.service.d/alfwrapper-web.conf ]; do sleep 0.1; done
+        kill -KILL $!
+        """,
+        timeout=300,
+    )
+    scene.await_trials()
+    assert admitted(other_port) == [third]
+
+    scene.run(f"alfwrapper protect gone.socket --allow {ALLOWED}; systemctl stop gone.socket", timeout=300)
+    scene.run(f"rm {UNITS}/gone.socket; systemctl daemon-reload; alfwrapper protect --undo --all", timeout=300)
+    assert scene.output(f"find {UNITS} /run/systemd -name 'alfwrapper*.conf'") == ""
+    assert scene.ask(ALLOWED, port=other_port) == ["refused"], "the socket was stopped before"

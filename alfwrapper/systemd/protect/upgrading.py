@@ -40,7 +40,8 @@ def _migrate(path: str) -> None:
 
 def _units_that_mention_us() -> list[str]:
     """A template stands for its enabled instances."""
-    names, enabled = set(), set()
+    names: set[str] = set()
+    enabled: set[str] = set()
     for folder in folders(user=False):
         enabled.update(map(os.path.basename, glob(f"{folder}/*.wants/*@*") + glob(f"{folder}/*.requires/*@*")))
         for pattern in ("*.socket", "*.service", "*.socket.d/*.conf", "*.service.d/*.conf"):
