@@ -30,8 +30,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     action("--undo", action="store_true", help="take back all that protect did to the unit")
     add("--all", action="store_true", help="with --undo: every protected unit")
     shared.add_force(parser)
-    shared.add_ports(parser)
     shared.add_rules(parser)
+    shared.add_ports(parser)
 
 
 def _protect(name: str, options: argparse.Namespace) -> None:
