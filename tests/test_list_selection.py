@@ -11,6 +11,7 @@ from test_lists import listed, refusal
 
 from alfwrapper.lists import parse_list, read_list
 from alfwrapper.parsing.prefixes import parse_prefix
+from alfwrapper.sets import definition, read_set
 
 A, B, NET, SIX = "192.0.2.7", "198.51.100.9", "203.0.113.0/24", "2001:db8::/32"
 SERVICES = json.dumps({"nets": [{"ip": NET, "use": "CDN"}, {"ip": B, "use": "VM"}], "v6": [{"ip": SIX, "use": "CDN"}]})
@@ -162,12 +163,13 @@ OTHER_FORMS = {
 
 
 @pytest.mark.parametrize("form", OTHER_FORMS)
-def test_the_lines_in_a_refusal_read_the_file(form, tmp_path):
+def test_the_lines_in_a_refusal_read_the_file(form, tmp_path, monkeypatch):
     content, expected = OTHER_FORMS[form]
     (tmp_path / "list").write_text(content if isinstance(content, str) else json.dumps(content))
     message = refusal(read_list, str(tmp_path / "list"))
-    path, key, value = re.search(r"/etc/alfwrapper/sets/NAME.set: \[Set\]  File=(.*)  (\w+)=(.*)", message).groups()
-    assert listed(read_list(path, **{key.lower(): value})) == expected
+    (tmp_path / "NAME.set").write_text(message.partition("/etc/alfwrapper/sets/NAME.set: ")[2].replace("  ", "\n"))
+    monkeypatch.setattr(definition, "SYSTEM_FOLDER", str(tmp_path))
+    assert listed(read_set("NAME")) == expected
 
 
 @pytest.mark.parametrize(
@@ -176,10 +178,14 @@ def test_the_lines_in_a_refusal_read_the_file(form, tmp_path):
         f"add lab {NET}\nadd lab 203.0.113.9 nomatch\n",
         f"set = {{ {NET} }} # was {A}\n",
         f"{NET}\nfileserver\n",
+        "route 192.0.2.0 255.255.255.0\n",
+        "address,prefix_length\n192.0.2.0,24\nend of list\n",
+        f"ip,gateway\n{A},{B}\nend of list\n",
+        f"name,start,end\nlab,{A},{B}\nend of list\n",
         json.dumps({"from_ip": A, "asked_by": B, "nets": [NET], "exclude": ["203.0.113.9"]}),
     ],
 )
-def test_no_line_is_shown_that_would_hide_an_exception_or_a_typo(text):
+def test_no_line_is_shown_that_would_change_the_entries_or_hide_a_typo(text):
     assert not re.search(r"(Select|Match)=\S", refusal(read, text))
 
 

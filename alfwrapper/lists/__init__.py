@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import re
 
 from alfwrapper.errors import Error, printable
@@ -32,7 +33,8 @@ def parse_list(
 
 
 def _read(data: bytes | None, name: str, limit: int, select: str, match: str, may_be_empty: bool) -> AddressList:
-    entries, text = AddressList(name, limit), ""
+    entries, text, was_collecting = AddressList(name, limit), "", gc.isenabled()
+    gc.disable()  # It would scan the millions of parsed JSON values again and again, and they form no cycles.
     try:
         text = source.decode(source.read_bytes(name) if data is None else data)
         if JSON.match(text):
@@ -57,4 +59,7 @@ def _read(data: bytes | None, name: str, limit: int, select: str, match: str, ma
         raise Error(printable(f"{entries.place(refusal.line)}: {message}")) from None
     except MemoryError:
         raise Error(printable(f"{name}: there is not enough memory to read this list; use a shorter one")) from None
+    finally:
+        if was_collecting:
+            gc.enable()
     return entries

@@ -13,19 +13,15 @@ from alfwrapper.lists.entries import AddressList, Refusal
 from alfwrapper.lists.matches import holds_address, read_matches
 from alfwrapper.lists.objects import parse_documents
 from alfwrapper.lists.records import VERDICT
-from alfwrapper.lists.values import looks_like_address, parse_value, split_words
+from alfwrapper.lists.values import MASK_LIKE, looks_like_address, parse_value, split_words
 
-MATCHES = {
-    r'^"?([\da-fA-F:.]+)[\s,;|"]+([\da-fA-F]*[.:][\da-fA-F:.]+)(?![^\s,;|"])': "the first two columns as a range",
-    r"([\d.]+) ?- ?([\d.]+)$": "the range at the end of each line",
-    r"([\da-fA-F]*[.:][\da-fA-F.:/-]+)": "every address as an entry",
-}
+COLUMNS = r'^"?([\da-fA-F:.]+)[\s,;|"]+([\da-fA-F]*[.:][\da-fA-F:.]+)(?![^\s,;|"])'
 
 
 def advise(message: str, text: str, is_json: bool, path: str) -> str:
     """Replace the message's fix with the lines of a set, if some line is known to work."""
     try:
-        line, effect = next(_selects(text) if is_json else _matches(text))
+        line, effect = next(_selects(text) if is_json else _matches(text, message))
     except (StopIteration, Refusal, RecursionError):
         return f"{message}, or pick the entries in a set with {'Select=' if is_json else 'Match='}"
     where = "add this to the set:"
@@ -34,15 +30,23 @@ def advise(message: str, text: str, is_json: bool, path: str) -> str:
     return f"{message.rpartition('; ')[0]}; to read {effect}, {where} {line}"
 
 
-def _matches(text: str) -> Iterator[tuple[str, str]]:
+def _matches(text: str, message: str) -> Iterator[tuple[str, str]]:
     rows = list(filter(holds_address, text.split("\n", 2000)[:2000]))
-    # Picking every address would turn an exception, or an address in a comment, into an entry.
-    if not rows or any(holds_address(r.partition("#")[2]) or any(map(VERDICT.search, split_words(r))) for r in rows):
+    words = [word for row in rows for word in split_words(row)]
+    # No expression may drop a verdict or a mask, or make an entry of an address in a comment.
+    commented = any(holds_address(row.partition("#")[2]) for row in rows)
+    if not rows or commented or any(VERDICT.search(word) or MASK_LIKE.fullmatch(word) for word in words):
         return
-    candidates = {match: effect for match, effect in MATCHES.items() if all(re.search(match, row) for row in rows)}
-    lead = re.match(r"[A-Za-z][\w -]* (?=\S*[.:])", rows[0])
-    if lead and sum(row.startswith(lead[0]) for row in rows) >= min(2, len(rows)):
-        candidates = {rf"^{lead[0]}(\S+)": f"the word after '{lead[0].strip()}'", **candidates}
+    candidates = {COLUMNS: "the first two columns as a range"} if "may be a range" in message else {}
+    candidates[r"([\d.]+) ?- ?([\d.]+)$"] = "the range at the end of each line"
+    candidates = {match: effect for match, effect in candidates.items() if all(re.search(match, row) for row in rows)}
+    # Nor may it drop a length, or the end of a range.
+    separate = "{" in text or sum(map(looks_like_address, words)) == len(rows)
+    if separate and not any(re.fullmatch(r"1?\d?\d", word) for word in words):
+        lead = re.match(r"[A-Za-z][\w -]* (?=\S*[.:])", rows[0])
+        if lead and sum(row.startswith(lead[0]) for row in rows) >= min(2, len(rows)):
+            candidates = {rf"^{lead[0]}(\S+)": f"the word after '{lead[0].strip()}'", **candidates}
+        candidates[r"([\da-fA-F]*[.:][\da-fA-F.:/-]+)"] = "every address as an entry"
     for match, effect in candidates.items():
         try:
             read_matches("\n".join(rows), AddressList(""), match)
