@@ -57,7 +57,9 @@ def add_rules(parser: argparse.ArgumentParser, places: Place = Place.SOCKET | Pl
 
 
 def add_ports(parser: argparse.ArgumentParser, text: str = SECTIONS.help) -> None:
-    parser.add_argument(PORTS, action=_Collect, dest="flags", const=PORTS, type=filled, metavar="PORTS", help=text)
+    parser.add_argument(
+        PORTS, action=_Collect, dest="flags", const=PORTS, default=[], type=filled, metavar="PORTS", help=text
+    )
 
 
 def origin(options: argparse.Namespace, xdp: bool = False) -> Origin:

@@ -12,9 +12,10 @@ from . import __version__
 from .errors import CompileError, Error, printable, say
 
 VERBS = {
-    "run": "start a program on filtered sockets",
-    "attach": "filter the sockets of a unit or of a running program",
-    "protect": "put rules on an installed socket unit",
+    "run": "start a program behind a filter",
+    "attach": "filter a unit, a cgroup, or the sockets of a running program",
+    "detach": "take a filter off a cgroup or an interface",
+    "protect": "put rules on an installed service or socket unit",
     "check": "check rules without loading them",
     "explain": "say which rule decides for an address",
     "status": "show the running filters",

@@ -35,7 +35,9 @@ def wrapped(flags: list[tuple[str, str]], tcp: bool) -> socket.socket:
     """What `alfwrapper run` hands to its program."""
     origin = Origin(flags)
     with redirect_stderr(io.StringIO()):  # It warns of each interface that does not exist yet.
-        return socket_filter.listen(Job(origin.read(), origin, "bench"), [Endpoint(tcp=tcp, host="::", port=PORT)])[0]
+        return socket_filter.listen(Job(origin.read(), origin, "bench"), [Endpoint(tcp=tcp, host="::", port=PORT)])[0][
+            0
+        ]
 
 
 def unfiltered(listing: Listing, tcp: bool) -> socket.socket:

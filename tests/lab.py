@@ -12,6 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from alfwrapper.kernel import cgroups
+
 ROOT = Path(__file__).resolve().parent.parent
 PYTHON = "/usr/bin/python3"
 PORT = 4242
@@ -146,6 +148,17 @@ def as_user(uid, *capabilities):
     ]
 
 
+def inside(cgroup):
+    """A command prefix that moves into a cgroup."""
+    return ["sh", "-ec", 'echo $$ >"$0/cgroup.procs"; exec "$@"', cgroup]
+
+
+def _remove_cgroup(path):
+    if path.exists():
+        (path / "cgroup.kill").write_text("1")
+        eventually(lambda: cgroups.remove(str(path)) or not path.exists())
+
+
 def passing(sockets):
     """A command prefix and Popen arguments that pass sockets as systemd does."""
     fds = [sock.fileno() for sock in sockets]
@@ -200,6 +213,14 @@ class Lab(contextlib.ExitStack):
         made = Namespace()
         self.callback(os.close, made.fd)
         return made
+
+    def cgroup(self, owner=0):
+        """A new leaf under the cgroup v2 mount. It is removed afterwards, with any process that is left in it."""
+        path = Path(tempfile.mkdtemp(prefix="alfwrapper-test-", dir=cgroups.mount_point()))
+        path.chmod(0o755)
+        sh(f"chown {owner} {path} {path}/cgroup.procs")
+        self.callback(_remove_cgroup, path)
+        return path
 
     def neighbour(self, name="veth0", number=1):
         """Another host behind a veth: it is 10.N.0.2, 10.N.0.3, fd0N::2 and fd0N::3, and we are .1 and ::1."""

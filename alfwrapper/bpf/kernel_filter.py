@@ -21,9 +21,6 @@ class Label(NamedTuple):
     own_filter: str = ""  # A digest.
     format: int = layouts.FORMAT
 
-    def packed(self) -> bytes:
-        return json.dumps(self._asdict()).encode()
-
     @classmethod
     def read(cls, label_map: bpf.Map) -> Label:
         fields = json.loads(label_map.get(layouts.FIRST) or b"{}")
@@ -31,6 +28,21 @@ class Label(NamedTuple):
             return cls(**fields)
         # Every format has these fields, so a filter of another version can be found and named.
         return cls(fields["name"], fields.get("kinds", []), fields["cookies"], "", fields["format"])
+
+
+class Attachment(NamedTuple):
+    """A cgroup that a filter is on. Its record is a frozen map, which lives as long as the program there does."""
+
+    path: str
+    id: int
+    namespace: int  # The network namespace that it was attached from.
+    guard: bool
+    format: int = 1
+
+    @classmethod
+    def read(cls, record: bpf.Map) -> Attachment:
+        fields = json.loads(record.get(layouts.FIRST) or b"{}")
+        return cls(str(fields["path"]), int(fields["id"]), int(fields["namespace"]), bool(fields["guard"]))
 
 
 def kernel_name(owner: int, role: str) -> str:
@@ -58,7 +70,10 @@ class KernelFilter:
     """Maps and programs are known by their roles, which are the keys of layouts.CODES."""
 
     def __init__(self, maps: Iterable[bpf.Map], programs: Iterable[bpf.Program]) -> None:
-        self.maps = {role: each for each in maps if (role := role_of(each))}
+        roles = [(role_of(each), each) for each in maps]
+        self.maps = {role: each for role, each in roles if role and role != "cgroup"}
+        self.records = [each for role, each in roles if role == "cgroup"]
+        self.attachments = list(map(Attachment.read, self.records))
         self.programs = {role_of(program): program for program in programs}
         self.id = self["label"].id
         self.owner = owner_of(self["label"]) or 0

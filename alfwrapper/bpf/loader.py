@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import errno
+import json
 import os
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from .. import shipped
 from ..errors import Error
@@ -14,20 +16,39 @@ from ..kernel import bpf, privileges, sockets
 from ..rules.table import BUILT_IN_KINDS, KEEPER_KINDS, KINDS
 from . import layouts
 from .compiler import Compiled, cache, compile_filter
-from .kernel_filter import KernelFilter, Label, kernel_name, owner_of, role_of
+from .kernel_filter import Attachment, KernelFilter, Label, kernel_name, owner_of, role_of
 
 if TYPE_CHECKING:
     from .own_filter import OwnFilter
 
-# Each variant's source and program type. "tokens" hears signed knocks in datagrams for a TCP service.
+
+class _Variant(NamedTuple):
+    source: str
+    type: int
+    entry: str = "filter"
+    hook: int = 0
+
+
+# "tokens" hears signed knocks in datagrams for a TCP service. "cgroup" stands for the programs in _ON_CGROUP.
 _VARIANTS = {
-    "tcp": ("socket.c", bpf.SOCKET_FILTER),
-    "udp": ("socket.c", bpf.SOCKET_FILTER),
-    "tokens": ("socket.c", bpf.SOCKET_FILTER),
-    "refused": ("refused.c", bpf.SOCKET_FILTER),
-    "sequence": ("watcher.c", bpf.SK_LOOKUP),
-    "xdp": ("xdp.c", bpf.XDP),
+    "tcp": _Variant("socket.c", bpf.SOCKET_FILTER),
+    "udp": _Variant("socket.c", bpf.SOCKET_FILTER),
+    "tokens": _Variant("socket.c", bpf.SOCKET_FILTER),
+    "refused": _Variant("refused.c", bpf.SOCKET_FILTER),
+    "sequence": _Variant("watcher.c", bpf.SK_LOOKUP),
+    "xdp": _Variant("xdp.c", bpf.XDP),
+    "cgroup": _Variant("cgroup.c", bpf.CGROUP_SKB),
 }
+# In the order of attaching: the service's own datagrams must be noted before their replies are judged.
+_ON_CGROUP = {
+    "connect4": _Variant("cgroup.c", bpf.CGROUP_SOCK_ADDR, "alf_entry_connect4", bpf.CONNECT4),
+    "connect6": _Variant("cgroup.c", bpf.CGROUP_SOCK_ADDR, "alf_entry_connect6", bpf.CONNECT6),
+    "send4": _Variant("cgroup.c", bpf.CGROUP_SOCK_ADDR, "alf_entry_send4", bpf.SENDMSG4),
+    "send6": _Variant("cgroup.c", bpf.CGROUP_SOCK_ADDR, "alf_entry_send6", bpf.SENDMSG6),
+    "ingress": _Variant("cgroup.c", bpf.CGROUP_SKB, "filter", bpf.INGRESS),
+}
+_VARIANTS.update(_ON_CGROUP)
+_DROP_ALL = bpf.INSTRUCTION.pack(0xB7, 0, 0, 0) + bpf.INSTRUCTION.pack(0x95, 0, 0, 0)
 
 
 class Backend(Protocol):
@@ -41,6 +62,11 @@ class Backend(Protocol):
     def table(self, pages: int) -> bpf.Map: ...
 
     def program(self, loaded: KernelFilter, variant: str) -> bpf.Program: ...
+
+    def attach_cgroup(self, loaded: KernelFilter, cgroup: bpf.Descriptor, guard: bool) -> KernelFilter:
+        """All of a filter's programs for a cgroup, or none. Returns the filter with the maps that it has gained."""
+
+    def detach_cgroup(self, loaded: KernelFilter, cgroup: bpf.Descriptor) -> None: ...
 
     def every(self, name: str | None = None) -> Iterator[KernelFilter]:
         """The filters that this user may see, or those with this name: in all network namespaces, closed ones too."""
@@ -61,6 +87,7 @@ class Loader:
         """`hardened` says that programs will be loaded with CAP_BPF alone, whatever this process has now."""
         self._hardened = hardened or not privileges.has(privileges.PERFMON | privileges.SYS_ADMIN)
         self._owner, self._store, self._own = owner, store, own
+        self._layouts = layouts.c_header()
         self._compiled: dict[tuple[str, ...], Compiled] = {}
 
     def _compile(self, variant: str, kinds: list[str]) -> Compiled:
@@ -68,9 +95,10 @@ class Loader:
         if (key := (variant, *kinds)) not in self._compiled:
             defines = {f"ALF_{kind.upper()}": int(kind in kinds) for kind in KINDS}
             defines.update(ALF_TCP=int(variant == "tcp"), ALF_TOKENS_ONLY=int(variant == "tokens"))
-            defines.update(ALF_HARDENED=int(self._hardened))
-            path = os.path.join(shipped.folder("filters"), _VARIANTS[variant][0])
-            self._compiled[key] = compile_filter(path, defines, self._store, layouts.c_header())
+            is_chained = bool(self._own and variant in self._own.compiled)
+            defines.update(ALF_HARDENED=int(self._hardened), ALF_CHAINED=int(is_chained))
+            path = os.path.join(shipped.folder("filters"), _VARIANTS[variant].source)
+            self._compiled[key] = compile_filter(path, defines, self._store, self._layouts, _VARIANTS[variant].entry)
         return self._compiled[key]
 
     def shapes(self, kinds: list[str], variants: list[str]) -> dict[str, bpf.Shape]:
@@ -87,27 +115,37 @@ class Loader:
     def create(
         self, name: str, kinds: list[str], variants: list[str], on: Sequence[socket.socket], pages: int
     ) -> KernelFilter:
-        text = Label(
-            name,
-            sorted({*kinds, *BUILT_IN_KINDS}),
-            list(map(sockets.cookie, on)),
-            self._own.digest if self._own else "",
-        ).packed()
-        shapes = {**self.shapes(kinds, variants), "label": bpf.Shape(bpf.ARRAY, 4, len(text), 1)}
+        cookies, digest = list(map(sockets.cookie, on)), self._own.digest if self._own else ""
         blank = self.table(pages)
-        maps = {
-            role: bpf.Map.create(kernel_name(self._owner, role), shape, blank if role == "rules" else None)
-            for role, shape in shapes.items()
-        }
-        maps["label"].put(layouts.FIRST, text)
-        maps["label"].freeze()
-        loaded = KernelFilter(maps.values(), [])
+        maps = [
+            bpf.Map.create(kernel_name(self._owner, role), shape, blank if role == "rules" else None)
+            for role, shape in self.shapes(kinds, variants).items()
+        ]
+        label = Label(name, sorted({*kinds, *BUILT_IN_KINDS}), cookies, digest)
+        loaded = KernelFilter([*maps, self._frozen("label", label._asdict())], [])
         loaded.swap(blank)
         for variant in variants:
-            loaded.programs[variant] = program = self.program(loaded, variant)
-            for each in maps.values():
-                program.bind(each)
+            if variant == "cgroup":  # Filters are found by their programs, so a harmless one stands in until it is on.
+                program = bpf.Program.load(kernel_name(self._owner, "anchor"), bpf.SOCKET_FILTER, _DROP_ALL)
+            else:
+                program = self.program(loaded, variant)
+            loaded.programs[role_of(program)] = self._bound(program, loaded)
         return loaded
+
+    def _frozen(self, role: str, fields: dict[str, object]) -> bpf.Map:
+        text = json.dumps(fields).encode()
+        made = bpf.Map.create(kernel_name(self._owner, role), bpf.Shape(bpf.ARRAY, 4, len(text), 1))
+        made.put(layouts.FIRST, text)
+        made.freeze()
+        return made
+
+    @staticmethod
+    def _bound(program: bpf.Program, loaded: KernelFilter) -> bpf.Program:
+        """The table is left out, since a reload must be able to free it."""
+        for role, each in loaded.maps.items():
+            if role != "table":
+                program.bind(each)
+        return program
 
     def _code(self, loaded: KernelFilter, variant: str) -> tuple[Compiled, bytes]:
         compiled = self._compile(variant, loaded.label.kinds)
@@ -122,11 +160,47 @@ class Loader:
             compiled, own = self._own.code(variant)
             code, start = chain(code, own, self._code(loaded, "refused")[1])
         try:
-            return bpf.Program.load(kernel_name(self._owner, variant), _VARIANTS[variant][1], code)
+            return bpf.Program.load(
+                kernel_name(self._owner, variant), _VARIANTS[variant].type, code, _VARIANTS[variant].hook
+            )
         except bpf.Rejected as rejection:
             from .compiler.driver import verifier_error
 
             raise verifier_error(compiled.source, str(rejection), start) from None
+
+    def cgroup_programs(self, loaded: KernelFilter) -> dict[str, bpf.Program]:
+        """`loaded` gains the maps that they need, if it lacks them."""
+        for role, table in self._compile("ingress", loaded.label.kinds).tables.items():
+            if role != "template" and role not in loaded:
+                loaded.maps[role] = bpf.Map.create(kernel_name(self._owner, role), table.shape)
+        wanted = (each for each in _ON_CGROUP if "outgoing" in loaded.label.kinds or not each.startswith("connect"))
+        return {variant: self._bound(self.program(loaded, variant), loaded) for variant in wanted}
+
+    def attach_cgroup(
+        self, loaded: KernelFilter, cgroup: bpf.Descriptor, guard: bool, namespace: int | None = None
+    ) -> KernelFilter:
+        path = os.readlink(f"/proc/self/fd/{cgroup.fd}")
+        attachment = Attachment(path, os.fstat(cgroup.fd).st_ino, namespace or sockets.namespace(), guard)
+        programs, record = self.cgroup_programs(loaded), self._frozen("cgroup", attachment._asdict())
+        programs["ingress"].bind(record)
+        try:
+            for variant, program in programs.items():
+                program.attach_to(cgroup, hook := _VARIANTS[variant].hook)
+                if program.id not in bpf.attached_ids(cgroup, hook):
+                    raise OSError(errno.ENOENT, "it was detached at once")
+        except OSError as error:
+            for variant, program in programs.items():
+                with suppress(OSError):
+                    program.detach_from(cgroup, _VARIANTS[variant].hook)
+            fix = "another program there may exclude others; see `bpftool cgroup tree` and `alfwrapper doctor`"
+            raise Error(f"{path}: the filter cannot be attached ({error.strerror}); {fix}") from None
+        return KernelFilter([*loaded.maps.values(), record], loaded.programs.values())
+
+    def detach_cgroup(self, loaded: KernelFilter, cgroup: bpf.Descriptor) -> None:
+        for variant in reversed(_ON_CGROUP.values()):
+            for program in bpf.Program.every(bpf.attached_ids(cgroup, variant.hook)):
+                if loaded.id in program.map_ids():
+                    program.detach_from(cgroup, variant.hook)
 
     def _programs_by_filter(self, name: str | None) -> list[list[int]]:
         """Program ids, so that no descriptor stays open for a filter until it is its turn."""
@@ -155,7 +229,10 @@ class Loader:
         for ids in self._programs_by_filter(name):
             if programs := list(bpf.Program.every(ids)):
                 map_ids = {number for program in programs for number in program.map_ids()}
-                loaded = KernelFilter(map(bpf.Map.by_id, map_ids), programs)
+                # Whoever holds the descriptor of a cgroup program can attach it to any cgroup, so those stay here.
+                loaded = KernelFilter(
+                    map(bpf.Map.by_id, map_ids), (each for each in programs if role_of(each) not in _ON_CGROUP)
+                )
                 _open_table(loaded)
                 yield loaded
 

@@ -28,11 +28,11 @@ def _connect() -> socket.socket:
     return channel
 
 
-def _ask(request: wire.Request, on: Sequence[socket.socket] = ()) -> list[Objects]:
+def _ask(request: wire.Request, sent: Sequence[int] = ()) -> list[Objects]:
     answers = []
     try:
         with _connect() as channel:
-            socket.send_fds(channel, [request.packed()], [sock.fileno() for sock in on])
+            socket.send_fds(channel, [request.packed()], sent)
             while True:
                 data, fds, _, _ = socket.recv_fds(channel, wire.MAX_REPLY, wire.MAX_FDS)
                 for fd in fds:
@@ -46,6 +46,11 @@ def _ask(request: wire.Request, on: Sequence[socket.socket] = ()) -> list[Object
     except (OSError, ValueError) as error:
         fix = "try again, or ask an admin to look at `journalctl -u alfwrapper-broker`"
         raise Error(f"the broker did not answer ({getattr(error, 'strerror', None) or error}); {fix}") from None
+
+
+def _ask_about_cgroup(operation: int, loaded: KernelFilter, cgroup: bpf.Descriptor) -> Objects:
+    with socket.socket(socket.AF_UNIX) as witness:
+        return _ask(wire.Request(operation, loaded.id), [cgroup.fd, witness.fileno()])[0]
 
 
 def is_listening() -> bool:
@@ -62,7 +67,8 @@ class Broker:
     ) -> KernelFilter:
         if len(on) > wire.MAX_FDS:
             raise Error(f"the broker takes {wire.MAX_FDS} sockets per filter; split them over several")
-        return KernelFilter(*_ask(wire.Request(wire.CREATE, pages, tuple(kinds), name), on)[0])
+        request = wire.Request(wire.CREATE if on else wire.CREATE_FOR_CGROUP, pages, tuple(kinds), name)
+        return KernelFilter(*_ask(request, [sock.fileno() for sock in on])[0])
 
     def table(self, pages: int) -> bpf.Map:
         return _ask(wire.Request(wire.TABLE, pages))[0][0][0]
@@ -71,6 +77,12 @@ class Broker:
         if variant != "tokens":
             raise Error("Knock= needs CAP_NET_ADMIN, which the broker does not lend; run this as root")
         return _ask(wire.Request(wire.TOKENS, loaded.id))[0][1][0]
+
+    def attach_cgroup(self, loaded: KernelFilter, cgroup: bpf.Descriptor, guard: bool) -> KernelFilter:
+        return KernelFilter(*_ask_about_cgroup(wire.GUARD if guard else wire.ATTACH, loaded, cgroup))
+
+    def detach_cgroup(self, loaded: KernelFilter, cgroup: bpf.Descriptor) -> None:
+        _ask_about_cgroup(wire.DETACH, loaded, cgroup)
 
     def every(self, name: str | None = None) -> Iterator[KernelFilter]:
         filters = (KernelFilter(*objects) for objects in _ask(wire.Request(wire.LIST))[:-1])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import os
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from ..bpf.compiler.cache import Cache
 from ..bpf.kernel_filter import KernelFilter, owner_of, role_of
 from ..bpf.loader import Loader, table_shape, variants_for
 from ..errors import Error
-from ..kernel import bpf, privileges, sockets
+from ..kernel import bpf, cgroups, privileges, sockets
 from . import wire
 
 _PROGRAM_MEMORY = 128 << 10
@@ -28,9 +29,9 @@ class Settings(NamedTuple):
 
 @contextmanager
 def _as_loader() -> Iterator[None]:
-    """With CAP_BPF alone the kernel hardens programs against speculation, and users write what ours read."""
+    """Without CAP_SYS_ADMIN the kernel hardens programs against speculation, and users write what ours read."""
     effective, permitted, inheritable = privileges.capabilities()
-    privileges.set_capabilities(privileges.BPF & permitted, permitted, inheritable)
+    privileges.set_capabilities((privileges.BPF | privileges.NET_ADMIN) & permitted, permitted, inheritable)
     try:
         yield
     finally:
@@ -49,7 +50,10 @@ class Session:
             return
         try:
             request = wire.parse_request(data)
-            if flags & socket.MSG_CTRUNC or bool(fds) != (request.operation == wire.CREATE):
+            if request.operation in wire.ON_CGROUP:
+                if len(fds) != 2:
+                    raise ValueError("this request takes a cgroup and a socket")
+            elif flags & socket.MSG_CTRUNC or bool(fds) != (request.operation == wire.CREATE):
                 raise ValueError(f"a new filter takes 1 to {wire.MAX_FDS} sockets, and other requests none")
             if self._uid == 0:
                 raise ValueError("root loads its own filters; give the process CAP_BPF")
@@ -63,7 +67,7 @@ class Session:
         )
 
     def _send_filter(self, status: int, loaded: KernelFilter) -> None:
-        self._send(status, list(loaded.maps.values()), list(loaded.programs.values()))
+        self._send(status, [*loaded.maps.values(), *loaded.records], list(loaded.programs.values()))
 
     def _answer(self, request: wire.Request, fds: list[int]) -> None:
         if request.operation == wire.LIST:
@@ -75,20 +79,46 @@ class Session:
                 table = self._loader.table(request.number)
             self._send(wire.DONE, [table])
         elif request.operation == wire.TOKENS:
-            own = [each for each in self._loader.every() if each.id == request.number and "keys" in each.label.kinds]
-            if not own:
+            loaded = self._own_filter(request.number)
+            if "keys" not in loaded.label.kinds:
                 raise ValueError("you have no such filter")
-            own[0].require_known_format()
             with self._within_quota(0, _PROGRAM_MEMORY):
-                program = self._loader.program(own[0], "tokens")
+                program = self._loader.program(loaded, "tokens")
             self._send(wire.DONE, [], [program])
+        elif request.operation in wire.ON_CGROUP:
+            self._on_cgroup(request, bpf.Descriptor(fds[0]), socket.socket(fileno=fds[1]))
         else:
             self._create(request, [socket.socket(fileno=fd) for fd in fds])
+
+    def _own_filter(self, number: int) -> KernelFilter:
+        for loaded in self._loader.every():
+            if loaded.id == number:
+                loaded.require_known_format()
+                return loaded
+        raise ValueError("you have no such filter")
+
+    def _on_cgroup(self, request: wire.Request, cgroup: bpf.Descriptor, witness: socket.socket) -> None:
+        """The kernel asks for no right to a cgroup but a descriptor of it, so the owner is checked here."""
+        if not cgroups.is_cgroup(cgroup.fd) or os.fstat(cgroup.fd).st_uid != self._uid:
+            raise ValueError("that cgroup is not yours; use a user unit, or `systemd-run --user --scope`")
+        if not privileges.has(privileges.NET_ADMIN):
+            raise ValueError("it lacks CAP_NET_ADMIN; ask an admin to update and restart alfwrapper-broker.service")
+        loaded = self._own_filter(request.number)
+        if request.operation == wire.DETACH:
+            self._loader.detach_cgroup(loaded, cgroup)
+            self._send(wire.DONE)
+            return
+        shapes = self._loader.shapes(loaded.label.kinds, ["cgroup"])
+        memory = sum(shape.memory for role, shape in shapes.items() if role not in loaded) + 5 * _PROGRAM_MEMORY
+        with self._within_quota(0, memory):
+            guard = request.operation == wire.GUARD
+            attached = self._loader.attach_cgroup(loaded, cgroup, guard, sockets.namespace(witness))
+        self._send_filter(wire.DONE, attached)
 
     def _create(self, request: wire.Request, on: list[socket.socket]) -> None:
         if not all(map(sockets.is_plain, on)):
             raise ValueError("only TCP and UDP sockets can be filtered")
-        kinds, variants = list(request.kinds), variants_for(on)
+        kinds, variants = list(request.kinds), variants_for(on) or ["cgroup"]
         shapes = [*self._loader.shapes(kinds, variants).values(), table_shape(request.number)]
         with self._within_quota(1, sum(shape.memory for shape in shapes) + len(variants) * _PROGRAM_MEMORY):
             loaded = self._loader.create(request.name, kinds, variants, on, request.number)

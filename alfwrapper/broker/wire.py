@@ -10,7 +10,12 @@ from ..rules.table import BUILT_IN_KINDS, KINDS
 
 PATH = "/run/alfwrapper-broker.sock"
 VERSION = 1
-CREATE, TABLE, TOKENS, LIST = range(1, 5)
+CREATE, TABLE, TOKENS, LIST, CREATE_FOR_CGROUP, ATTACH, GUARD, DETACH = OPERATIONS = range(1, 9)
+ON_CGROUP = (
+    ATTACH,
+    GUARD,
+    DETACH,
+)  # These carry the cgroup's folder, and a socket from the client's network namespace.
 DONE, MORE, REFUSED = range(3)
 KIND_BITS = {kind: rule.broker_bit for kind, rule in KINDS.items() if rule.broker_bit is not None}
 MAX_FDS = 64
@@ -24,7 +29,7 @@ MAX_REPLY = 1024
 
 class Request(NamedTuple):
     operation: int
-    number: int = 0  # Pages for CREATE and TABLE. A filter's id for TOKENS.
+    number: int = 0  # The pages of a new table, or else a filter's id.
     kinds: tuple[str, ...] = ()
     name: str = ""
 
@@ -41,12 +46,12 @@ def parse_request(data: bytes) -> Request:
         raise ValueError("not a request")
     _, _, operation, bits, _, number, name = REQUEST.unpack(data)
     request = Request(operation, 0 if operation == LIST else number)
-    if operation == CREATE:
+    if operation in (CREATE, CREATE_FOR_CGROUP):
         kinds = tuple(kind for kind, bit in KIND_BITS.items() if bits >> bit & 1)
         request = Request(operation, number, kinds, values.name(name.rstrip(b"\0").decode("latin-1")))
-    if operation not in (CREATE, TABLE, TOKENS, LIST) or request.packed() != data:
+    if operation not in OPERATIONS or request.packed() != data:
         raise ValueError("not a request")
-    if operation in (CREATE, TABLE) and not 0 < number <= MAX_PAGES:
+    if operation in (CREATE, CREATE_FOR_CGROUP, TABLE) and not 0 < number <= MAX_PAGES:
         raise ValueError(f"a table has 1 to {MAX_PAGES} pages")
     return request
 

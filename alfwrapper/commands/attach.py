@@ -1,45 +1,52 @@
 from __future__ import annotations
 
 import argparse
+import os
 
 from .. import arguments as shared
-from ..errors import Error, say, warn
+from ..errors import Error, printable, say, warn
 from ..kernel import diag, sockets
+from ..operations import hooks
 from ..parsing import values
 from ..process import processes
-from ..systemd import checks, manager, units
+from ..systemd import units
+from ..systemd.origin import PORTS
 from ..targets import adoption
 from ..targets.base import Job
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s --unit UNIT [--verify]\n       %(prog)s --pid PID --port PORT [--name NAME] RULES"
+    parser.usage = (
+        "%(prog)s --unit UNIT [--verify]\n"
+        "       %(prog)s --cgroup PATH [--name NAME] [--port PORTS] RULES\n"
+        "       %(prog)s --pid PID --port PORT [--name NAME] RULES"
+    )
     add = parser.add_argument
-    add("--unit", type=shared.filled, metavar="UNIT", help="a socket unit with an [X-Alfwrapper] section")
-    add("--verify", action="store_true", help="attach nothing, and fail unless the unit's sockets are filtered")
+    add("--unit", type=shared.filled, metavar="UNIT", help="a socket unit or a service, with an [X-Alfwrapper] section")
+    add("--verify", action="store_true", help="fail unless the socket unit's sockets are filtered already")
+    add("--cgroup", type=shared.filled, metavar="PATH", help="the folder of a cgroup v2")
     add("--pid", action="append", type=shared.typed(lambda text: values.number(text, 1, 2**22, "a PID")), metavar="PID",
         help="a running program")  # fmt: skip
-    add("--port", action="append", type=shared.typed(values.port), metavar="PORT", help="its port; repeat it for more")
+    shared.add_ports(parser, "with --pid, a port of that program; with --cgroup, the ports that the rules are for")
     shared.add_new_name(parser, "the unit's or the program's")
     shared.add_rules(parser)
 
 
-def _unit(options: argparse.Namespace) -> None:
-    unit = manager.UnitProperties(units.full_name(options.unit))
-    if options.verify:
-        manager.verify(unit)
-        return
-    origin = unit.origin()
-    checks.require_no_stray_rules(origin.read_unit())
-    name = options.name or values.as_name(unit.name.removesuffix(".socket"))
-    job = Job(shared.read(origin), origin, name, bool(options.name), unit.name)
-    adoption.adopt(job, manager.unit_sockets(unit))
+def _cgroup(options: argparse.Namespace) -> None:
+    origin, path = shared.origin(options), os.path.realpath(options.cgroup)
+    job = Job(shared.read(origin), origin, options.name or values.as_name(os.path.basename(path)), bool(options.name))
+    name = hooks.attach_cgroup(job, path)
+    print(printable(f"{name}: attached to {path}; `alfwrapper detach {name}` takes it off"))
 
 
 def _process(options: argparse.Namespace) -> None:
+    try:
+        pid, ports = options.pid[0], sorted({values.port(value) for key, value in options.flags if key == PORTS})
+    except ValueError as error:
+        raise Error(f"{PORTS}: {error}") from None
+    options.flags = [flag for flag in options.flags if flag[0] != PORTS]
     origin = shared.origin(options)
     policy = shared.read(origin)
-    pid, ports = options.pid[0], sorted(set(options.port))
     listeners = [sock for port in ports for sock in processes.listeners(pid, port)]
     with open(f"/proc/{pid}/comm", errors="replace") as file:
         name = options.name or values.as_name(file.read().strip())
@@ -59,9 +66,15 @@ def _process(options: argparse.Namespace) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    if options.unit and not (options.pid or options.port or options.flags):
-        _unit(options)
-    elif len(options.pid or ()) == 1 and options.port and not (options.unit or options.verify):
+    has_port = any(key == PORTS for key, _ in options.flags)
+    if options.unit and not (options.pid or options.cgroup or options.flags):
+        if options.verify:
+            hooks.verify(units.full_name(options.unit))
+        else:
+            hooks.attach_unit(units.full_name(options.unit), options.name)
+    elif options.cgroup and not (options.pid or options.unit or options.verify):
+        _cgroup(options)
+    elif len(options.pid or ()) == 1 and has_port and not (options.unit or options.cgroup or options.verify):
         _process(options)
     else:
-        raise Error("give --unit alone, whose rules are in the unit, or one --pid and --port with rules")
+        raise Error("give --unit alone, whose rules are in the unit; or --cgroup, or one --pid and --port, with rules")

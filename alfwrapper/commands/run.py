@@ -3,30 +3,37 @@ from __future__ import annotations
 import argparse
 import os
 import socket
+from collections.abc import Iterable
 from typing import NoReturn
 
 from .. import arguments as shared
 from ..errors import Error
 from ..kernel import privileges, sockets
+from ..operations import starting
+from ..operations.confinement import Confinement
 from ..parsing import listen, values
 from ..process import listening
 from ..process.launch import Launch
+from ..rules.table import RULES
 from ..systemd import own_unit
 from ..targets import socket_filter
 from ..targets.base import Job
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--listen ADDRESS]... [--name NAME] [--user USER] [--inetd] RULES -- PROGRAM [ARG...]"
+    parser.usage = (
+        "%(prog)s [--listen ADDRESS]... [--name NAME] [--user USER] [--inetd] [--port PORTS] RULES -- PROGRAM [ARG...]"
+    )
     add = parser.add_argument
     add("--listen", action="append", type=shared.typed(listen.parse), default=[], metavar="ADDRESS",
         help="4242, 127.0.0.1:4242 or [::]:4242, with udp: in front for UDP. Without it, the sockets in LISTEN_FDS "
-        "and on standard input are taken; "
-        "with no rules either, they must be filtered already")  # fmt: skip
+        "and on standard input are filtered, or with no rules must be filtered already. If there are none, "
+        "the rules cover every port that the program opens")  # fmt: skip
     shared.add_new_name(parser, "the unit's or the program's")
     add("--user", type=shared.filled, metavar="USER", help="run the program as this user")
     add("--inetd", action="store_true", help="run the program once per connection, on standard input and output")
     add("program", nargs=argparse.REMAINDER, metavar="PROGRAM", help="the program and its arguments")
+    shared.add_ports(parser)
     shared.add_rules(parser)
 
 
@@ -40,38 +47,14 @@ def execute(options: argparse.Namespace) -> NoReturn:
 def _job(options: argparse.Namespace, program: str) -> Job:
     origin, unit = shared.origin(options), own_unit.name()
     name = options.name or values.as_name(unit.removesuffix(".service") or os.path.basename(program))
-    return Job(shared.read(origin), origin, name, bool(options.name), unit)
+    return Job(starting.read(origin, unit), origin, name, bool(options.name), unit)
 
 
-def _guard(listening_sockets: list[socket.socket]) -> None:
+def _require_filtered(listening_sockets: list[socket.socket]) -> None:
     for sock in listening_sockets:
         if not sockets.is_filtered(sock):
             fix = "add ExecStartPost=+alfwrapper attach --unit %n to the socket unit, or give rules here"
             raise Error(f"{sockets.endpoint(sock)} has no filter, so the program is not started; {fix}")
-
-
-def _take_over(options: argparse.Namespace, program: str, count: int) -> list[socket.socket]:
-    passed = listening.passed([*range(listening.FIRST_FD, listening.FIRST_FD + count), 0])
-    listening_sockets = list({sockets.cookie(sock): sock for sock in passed}.values())
-    if not listening_sockets:
-        raise Error("no IP socket was passed, so the program is not started; give --listen, or start the socket unit")
-    _check_inetd(options, all(map(sockets.is_tcp, listening_sockets)) and len(listening_sockets) >= count)
-    if not options.flags:
-        _guard(listening_sockets)
-        return listening_sockets
-    from ..targets import adoption
-
-    job = _job(options, program)
-    if job.unit:
-        from ..systemd import checks
-
-        why = "knocks would go unheard whenever this service stops; put the rule in the socket unit"
-        job.policy.refuse(checks.is_late_for_a_service, why)
-    for connection in filter(sockets.is_connection, listening_sockets):
-        adoption.admit(job.policy, connection)
-    if listeners := [sock for sock in listening_sockets if not sockets.is_connection(sock)]:
-        adoption.adopt(job, listeners)
-    return listening_sockets
 
 
 def _check_inetd(options: argparse.Namespace, all_tcp: bool) -> None:
@@ -79,26 +62,95 @@ def _check_inetd(options: argparse.Namespace, all_tcp: bool) -> None:
         raise Error("--inetd serves TCP connections only; leave it out, and read the sockets from LISTEN_FDS")
 
 
+def _listen(options: argparse.Namespace, program: str) -> tuple[list[socket.socket], str]:
+    """Returns the new sockets, and the filter's name."""
+    _check_inetd(options, all(address.tcp for address in options.listen))
+    addresses = list(map(listening.endpoint, options.listen))
+    with Confinement(required=_has_outgoing_flag(options)) as confinement:
+        job = _job(options, program)
+        confinement.require(job.policy)
+        if job.policy.outgoing and not job.policy.filter and not all(where.tcp for where in addresses):
+            # A socket that was created outside the cgroup could send anywhere.
+            confinement.filter(job, {where.slot for where in addresses})
+            created = [listening.create(where, addresses) for where in addresses]
+            for sock, where in zip(created, addresses):
+                listening.open_up(sock, where)
+        else:
+            _refuse_outgoing_beside_udp(job, addresses)
+            created, filters = socket_filter.listen(job, addresses, confinement.path)
+            confinement.guard(created, filters, required=bool(job.policy.outgoing))
+    starting.remember(job.policy, job.unit)
+    return created, job.name
+
+
+def _has_outgoing_flag(options: argparse.Namespace) -> bool:
+    return any(key in RULES and RULES[key].is_outgoing for key, _ in options.flags)
+
+
+def _refuse_outgoing_beside_udp(job: Job, addresses: Iterable[sockets.Endpoint]) -> None:
+    for where in (where for where in addresses if not where.tcp):
+        why = f"the program could still send anywhere through {where}; let it create that socket itself"
+        job.policy.refuse(lambda rule: rule.is_outgoing, why)
+
+
+def _take_over(options: argparse.Namespace, program: str, passed: list[socket.socket]) -> None:
+    listeners = [sock for sock in passed if not sockets.is_connection(sock)]
+    if not options.flags:
+        _require_filtered(passed)
+        if listeners:
+            with Confinement(required=False) as confinement:
+                confinement.guard(listeners, [])
+        return
+    from ..systemd import checks
+    from ..targets import adoption
+
+    with Confinement(required=_has_outgoing_flag(options)) as confinement:
+        job = _job(options, program)
+        confinement.require(job.policy)
+        _refuse_outgoing_beside_udp(job, map(sockets.endpoint, listeners))
+        if job.unit:
+            why = "knocks would go unheard whenever this service stops; put the rule in the socket unit"
+            job.policy.refuse(checks.is_late_for_a_service, why)
+        for connection in filter(sockets.is_connection, passed):
+            adoption.admit(job.policy, connection)
+        if listeners:
+            filters = adoption.adopt(job, listeners, confinement.path)
+            confinement.guard(listeners, filters, required=bool(job.policy.outgoing))
+        elif job.policy.outgoing:
+            confinement.filter(job._replace(name_is_chosen=False), set())
+    starting.remember(job.policy, job.unit)
+
+
+def _whole_program(options: argparse.Namespace, program: str) -> None:
+    if not options.flags or options.inetd:
+        raise Error("no IP socket was passed, so the program is not started; give --listen, or start the socket unit")
+    with Confinement(required=True) as confinement:
+        confinement.filter(job := _job(options, program))
+    starting.remember(job.policy, job.unit)
+
+
 def start(options: argparse.Namespace, program: list[str]) -> NoReturn:
     launch, count = Launch(program, options.user), listening.passed_count()
+    copies = listening.passed([*range(listening.FIRST_FD, listening.FIRST_FD + count), 0])
+    served = list({sockets.cookie(sock): sock for sock in copies}.values())
     if options.listen:
-        if count or not all(map(sockets.is_connection, listening.passed([0]))):
+        if count or not all(map(sockets.is_connection, served)):
             raise Error("sockets were passed too; leave out --listen to filter those")
-        _check_inetd(options, all(address.tcp for address in options.listen))
-        job = _job(options, program[0])
-        listening_sockets, name = socket_filter.listen(job, list(map(listening.endpoint, options.listen))), job.name
-        del job  # With --inetd this process stays, and the lists need not.
+        served, name = _listen(options, program[0])
+    elif served:
+        _check_inetd(options, all(map(sockets.is_tcp, served)) and len(served) >= count)
+        _take_over(options, program[0], served)
     else:
-        listening_sockets = _take_over(options, program[0], count)
-    # A guard has used no capability, so those that the unit gave are the program's.
+        _whole_program(options, program[0])
+    # Without rules it has used no capability, so those that the unit gave are the program's.
     launch.drop_privileges(-1 if options.flags else privileges.BPF)
     if options.inetd:
         from ..process import inetd
 
-        if sockets.is_connection(listening_sockets[0]):
-            inetd.serve_one(launch, listening_sockets[0])
-        inetd.serve(launch, listening_sockets)
-    fds = [sock.detach() for sock in listening_sockets]
+        if sockets.is_connection(served[0]):
+            inetd.serve_one(launch, served[0])
+        inetd.serve(launch, served)
+    fds = [sock.detach() for sock in served]
     if options.listen:
         launch.with_sockets(fds, name)
     launch.execute(count)

@@ -13,14 +13,17 @@ import socket
 import sys
 import time
 from contextlib import suppress
+from typing import Any
 
 from ..bpf import layouts
 from ..bpf.image import interface_hash
 from ..errors import Error
-from ..kernel import diag, links, privileges
+from ..kernel import cgroups, diag, links, privileges
 from ..kernel.bpf import Map
 from ..kernel.ring import Ring
-from . import spent
+from ..parsing.ports import Ports
+from . import record, spent
+from .token_ports import TokenPorts
 
 _NOBODY = 65534
 NAP = 0.5
@@ -78,21 +81,56 @@ class _Keeper:
                 spent.update(self._journal, records)
 
 
+class _Service:
+    """Whether the filter is still at work, and for a cgroup the ports on which tokens arrive."""
+
+    def __init__(self, orders: dict[str, Any]) -> None:
+        self._cookies, self._protocols, self._cgroup = set(orders["cookies"]), orders["protocols"], orders["cgroup"]
+        self._record, self._token_ports = Map(orders["fds"]["keeper"]), None
+        self.capabilities = 0
+        if "tokens" in (fds := orders["fds"]):
+            ports = Ports(tuple(map(tuple, self._cgroup["ports"])))
+            opened = [socket.socket(fileno=fd) for role, fd in fds.items() if role.startswith("socket ")]
+            self._token_ports = TokenPorts(fds["tokens"], ports, opened)
+            if ports.overlaps(Ports.parse("1-1023")):
+                self.capabilities = privileges.NET_BIND_SERVICE
+
+    def is_at_work(self) -> bool:
+        if self._record.get(layouts.FIRST) == record.RETIRED:
+            return False
+        if not (self._cgroup and cgroups.exists(self._cgroup["path"], self._cgroup["id"])):
+            return any(entry.cookie in self._cookies for entry in diag.listeners(tuple(self._protocols)))
+        if self._token_ports:
+            ids = cgroups.ids(self._cgroup["path"])
+            self._token_ports.follow(
+                [each for each in diag.listeners() if each.cookie in self._cookies or each.cgroup in ids]
+            )
+        return True
+
+
+def _drop_privileges(kept: int) -> None:
+    if os.geteuid() == 0:
+        privileges.keep_capabilities_across_become()
+        with suppress(PermissionError):  # A unit may withhold CAP_SETUID. The capabilities still go.
+            privileges.become(_NOBODY, _NOBODY, [])
+    kept &= privileges.capabilities()[1]
+    privileges.set_capabilities(kept, kept, 0)
+    privileges.hide_memory()
+
+
 def main() -> int:
     orders = json.loads(sys.argv[1])
     privileges.hide_memory()
-    keeper = _Keeper(orders["fds"])
+    keeper, service = _Keeper(orders["fds"]), _Service(orders)
     keeper.work()
-    if os.geteuid() == 0:
-        with suppress(PermissionError):  # A unit may withhold CAP_SETUID. The capabilities still go.
-            privileges.become(_NOBODY, _NOBODY, [])
-    privileges.give_up()
-    privileges.hide_memory()
+    _drop_privileges(service.capabilities)
+    if orders["cgroup"]:
+        service.is_at_work()
     os.write(orders["ready"], b"%d" % os.getpid())
     os.close(orders["ready"])
 
-    cookies, is_open, check_at = set(orders["cookies"]), True, 0.0
-    while is_open:
+    is_at_work, check_at = True, 0.0
+    while is_at_work:
         keeper.wait()
         with suppress(OSError, Error):  # A full disk must not end the knocking.
             try:
@@ -100,5 +138,5 @@ def main() -> int:
             finally:
                 if time.monotonic() >= check_at:
                     check_at = time.monotonic() + NAP / 2
-                    is_open = any(entry.cookie in cookies for entry in diag.listeners(tuple(orders["protocols"])))
+                    is_at_work = service.is_at_work()
     return 0

@@ -8,6 +8,7 @@ from ..bpf import layouts
 from ..bpf.kernel_filter import KernelFilter
 
 _RECORD = struct.Struct("=QQ")
+RETIRED = _RECORD.pack(0, 1)
 
 
 def _birth(pid: int) -> int | None:
@@ -32,3 +33,9 @@ def pid(loaded: KernelFilter) -> int | None:
 
 def is_missing(loaded: KernelFilter) -> bool:
     return "keeper" in loaded and pid(loaded) is None
+
+
+def retire(loaded: KernelFilter) -> None:
+    """Tell the keeper to end, since its filter is off."""
+    if "keeper" in loaded:
+        loaded["keeper"].put(layouts.FIRST, RETIRED)

@@ -16,8 +16,9 @@ from ..bpf.loader import Backend
 from ..errors import Error
 from ..kernel import bpf, sockets
 from ..kernel.sockets import Endpoint
+from ..parsing.ports import Ports
 from ..process import listening
-from ..state import files
+from ..state import files, metadata
 from ..systemd import own_unit
 from . import daemon, record, spent
 
@@ -61,33 +62,60 @@ def _overlap(one: Endpoint, other: Endpoint) -> bool:
 class KeeperStarter:
     """Everything that can fail for a reason of the user's happens in the constructor."""
 
-    def __init__(self, backend: Backend, loaded: KernelFilter, served: list[Endpoint]) -> None:
-        self._loaded = loaded
+    def __init__(
+        self,
+        backend: Backend,
+        loaded: KernelFilter,
+        served: list[Endpoint],
+        unit: str,
+        cgroup: str,
+        ports: Ports | None,
+    ) -> None:
+        """`served` are the addresses of the filter's sockets, and `unit` is the one that its rules come from.
+
+        With `cgroup`, the keeper lives as long as that does, and hears tokens for the TCP listeners in it:
+        those on `ports`, or else on the served ones.
+        """
+        self._loaded, self._unit = loaded, unit
+        ports = ports or Ports.of(range(each.port, each.port + 1) for each in served if each.tcp)
+        self._cgroup = {"path": cgroup, "id": os.stat(cgroup).st_ino, "ports": ports.spans} if cgroup else None
         self._protocols = sorted({socket.IPPROTO_TCP if each.tcp else socket.IPPROTO_UDP for each in served})
         self._descriptors: dict[str, bpf.Descriptor] = {
-            role: loaded[role] for role in ("links", "clock", "spent") if role in loaded
+            role: loaded[role] for role in ("links", "clock", "spent", "keeper") if role in loaded
         }
         if "sequence" in loaded.label.kinds:
             self._descriptors["watcher"] = backend.program(loaded, "sequence").watch_lookups()
         if "keys" in loaded.label.kinds:
             self._descriptors["journal"] = _journal()
             udp = [each for each in served if not each.tcp]
+            known = metadata.read(loaded)
+            served = [each for each in served if known.section(each.slot).has_keys or len(known.sections) == 1]
             wanted = [each._replace(tcp=False) for each in dict.fromkeys(served) if each.tcp]
             wanted = [each for each in wanted if not any(_overlap(each, other) for other in udp)]
-            if wanted:
+            if wanted or cgroup:
                 program = backend.program(loaded, "tokens")
+                if cgroup:
+                    self._descriptors["tokens"] = program
                 for where in wanted:
-                    self._descriptors[str(where)] = bpf.Descriptor(_token_socket(where, wanted, program).detach())
+                    self._descriptors[f"socket {where}"] = bpf.Descriptor(
+                        _token_socket(where, wanted, program).detach()
+                    )
 
     def start(self) -> None:
         """Through a second fork, so that the keeper is nobody's child."""
         reader, ready = os.pipe()
         fds = {role: each.fd for role, each in self._descriptors.items()}
-        orders = {"fds": fds, "ready": ready, "cookies": self._loaded.label.cookies, "protocols": self._protocols}
+        orders = {
+            "fds": fds,
+            "ready": ready,
+            "cookies": self._loaded.label.cookies,
+            "protocols": self._protocols,
+            "cgroup": self._cgroup,
+        }
         if not (between := os.fork()):
             try:
                 subprocess.Popen(
-                    [*own_unit.scope_command(), *shipped.python("keeper.daemon"), json.dumps(orders)],
+                    [*own_unit.scope_command(self._unit), *shipped.python("keeper.daemon"), json.dumps(orders)],
                     stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL,
                     pass_fds=(ready, *fds.values()), start_new_session=True, cwd="/", env={},
                 )  # fmt: skip

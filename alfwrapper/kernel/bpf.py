@@ -14,14 +14,16 @@ from .libc import address, buffer, syscall
 
 _MAP_CREATE, _LOOKUP, _UPDATE, _DELETE, _NEXT_KEY, _PROG_LOAD = range(6)
 _TEST_RUN, _PROG_NEXT_ID, _MAP_NEXT_ID, _PROG_BY_ID, _MAP_BY_ID, _INFO = range(10, 16)
-_FREEZE, _LINK_CREATE, _BIND_MAP = 22, 28, 35
+_ATTACH, _DETACH, _QUERY, _FREEZE, _LINK_CREATE, _BIND_MAP = 8, 9, 16, 22, 28, 35
 
 HASH, ARRAY, PERCPU_HASH, PERCPU_ARRAY, LRU_HASH, LRU_PERCPU_HASH, LPM_TRIE = 1, 2, 5, 6, 9, 10, 11
 ARRAY_OF_MAPS, RINGBUF = 12, 27
 PER_CPU = (PERCPU_HASH, PERCPU_ARRAY, LRU_PERCPU_HASH)
 MMAPABLE, INNER_MAP = 1 << 10, 1 << 12
-SOCKET_FILTER, XDP, SK_LOOKUP = 1, 6, 30
+SOCKET_FILTER, XDP, CGROUP_SKB, CGROUP_SOCK_ADDR, SK_LOOKUP = 1, 6, 8, 18, 30
 _ATTACH_SK_LOOKUP = 36
+INGRESS, CONNECT4, CONNECT6, SENDMSG4, SENDMSG6 = 0, 10, 11, 14, 15  # A cgroup's hooks.
+_ALLOW_MULTI = 2
 INSTRUCTION = struct.Struct("<BBhi")  # Operation, registers, offset, immediate.
 CALL, OWN_FUNCTION = 0x85, 1 << 4
 
@@ -156,6 +158,14 @@ class Map(Descriptor):
         return mmap.mmap(self.fd, self.shape.value_size * self.shape.entries, access=access)
 
 
+def attached_ids(cgroup: Descriptor, hook: int) -> tuple[int, ...]:
+    """The programs on a cgroup itself. It holds 64 at most."""
+    ids = buffer(4 * 64)
+    attributes = buffer(struct.pack("=4IQI100x", cgroup.fd, hook, 0, 0, address(ids), 64))
+    syscall("bpf", _QUERY, attributes, len(attributes))
+    return struct.unpack_from(f"={struct.unpack_from('=I', attributes, 24)[0]}I", ids)
+
+
 class Rejected(Exception):
     """The verifier refused a program. The message is the end of its log."""
 
@@ -167,10 +177,10 @@ class Program(Descriptor):
         self.name: str = name.rstrip(b"\0").decode()
 
     @classmethod
-    def load(cls, name: str, kind: int, code: bytes) -> Program:
+    def load(cls, name: str, kind: int, code: bytes, hook: int = 0) -> Program:
         instructions, licence = buffer(code), buffer(b"GPL\0")
         start = (kind, len(code) // 8, address(instructions), address(licence))
-        end = (0, 0, name.encode(), 0, _ATTACH_SK_LOOKUP if kind == SK_LOOKUP else 0)
+        end = (0, 0, name.encode(), 0, _ATTACH_SK_LOOKUP if kind == SK_LOOKUP else hook)
         layout = "IIQQ IIQ II15sxII"
         try:
             return cls(_bpf(_PROG_LOAD, layout, *start, 0, 0, 0, *end))
@@ -202,6 +212,13 @@ class Program(Descriptor):
         """Run an SK_LOOKUP program in this network namespace while the result is open."""
         namespace = Descriptor(os.open("/proc/thread-self/ns/net", os.O_RDONLY))
         return Descriptor(_bpf(_LINK_CREATE, "4I", self.fd, namespace.fd, _ATTACH_SK_LOOKUP, 0))
+
+    def attach_to(self, cgroup: Descriptor, hook: int) -> None:
+        """Beside any other programs there. It stays until it is detached or the cgroup is gone."""
+        _bpf(_ATTACH, "4I", cgroup.fd, self.fd, hook, _ALLOW_MULTI)
+
+    def detach_from(self, cgroup: Descriptor, hook: int) -> None:
+        _bpf(_DETACH, "4I", cgroup.fd, self.fd, hook, 0)
 
     def test_run(self, frame: bytes, repeat: int = 1) -> tuple[int, int]:
         """Judge an Ethernet frame without sending it. Gives the result and nanoseconds per run."""

@@ -10,10 +10,10 @@ from ..errors import Error
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
 
-_GENERIC = {"bpf": 280, "membarrier": 283, "capget": 90, "capset": 91, "prctl": 167}
+_GENERIC = {"bpf": 280, "membarrier": 283, "capget": 90, "capset": 91, "prctl": 167, "fstatfs": 44, "setns": 268}
 _EVERYWHERE = {"close_range": 436, "pidfd_getfd": 438}
 _NUMBERS = {
-    "x86_64": {"bpf": 321, "membarrier": 324, "capget": 125, "capset": 126, "prctl": 157},
+    "x86_64": {"bpf": 321, "membarrier": 324, "capget": 125, "capset": 126, "prctl": 157, "fstatfs": 138, "setns": 308},
     "aarch64": _GENERIC,
     "riscv64": _GENERIC,
 }.get(os.uname().machine)

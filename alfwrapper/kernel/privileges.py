@@ -9,9 +9,9 @@ import struct
 from ..errors import Error
 from .libc import buffer, syscall
 
-NET_ADMIN, SYS_PTRACE, SYS_ADMIN, PERFMON, BPF = (1 << bit for bit in (12, 19, 21, 38, 39))
+NET_BIND_SERVICE, NET_ADMIN, SYS_PTRACE, SYS_ADMIN, PERFMON, BPF = (1 << bit for bit in (10, 12, 19, 21, 38, 39))
 _HEADER = struct.pack("=Ii", 0x20080522, 0)
-_SET_DUMPABLE = 4
+_SET_DUMPABLE, _SET_KEEPCAPS = 4, 8
 
 
 def capabilities() -> tuple[int, int, int]:
@@ -67,6 +67,11 @@ def become(uid: int, gid: int, groups: list[int]) -> None:
     os.setgroups(groups)
     os.setresgid(gid, gid, gid)
     os.setresuid(uid, uid, uid)
+
+
+def keep_capabilities_across_become() -> None:
+    """They stay permitted, and must be made effective again."""
+    syscall("prctl", _SET_KEEPCAPS, 1, 0, 0, 0)
 
 
 def hide_memory() -> None:

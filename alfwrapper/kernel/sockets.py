@@ -83,10 +83,16 @@ def cookie(sock: socket.socket) -> int:
     return int.from_bytes(sock.getsockopt(socket.SOL_SOCKET, _SO_COOKIE, 8), "little")
 
 
+def namespace(sock: socket.socket | None = None) -> int:
+    """A number for a socket's network namespace, or for this thread's, that no other has had since boot."""
+    if sock is None:
+        with socket.socket(socket.AF_UNIX) as own:
+            return namespace(own)
+    return int.from_bytes(sock.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8), "little")
+
+
 def in_this_namespace(sock: socket.socket) -> bool:
-    with socket.socket(socket.AF_UNIX) as own:
-        here, there = (s.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8) for s in (own, sock))
-    return here == there
+    return namespace(sock) == namespace()
 
 
 def lock(sock: socket.socket) -> None:

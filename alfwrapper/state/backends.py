@@ -55,6 +55,17 @@ def for_loading(policy: Policy, available: Privilege, variants: list[str]) -> Ba
     return Loader(os.geteuid(), own=OwnFilter(policy, variants))
 
 
+def for_cgroup(policy: Policy | None = None) -> Backend:
+    """Attaching to a cgroup takes CAP_NET_ADMIN as well as CAP_BPF."""
+    if privilege() == Privilege.NET_ADMIN:
+        return Loader(os.geteuid())
+    if os.geteuid() == 0 or not broker_listens():
+        raise Error(f"filtering a whole program needs root or the broker; run it with sudo, or {ENABLE_BROKER}")
+    if policy:
+        require(policy, Privilege.BROKER)
+    return _broker()
+
+
 def for_finding() -> Backend | None:
     """Only CAP_SYS_ADMIN may open programs by their id."""
     if privileges.has(privileges.SYS_ADMIN):

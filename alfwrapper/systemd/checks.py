@@ -8,7 +8,7 @@ import shlex
 from ..errors import Error
 from ..parsing import listen
 from ..parsing.ini import Line
-from ..rules.model import Privilege, Reads, Rule
+from ..rules.model import Place, Privilege, Reads, Rule
 from ..rules.table import RULES
 from .units import LISTEN_KEYS, NoSuchUnit, Unit
 
@@ -52,20 +52,46 @@ def _call(line: Line) -> tuple[str, list[str]] | None:
     return first[: -len(program)], split
 
 
-def _has_hook(unit: Unit) -> bool:
-    lines = [line for line in unit.values("Socket", "ExecStartPost") if "alfwrapper" in line.value]
-    lines = [line for line in lines if " attach " in line.value and "--verify" not in line.value]
-    for line in lines:
+def hook_line(unit: Unit) -> str:
+    return f"{_hook_key(unit)}=+alfwrapper attach --unit %n"
+
+
+def _hook_key(unit: Unit) -> str:
+    return "ExecStartPre" if is_service(unit) else "ExecStartPost"
+
+
+def is_service(unit: Unit) -> bool:
+    return unit.name.endswith(".service")
+
+
+def _hooks(unit: Unit) -> dict[str, Line]:
+    """The lines that attach rules when a unit starts, by the unit whose rules they attach."""
+    lines = unit.values("Service" if is_service(unit) else "Socket", _hook_key(unit))
+    found = {}
+    for line in (each for each in lines if "alfwrapper" in each.value and " attach " in each.value):
+        if "--verify" in line.value:
+            continue
         prefixes, words = _call(line) or ("", [])
         if "--name" in words[:-1]:
             del words[words.index("--name") : words.index("--name") + 2]
         if words[:2] != ["attach", "--unit"] or len(words) != 3:
-            raise Error(f"{line.place}: this may attach nothing, or hide a failure; write just {_HOOK}")
+            raise Error(f"{line.place}: this may attach nothing, or hide a failure; write just {hook_line(unit)}")
         if "-" in prefixes:
-            raise Error(f"{line.place}: with -, a failed attach leaves the socket open; remove the -")
-        if words[2] not in ("%n", "%N", unit.name, unit.stem):
+            raise Error(f"{line.place}: with -, a failed attach leaves the port open; remove the -")
+        own = ("%n", unit.name) if is_service(unit) else ("%n", unit.name, "%N", unit.stem)
+        if words[2] not in own and (is_service(unit) or words[2] != unit.service):
             raise Error(f"{line.place}: this attaches another unit's rules; write --unit %n")
-    return bool(lines)
+        found[unit.name if words[2] in own else words[2]] = line
+    return found
+
+
+def has_hook(unit: Unit) -> bool:
+    return unit.name in _hooks(unit)
+
+
+def lender(unit: Unit) -> Unit | None:
+    """The service whose rules a socket unit attaches, in place of rules of its own."""
+    return _service(unit) if not is_service(unit) and unit.service in _hooks(unit) else None
 
 
 def _service(unit: Unit) -> Unit | None:
@@ -86,9 +112,10 @@ def _runs_with_rules(service: Unit) -> list[tuple[Line, list[str]]]:
 
 def require_no_stray_rules(unit: Unit) -> None:
     service = _service(unit)
-    if service and not _runs_with_rules(service):
+    if service and not _runs_with_rules(service) and not has_hook(service):
         for line in service.rule_lines()[:1]:
-            raise Error(f"{line.place}: {line.key}= does nothing in a service; move it to {unit.name}")
+            fix = f"move it to {unit.name}, or add {hook_line(service)}"
+            raise Error(f"{line.place}: {line.key}= does nothing in a service without a hook; {fix}")
 
 
 def _service_reads_rules(unit: Unit) -> bool:
@@ -109,14 +136,45 @@ def _service_reads_rules(unit: Unit) -> bool:
     return False
 
 
+def _require_attached(unit: Unit, is_attached: bool) -> None:
+    if not is_attached:
+        cleared = [line.place for line in unit.lines if line.key == _hook_key(unit) and not line.value]
+        fix = f"add {hook_line(unit)} to [{'Service' if is_service(unit) else 'Socket'}]"
+        if cleared:
+            raise Error(f"{cleared[-1]}: nothing attaches the rules; {fix}, after this line")
+        raise Error(f"{unit.paths[0]}:1: nothing attaches the rules; {fix}")
+
+
+def _require_place(unit: Unit, place: Place, why: str) -> None:
+    for line in (line for line in unit.rule_lines() if not RULES[line.key].places & place):
+        raise Error(f"{line.place}: {line.key}= {why}")
+
+
+def _require_enforced_in_service(unit: Unit) -> None:
+    runs = _runs_with_rules(unit)
+    files = [unit.expand(line._replace(value=words[words.index("--rules") + 1])) for line, words in runs]
+    if not has_hook(unit) and unit.name in map(os.path.basename, files):
+        return
+    _require_attached(unit, has_hook(unit))
+    _require_place(unit, Place.CGROUP, "cannot cover a whole service; put it in a socket unit")
+    hook = _hooks(unit)[unit.name]
+    if not unit.user and "+" not in (_call(hook) or ("", []))[0] and unit.values("Service", "User", "DynamicUser"):
+        raise Error(f"{hook.place}: the hook needs root; write {hook_line(unit)}, with the plus")
+
+
 def require_enforced(unit: Unit) -> None:
+    if service := (unit if is_service(unit) else lender(unit)):
+        _require_enforced_in_service(service)
+        for line in () if service is unit else unit.rule_lines()[:1]:
+            raise Error(f"{line.place}: this socket takes the rules of {service.name}; move {line.key}= there")
+        return
     first = f"{unit.paths[0]}:1"
     if not addresses(unit):
         raise Error(f"{first}: no IP socket to filter; add ListenStream= or ListenDatagram= with a port")
     for line in unit.values("Socket", "SocketProtocol")[-1:]:
         raise Error(f"{line.place}: only plain TCP and UDP can be filtered; remove SocketProtocol=")
     require_no_stray_rules(unit)
-    if not _has_hook(unit) and not _service_reads_rules(unit):
-        cleared = [line.place for line in unit.lines if line.key == "ExecStartPost" and not line.value]
-        fix = f"add {_HOOK} to [Socket]" + (", after this line" if cleared else "")
-        raise Error(f"{cleared[-1] if cleared else first}: nothing attaches the rules; {fix}")
+    is_read_by_service = not has_hook(unit) and _service_reads_rules(unit)
+    _require_attached(unit, has_hook(unit) or is_read_by_service)
+    if not is_read_by_service:
+        _require_place(unit, Place.SOCKET, f"cannot be enforced on a socket; put it in {unit.service}, with a hook")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import socket
 
 from ..bpf.image import TableImage
+from ..bpf.kernel_filter import KernelFilter
 from ..errors import Error, say
 from ..kernel import sockets
 from ..parsing import prefixes
@@ -22,7 +23,7 @@ def _recognise(job: Job, image: TableImage, locked: list[socket.socket], mark: i
     """A lock is for good, so a locked socket must hold our filter, with these rules or room for them."""
     unknown = {sockets.cookie(sock): sock for sock in locked}
     for each in running.own():
-        cookies = {entry.cookie for entry in each.listeners}
+        cookies = {entry.cookie for entry in each.listeners} & set(each.loaded.label.cookies)
         if cookies <= unknown.keys() and cookies:
             with files.locked(each.loaded):
                 each = each.again()
@@ -45,8 +46,9 @@ def _recognise(job: Job, image: TableImage, locked: list[socket.socket], mark: i
             raise Error(f"{where} has lost its keeper; restart its socket unit, or attach from its ExecStartPost=")
 
 
-def adopt(job: Job, listeners: list[socket.socket]) -> None:
-    """Sockets that are already open to the world."""
+def adopt(job: Job, listeners: list[socket.socket], cgroup: str = "") -> list[KernelFilter]:
+    """Sockets that are already open to the world. Returns the filters that it made. `cgroup` will get their guard."""
+    made = []
     for sock in listeners:
         if not sockets.is_plain(sock):
             raise Error(f"port {sock.getsockname()[1]}: only plain TCP and UDP can be filtered; turn off MPTCP or SCTP")
@@ -62,12 +64,13 @@ def adopt(job: Job, listeners: list[socket.socket]) -> None:
         elif group:
             # When one of a service's socket units is restarted, the others' filter still has the name.
             named = job._replace(name_is_chosen=job.name_is_chosen and group == listeners)
-            socket_filter.attach(named, socket_filter.Sockets(group, image))
+            made += socket_filter.attach(named, socket_filter.Sockets(group, image, cgroup=cgroup))
         # The mark comes last, so a start that dies halfway leaves the queue to the next one.
         if unclear := [sock for sock in group if not locked or sockets.mark(sock) != mark]:
             queues.clear(unclear, job.policy, image, again=locked)
             for sock in unclear:
                 sockets.set_mark(sock, mark)
+    return made
 
 
 def _mark(policy: Policy, image: TableImage) -> int:

@@ -5,14 +5,18 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ..bpf.kernel_filter import KernelFilter
 from ..errors import Error
-from ..kernel import diag, links
+from ..kernel import diag, links, sockets
 from ..parsing.prefixes import Prefix
 from ..rules.model import Place, Policy
 from ..systemd.origin import Origin
+
+if TYPE_CHECKING:
+    from ..bpf.image import TableImage
+    from .running import RunningFilter
 
 
 class Job(NamedTuple):
@@ -41,6 +45,19 @@ class Survey:
         return {entry.cookie: entry for entry in diag.listeners()}
 
     @cached_property
+    def listeners_by_cgroup(self) -> dict[int, list[diag.Entry]]:
+        """Without the connected UDP sockets."""
+        found: dict[int, list[diag.Entry]] = {}
+        for entry in self.listeners.values():
+            if entry.is_unconnected:
+                found.setdefault(entry.cgroup, []).append(entry)
+        return found
+
+    @cached_property
+    def namespace(self) -> int:
+        return sockets.namespace()
+
+    @cached_property
     def interfaces(self) -> list[links.Link]:
         return links.every()
 
@@ -51,8 +68,8 @@ class Target(ABC):
     type: ClassVar[str]  # As `status --json` has it.
     place: ClassVar[Place]  # The rules table says which rules apply here.
     judges_every_packet: ClassVar[bool] = False  # Open connections too, so a deny cuts them at once.
-    covers_future_ports: ClassVar[bool] = False  # Also those that nothing listens on yet.
 
+    covers_future_ports = False  # Also those that nothing listens on yet.
     listeners: Sequence[diag.Entry] = ()  # The sockets whose traffic it judges.
 
     @classmethod
@@ -71,6 +88,10 @@ class Target(ABC):
 
     def affects(self, connection: Connection) -> bool:
         return any(entry.port == connection.port for entry in self.listeners)
+
+    def renew(self, current: RunningFilter, policy: Policy, image: TableImage) -> RunningFilter | None:
+        """For a target that can replace a filter whose code cannot enforce new rules. None keeps the filter."""
+        return None
 
     def detach(self, loaded: KernelFilter) -> None:
         raise Error(f"{loaded.label.name} is locked on its sockets, and ends with them; stop the program or its unit")

@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING
 
 from ..bpf.image import TableImage
 from ..bpf.kernel_filter import KernelFilter
-from ..bpf.loader import Backend
+from ..bpf.loader import Backend, Loader
 from ..errors import Error, warn
 from ..kernel.sockets import Endpoint
+from ..parsing.ports import Ports
+from ..rules.model import Policy
+from ..state import backends, kept
 from .base import Job
 from .naming import free_name
 
@@ -21,13 +24,24 @@ if TYPE_CHECKING:
 
 @contextmanager
 def new_filter(
-    backend: Backend, job: Job, image: TableImage, variants: list[str], number: int, on: Sequence[socket.socket] = ()
+    backend: Backend,
+    job: Job,
+    image: TableImage,
+    variants: list[str],
+    number: int,
+    on: Sequence[socket.socket] = (),
+    name: str = "",
 ) -> Iterator[KernelFilter]:
-    """A filter that is ready for its first packet. Attach it inside the block. `number` is for free_name()."""
-    loaded = backend.create(free_name(job, number), job.policy.kinds, variants, on, image.pages)
+    """A filter that is ready for its first packet. Attach it inside the block.
+
+    `number` is for free_name(). `name` is that of a filter which this one replaces.
+    """
+    loaded = backend.create(name or free_name(job, number), job.policy.kinds, variants, on, image.pages)
     if not set(job.policy.kinds) <= set(loaded.label.kinds):
         raise Error("the broker is older than these rules; ask an admin to run `systemctl restart alfwrapper-broker`")
     image.write(loaded["table"])
+    if not name:
+        kept.restore(loaded, job.unit)
     if "keeper" in loaded:
         from ..keeper.starter import prime
 
@@ -38,10 +52,28 @@ def new_filter(
             warn(f"there is no interface {name} yet; it will count when it appears")
 
 
-def prepare_keeper(backend: Backend, loaded: KernelFilter, served: list[Endpoint]) -> KeeperStarter | None:
-    """None for a filter whose rules need no keeper."""
+def precompile(policy: Policy, variants: list[str]) -> None:
+    """Compile all that these rules need, and have the verifier accept it. Nothing is attached."""
+    backend = backends.for_loading(policy, backends.privilege(), [each for each in variants if each != "cgroup"])
+    loaded = backend.create("precompile", policy.kinds, variants, [], 1)
+    if "cgroup" in variants and isinstance(backend, Loader):
+        backend.cgroup_programs(loaded)
+    for variant, kind in (("sequence", "sequence"), ("tokens", "keys")):
+        if kind in policy.kinds:
+            backend.program(loaded, variant)
+
+
+def prepare_keeper(
+    backend: Backend,
+    loaded: KernelFilter,
+    served: list[Endpoint],
+    unit: str,
+    cgroup: str = "",
+    token_ports: Ports | None = None,
+) -> KeeperStarter | None:
+    """None for a filter whose rules need no keeper. KeeperStarter explains the arguments."""
     if "keeper" not in loaded:
         return None
     from ..keeper.starter import KeeperStarter
 
-    return KeeperStarter(backend, loaded, served)
+    return KeeperStarter(backend, loaded, served, unit, cgroup, token_ports)

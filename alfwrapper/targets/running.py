@@ -16,10 +16,15 @@ from .base import Connection, Survey, Target
 
 
 def _target_types() -> tuple[type[Target], ...]:
+    from .cgroup import CgroupTarget
     from .socket_filter import SocketTarget
     from .xdp import XdpTarget
 
-    return SocketTarget, XdpTarget
+    return SocketTarget, CgroupTarget, XdpTarget
+
+
+def _cgroup_ids(loaded: KernelFilter) -> set[tuple[int, int]]:
+    return {(loaded.owner, each.id) for each in loaded.attachments if not each.guard}
 
 
 class RunningFilter(NamedTuple):
@@ -53,7 +58,8 @@ class RunningFilter(NamedTuple):
     def again(self) -> RunningFilter:
         """The same filter, with the table that is in force now."""
         for other in every(self.backend, self.loaded.label.name):
-            if other.loaded.id == self.loaded.id:
+            # On a cgroup, a reload may have put a new filter in its place.
+            if other.loaded.id == self.loaded.id or _cgroup_ids(other.loaded) & _cgroup_ids(self.loaded):
                 return other
         raise Error(f"{self.name} has just closed; start it again")
 
@@ -75,16 +81,19 @@ def own(name: str | None = None) -> Iterator[RunningFilter]:
         yield from (each for each in every(backend, name) if each.is_own)
 
 
-def _unit(running: RunningFilter) -> str:
+def _units(running: RunningFilter) -> tuple[str, str]:
+    """The unit that a filter is on, and the service whose rules it has, if they are a service's."""
     with suppress(Error):
-        return metadata.read(running.loaded).unit
-    return ""
+        known = metadata.read(running.loaded)
+        return known.unit, known.origin.unit if known.origin.unit.endswith(".service") else ""
+    return "", ""
 
 
 def find(name: str) -> RunningFilter:
     """By its name, or by its unit's."""
     found = [each for each in every(name=name.rpartition("/")[2]) if each.name == name]
-    found = found or [each for each in own() if name and _unit(each) == name]
+    found = found or [each for each in own() if name and _units(each)[0] == name]
+    found = found or [each for each in own() if name and _units(each)[1] in (name, f"{name}.service")][:1]
     if len(found) > 1:
         raise Error(f"{name}: {len(found)} filters answer to this name; restart one with a --name of its own")
     if not found:
@@ -93,3 +102,12 @@ def find(name: str) -> RunningFilter:
         raise Error(f"{name}: no such filter in this network namespace; {known}")
     found[0].loaded.require_known_format()
     return found[0]
+
+
+def find_all(name: str) -> list[RunningFilter]:
+    """A filter, and after it the others that enforce the same service's rules: on its cgroup and its socket units."""
+    first = find(name)
+    if not (service := _units(first)[1]):
+        return [first]
+    others = (each for each in every() if each.loaded.owner == first.loaded.owner and each.loaded.id != first.loaded.id)
+    return [first, *(each for each in others if _units(each)[1] == service)]

@@ -24,6 +24,7 @@ class Sockets(NamedTuple):
     sockets: list[socket.socket]
     image: TableImage
     addresses: Sequence[Endpoint] = ()  # Where to bind each one, if they are not bound yet.
+    cgroup: str = ""  # The one that will get a guard.
 
     def bind(self) -> None:
         for sock, where in zip(self.sockets, self.addresses):
@@ -52,18 +53,23 @@ class SocketTarget(Target):
         self.listeners = listeners
 
     @classmethod
-    def attach(cls, job: Job, where: Sockets) -> None:
+    def attach(cls, job: Job, where: Sockets) -> KernelFilter:
         served = list(where.addresses or map(sockets.endpoint, where.sockets))
         variants = variants_for(where.sockets)
         backend = backends.for_loading(job.policy, backends.privilege(), variants)
         with creation.new_filter(backend, job, where.image, variants, served[0].port, where.sockets) as loaded:
             # A lock cannot be taken back, so on sockets that are open already, whatever can fail comes before it.
-            keeper = None if where.addresses else creation.prepare_keeper(backend, loaded, served)
+            keeper = (
+                None
+                if where.addresses
+                else creation.prepare_keeper(backend, loaded, served, job.origin.unit, where.cgroup)
+            )
             for sock in where.sockets:
                 _attach_and_lock(loaded, sock)
             where.bind()
-            if keeper := keeper or creation.prepare_keeper(backend, loaded, served):
+            if keeper := keeper or creation.prepare_keeper(backend, loaded, served, job.origin.unit, where.cgroup):
                 keeper.start()
+        return loaded
 
     @classmethod
     def find(cls, loaded: KernelFilter, survey: Survey) -> list[Target]:
@@ -71,18 +77,21 @@ class SocketTarget(Target):
         return [cls(listeners)] if listeners else []
 
 
-def attach(job: Job, where: Sockets) -> None:
-    """With eBPF if this process can have it, and otherwise with what needs no privilege."""
+def attach(job: Job, where: Sockets) -> list[KernelFilter]:
+    """With eBPF if this process can have it, and otherwise with what needs no privilege. Returns the eBPF filter."""
+    if not (where.cgroup or job.origin.unit.endswith(".service")):
+        why = "a socket's filter cannot see where its program connects; put this rule in the service"
+        job.policy.refuse(lambda rule: not rule.places & Place.SOCKET, why)
     if backends.privilege() > Privilege.NONE:
-        SocketTarget.attach(job, where)
-    else:
-        from .unprivileged import UnprivilegedTarget
+        return [SocketTarget.attach(job, where)]
+    from .unprivileged import UnprivilegedTarget
 
-        UnprivilegedTarget.attach(job, where)
+    UnprivilegedTarget.attach(job, where)
+    return []
 
 
-def listen(job: Job, addresses: list[Endpoint]) -> list[socket.socket]:
+def listen(job: Job, addresses: list[Endpoint], cgroup: str = "") -> tuple[list[socket.socket], list[KernelFilter]]:
     """New sockets, filtered and locked before they are bound."""
     created = [listening.create(where, addresses) for where in addresses]
-    attach(job, Sockets(created, metadata.image(job.policy, job.origin, job.unit), addresses))
-    return created
+    image = metadata.image(job.policy, job.origin, job.unit)
+    return created, attach(job, Sockets(created, image, addresses, cgroup))

@@ -8,6 +8,7 @@ from ..keeper import record
 from ..rules.model import Policy
 from ..rules.table import RULES
 from ..state import live, metadata
+from . import creation
 from .running import RunningFilter
 
 
@@ -28,16 +29,22 @@ def _require_no_restart(running: RunningFilter, policy: Policy) -> None:
         raise Error(f"{running.name}: the socket must be restarted for {' and '.join(needs)}")
 
 
-def replace(running: RunningFilter, policy: Policy, image: TableImage) -> None:
+def replace(running: RunningFilter, policy: Policy, image: TableImage) -> RunningFilter:
     """Live entries, grants, counters and connections stay. The caller holds the lock."""
+    if renewed := running.target.renew(running, policy, image):
+        return renewed
     loaded = running.loaded
     _require_no_restart(running, policy)
     table = running.backend.table(image.pages)
     image.write(table)
     if record.is_missing(loaded):
-        from ..keeper.starter import KeeperStarter
-
-        KeeperStarter(running.backend, loaded, [entry.endpoint for entry in running.listeners]).start()
+        served = [entry.endpoint for entry in running.listeners]
+        guarded = next((each.path for each in loaded.attachments if each.guard), "")
+        if keeper := creation.prepare_keeper(
+            running.backend, loaded, served, metadata.read(loaded).origin.unit, guarded
+        ):
+            keeper.start()
     live.drop_void_grants(loaded, metadata.read(loaded))  # In case the last writer died before it got this far.
     loaded.swap(table)
     live.drop_void_grants(loaded, metadata.read(loaded))
+    return running

@@ -85,7 +85,7 @@ def _forged(bench: Bench) -> tuple[Table, Target]:
 
 def _without_events(loaded: KernelFilter) -> bpf.Program:
     """Reasons up to ALF_R_UNPARSED are never reported. With that at the top, the compiler drops the reporting."""
-    defines = {"ALF_TCP": 1, "ALF_TOKENS_ONLY": 0, "ALF_HARDENED": 0}
+    defines = {"ALF_TCP": 1, "ALF_TOKENS_ONLY": 0, "ALF_HARDENED": 0, "ALF_CHAINED": 0}
     header = layouts.c_header() + "\n#undef ALF_R_UNPARSED\n#define ALF_R_UNPARSED -1"
     compiled = compile_filter(os.path.join(shipped.folder("filters"), "socket.c"), defines, layouts=header)
     used = {name: loaded[name].fd for _, name in compiled.uses}

@@ -76,7 +76,8 @@ ALF_INLINE u64 alf_screen(const struct alf_table *table, const struct alf_packet
     return *listing == ALF_DENY ? ALF_R_DENIED : 0;
 }
 
-ALF_INLINE bool alf_passes(const struct alf_packet *packet)
+/* Before a user's filter, it returns 2 for a packet that passes only in a dry run, and so is counted already. */
+ALF_INLINE u64 alf_passes(const struct alf_packet *packet)
 {
     struct alf_table table;
 
@@ -107,6 +108,7 @@ ALF_INLINE bool alf_passes(const struct alf_packet *packet)
         !alf_within_rate(&table, &event.source, alf_datagrams(packet)))
         reason = ALF_R_RATE;
 #endif
-    alf_report(&event, reason);
-    return !reason || pass;
+    if (reason || !ALF_CHAINED) /* Behind a user's filter, the end of the chain counts a pass. */
+        alf_report(&event, reason);
+    return !reason ? 1 : pass ? 1 + ALF_CHAINED : 0;
 }

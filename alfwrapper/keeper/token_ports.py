@@ -1,0 +1,39 @@
+"""The UDP sockets that hear signed knocks for a cgroup, whose TCP ports come and go."""
+
+from __future__ import annotations
+
+import socket
+from contextlib import suppress
+
+from ..kernel import diag, sockets
+from ..kernel.sockets import Endpoint
+from ..parsing.ports import Ports
+from ..process import listening
+
+
+class TokenPorts:
+    def __init__(self, program: int, ports: Ports, opened: list[socket.socket]) -> None:
+        self._program, self._ports = program, ports
+        self._sockets = {sockets.endpoint(sock): sock for sock in opened}
+        self._seen: set[Endpoint] | None = None
+        self._own_udp: set[int] = set()
+
+    def follow(self, listeners: list[diag.Entry]) -> None:
+        """`listeners` are the service's. This must never take a UDP port that the service wants itself.
+
+        So a port that the service has ever used for UDP is left alone, and a new TCP port must have been there
+        the last time too, since a daemon that is starting binds its sockets one by one.
+        """
+        ours = set(map(sockets.cookie, self._sockets.values()))
+        self._own_udp |= {entry.port for entry in listeners if not entry.endpoint.tcp and entry.cookie not in ours}
+        tcp = (entry.endpoint for entry in listeners if entry.endpoint.tcp and self._ports.covers(entry.slot))
+        wanted = {where._replace(tcp=False) for where in tcp if where.port not in self._own_udp}
+        for where in self._sockets.keys() - wanted:
+            self._sockets.pop(where).close()
+        for where in (wanted if self._seen is None else wanted & self._seen) - self._sockets.keys():
+            with suppress(OSError):  # Another program may have the port. A token in a SYN is heard all the same.
+                sock = listening.create(where, list(wanted))
+                sock.setsockopt(socket.SOL_SOCKET, sockets.SO_ATTACH_BPF, self._program)
+                listening.bind_address(sock, where)
+                self._sockets[where] = sock
+        self._seen = wanted

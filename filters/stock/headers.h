@@ -1,0 +1,81 @@
+/* Reads a packet that starts at its IP header, as a cgroup program gets it.
+ * Reading it in place is much faster than a helper, but a hardened verifier may refuse that. */
+#pragma once
+#include "steps.h"
+
+#define alf_is_ipv4(skb) ((skb)->protocol == __builtin_bswap16(0x0800))
+
+/* The first bytes of the packet. NULL when they must be fetched with a helper. */
+ALF_INLINE const u8 *alf_in_place(struct __sk_buff *skb, u64 size)
+{
+    if (ALF_HARDENED)
+        return NULL;
+    const u8 *start = (const u8 *)(long)skb->data;
+    return start + size <= (const u8 *)(long)skb->data_end ? start : NULL;
+}
+
+/* The protocol that the IP header names. */
+ALF_INLINE u64 alf_next_header(struct __sk_buff *skb)
+{
+    const u8 *header = alf_in_place(skb, 20);
+
+    if (!header)
+        return alf_load(skb, alf_is_ipv4(skb) ? 9 : 6, 1);
+    return alf_is_ipv4(skb) ? header[9] : header[6];
+}
+
+/* The version stays 0 when the source cannot be read. */
+ALF_INLINE void alf_read_source(struct __sk_buff *skb, struct alf_address *source)
+{
+    const u8 *header;
+
+    if (alf_is_ipv4(skb) && (header = alf_in_place(skb, 20))) {
+        *source = (struct alf_address){4, .half = {*(const u32 *)(header + 12)}};
+    } else if (!alf_is_ipv4(skb) && (header = alf_in_place(skb, 40))) {
+        *source = (struct alf_address){6, .half = {*(const u64 *)(header + 8), *(const u64 *)(header + 16)}};
+        if (alf_is_mapped(source))
+            source->version = 0;
+    } else if (!alf_source(skb, source)) {
+        source->version = 0;
+    }
+}
+
+struct alf_walk {
+    struct __sk_buff *skb;
+    u64 at, next;
+};
+
+/* Hop-by-hop options, routing, fragment, authentication and destination options. */
+#define alf_is_extension(next) ((next) < 64 && (1ULL << 0 | 1ULL << 43 | 1ULL << 44 | 1ULL << 51 | 1ULL << 60) >> (next) & 1)
+
+u64 alf_step_skip_extension(void *state)
+{
+    struct alf_walk *walk = state;
+
+    if (!alf_is_extension(walk->next))
+        return 0;
+    u64 header = alf_load(walk->skb, walk->at, 2), length = header >> 8 & 0xff;
+    walk->at += walk->next == 44 ? 8 : length * (walk->next == 51 ? 4 : 8) + 8;
+    walk->next = header & 0xff;
+    return 1;
+}
+
+u64 alf_step_find_transport(void *state)
+{
+    struct alf_walk *walk = state;
+
+    ALF_REPEAT(8, skip_extension, walk);
+    return alf_is_extension(walk->next) ? 0 : walk->at;
+}
+
+/* 0 when it lies behind more than eight extension headers. */
+ALF_INLINE u64 alf_transport_at(struct __sk_buff *skb)
+{
+    if (alf_is_ipv4(skb)) {
+        const u8 *header = alf_in_place(skb, 20);
+
+        return ((header ? header[0] : alf_load(skb, 0, 1)) & 15) * 4;
+    }
+    struct alf_walk walk = {skb, 40, alf_next_header(skb)};
+    return alf_is_extension(walk.next) ? ALF_CALL(find_transport, &walk) : 40;
+}
