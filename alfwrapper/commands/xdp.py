@@ -6,7 +6,7 @@ from functools import partial
 from .. import arguments as shared
 from ..errors import Error, printable
 from ..kernel.links import XDP_MODES
-from ..operations import lockout
+from ..operations import lockout, starting
 from ..parsing import values
 from ..rules.model import Place
 from ..state import judge
@@ -37,9 +37,11 @@ def execute(options: argparse.Namespace) -> None:
         print(printable(f"{found.name}: detached from {options.link}"))
         return
     origin = shared.origin(options, xdp=True)
-    policy, link = shared.read(origin), xdp.find_link(options.link)
+    unit = own_unit.name()
+    policy, link = starting.read(origin, unit), xdp.find_link(options.link)
     if not options.force and (session := lockout.session()):
         lockout.check_change(session, [xdp.XdpTarget(link)], partial(judge.under, policy, {}))
-    job = Job(policy, origin, options.name or values.as_name(link.name), bool(options.name), own_unit.name())
+    job = Job(policy, origin, options.name or values.as_name(link.name), bool(options.name), unit)
     name, mode = xdp.XdpTarget.attach(job, xdp.Interface(link, [options.mode] if options.mode else list(XDP_MODES)))
+    starting.remember(policy, unit)
     print(printable(f"{name}: attached to {link.name} in {mode} mode"))

@@ -1,20 +1,25 @@
-"""The SSH connection that a command is run from, which it must not cut."""
+"""Keeps a command from locking out the SSH connection that it is run from."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Callable, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Callable, NamedTuple
 
 from ..errors import Error, say
 from ..kernel import links
-from ..parsing import prefixes
+from ..parsing import prefixes, values
+from ..parsing.ports import Ports
 from ..process.processes import lineage
 from ..rules import verdict
-from ..rules.model import Policy, Reads
+from ..rules.model import TRUST, Policy, Reads, Rule
 from ..rules.verdict import Verdict
 from ..targets.base import Connection, Target
+
+if TYPE_CHECKING:
+    from ..targets.running import RunningFilter
 
 Judge = Callable[[prefixes.Prefix, int, str], Verdict]  # From the client, the port and the interface.
 
@@ -22,6 +27,10 @@ Judge = Callable[[prefixes.Prefix, int, str], Verdict]  # From the client, the p
 class Session(NamedTuple):
     client: prefixes.Prefix
     port: int
+
+    @property
+    def interface(self) -> str:
+        return links.towards(self.client.packed) or "an unknown interface"
 
     def refusal(self, why: str) -> Error:
         return Error(f"this would lock out your SSH connection from {self.client}: {why}; allow it, or add --force")
@@ -47,27 +56,73 @@ def session() -> Session | None:
         return None
 
 
-def check_socket(policy: Policy, ports: set[int]) -> None:
+def _check_rules(current: Session, section: Policy, is_proven: Callable[[Rule], bool]) -> Verdict:
+    """`is_proven` picks the rules that this connection is known to have passed."""
+    listed = verdict.configured(section, current.client)
+    is_trusted = listed.listing == TRUST or current.interface in section.trusted_interfaces
+    for key, rule in section.rules.items():
+        needs_the_packet = rule.is_condition and rule.reads == Reads.PACKET
+        applies = not section.dry_run and (key == "Filter" or not is_trusted)
+        if needs_the_packet and applies and not is_proven(rule):
+            fix = f"add Trust={current.client}" if key != "Filter" else "try --dry-run"
+            raise Error(f"{section.quoted[key]}: this may lock out your SSH connection; {fix}, or add --force")
+    return verdict.decide(verdict.RuleFacts.of(section), listed, current.interface)
+
+
+def _require_passage(current: Session, result: Verdict) -> None:
     """A client that may knock is not locked out."""
-    current = session()
-    if current is None or current.port not in ports or policy.dry_run:
-        return
-    policy.refuse(
-        lambda rule: rule.is_condition and rule.reads == Reads.PACKET,
-        "this may lock out your SSH connection; try --dry-run, or add --force",
-    )
-    listed = verdict.configured(policy, current.client)
-    via = links.towards(current.client.packed) or "an unknown interface"
-    result = verdict.decide(verdict.RuleFacts.of(policy), listed, via, "a knock" if policy.knocks else "")
-    if not result.passes:
+    if not result.passes and not result.may_knock:
         raise current.refusal(f"it is dropped by {result.why}")
-    if policy.knocks and not listed.listing:
-        say(f"your next login from {current.client} must knock; try it before you close this one")
+
+
+def _remind_to_knock(current: Session) -> None:
+    say(f"your next login from {current.client} must knock; try it before you close this one")
+
+
+def check_socket(policy: Policy, ports: set[int]) -> None:
+    """For rules that are about to be put on these TCP ports."""
+    current = session()
+    if current is not None and current.port in ports:
+        result = _check_rules(current, policy.section(current.port), lambda rule: False)
+        _require_passage(current, result)
+        if result.may_knock:
+            _remind_to_knock(current)
 
 
 def check_change(current: Session, targets: Sequence[Target], judge: Judge) -> None:
-    """Where only new connections are judged this one would stay, but it could be the last."""
+    """Where only new connections are judged, this one would stay open, but it could be the last."""
     if any(target.affects(Connection(*current)) for target in targets):
-        result = judge(current.client, current.port, links.towards(current.client.packed) or "")
-        if not result.passes and not result.may_knock:
-            raise current.refusal(f"it is dropped by {result.why}")
+        _require_passage(current, judge(current.client, current.port, current.interface))
+
+
+def _macs(summary: list[str], ports: Ports | None) -> set[bytes]:
+    start = f"[{ports}] MAC=" if ports else "MAC="
+    lines = (line.removeprefix(start) for line in summary if line.startswith(start))
+    return {values.mac(word) for line in lines for word in values.words(line)}
+
+
+def check_reload(current: Session, running: RunningFilter, policy: Policy) -> None:
+    """It refuses what `protect` would, unless the rules in force show that this connection gets past it."""
+    from ..state import judge, live
+
+    if not running.affects(Connection(*current)):
+        return
+    old_rules, section = judge.Judge(running.loaded, {}), policy.section(current.port)
+    old = old_rules.metadata.section(current.port)
+    was_trusted = old_rules.listed(current.client, current.port).listing == TRUST
+    was_trusted = was_trusted or current.interface in old.facts.trusted_interfaces
+
+    def is_proven(rule: Rule) -> bool:
+        if old.facts.dry_run or rule.key not in old.facts.quoted:
+            return False
+        if rule.key == "MAC":
+            return not was_trusted and _macs(old_rules.metadata.summary, old.ports) <= set(section.macs)
+        return rule.key == "Filter"  # A reload cannot change it.
+
+    configured = _check_rules(current, section, is_proven)
+    check_change(current, running.targets, partial(judge.under, policy, live.View(running.loaded)))
+    before = old_rules(current.client, current.port, current.interface)
+    if before.passes or before.may_knock:  # A live allow may end, so it does not replace a rule that is removed.
+        _require_passage(current, configured)
+    if configured.may_knock and not old.facts.knocks:
+        _remind_to_knock(current)

@@ -1,82 +1,142 @@
-"""Reads a running filter's rules again."""
+"""Reads the rules of running filters again, and swaps them in."""
 
 from __future__ import annotations
 
-import os
-from contextlib import suppress
-from functools import partial
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
 
+from ..bpf import layouts
+from ..bpf.image import TableImage
 from ..errors import Error
 from ..process import listening
-from ..rules import review, table
+from ..rules import review
 from ..rules.model import Policy
-from ..state import files, judge, live, metadata
+from ..state import files, metadata
 from ..systemd import checks
 from ..systemd.origin import Origin
+from ..targets import swapping
 from ..targets.opening import opens_to_everyone
 from ..targets.running import RunningFilter
-from ..targets.swapping import replace
-from . import lockout
+from . import lockout, staleness, starting
 
 _TRIES = 5
 
 
-def _versions(origin: Origin) -> list[object]:
-    found: list[object] = []
-    for setting in origin.settings():
-        found.append(setting)
-        with suppress(OSError, ValueError):
-            if table.RULES[setting.key].is_path:
-                status = os.stat(table.path_of(setting))
-                found.append((status.st_ino, status.st_size, status.st_mtime_ns))
-    return found
+class _Candidate(NamedTuple):
+    """New rules for one filter, ready to be swapped in."""
+
+    origin: Origin
+    unit: str
+    policy: Policy
+    image: TableImage
+
+    def is_outdated(self) -> bool:
+        return any(staleness.changed_files(self.origin, self.policy.files.stamps, list(self.policy.address_sets)))
 
 
-def _reload(target: RunningFilter, known: metadata.Metadata, force: bool) -> Policy:
-    """A path unit misses what changes while it reloads, so this goes on until the files hold still."""
-    policy = None
+def _read(filters: list[RunningFilter]) -> list[_Candidate]:
+    """The filters of one service have the same origin, so its files are parsed once."""
+    candidates: list[_Candidate] = []
+    for each in filters:
+        known = metadata.read(each.loaded)
+        policy = next((other.policy for other in candidates if other.origin == known.origin), None)
+        policy = policy or known.origin.read()
+        candidates.append(
+            _Candidate(known.origin, known.unit, policy, metadata.image(policy, known.origin, known.unit))
+        )
+    return candidates
+
+
+def _current(running: RunningFilter) -> RunningFilter:
+    """Finding a filter again means looking at all of them, which `reload --all` cannot afford for each."""
+    in_force = int.from_bytes(running.loaded["rules"].get(layouts.FIRST) or b"", "little")
+    is_same = "table" in running.loaded and running.loaded["table"].id == in_force
+    return running if is_same and not running.target.covers_future_ports else running.again()
+
+
+@contextmanager
+def _locked(filters: list[RunningFilter], purpose: str) -> Iterator[None]:
+    """Also brings the list up to date, since another command may have held the lock."""
+    with ExitStack() as locks:
+        for _, each in sorted({each.name: each for each in filters}.items()):
+            locks.enter_context(files.locked(each.loaded, purpose))
+        filters[:] = map(_current, filters)
+        yield
+
+
+def _check(running: RunningFilter, candidate: _Candidate, force: bool) -> None:
+    if force:
+        return
+    if opens_to_everyone(running, candidate.policy, candidate.image):
+        raise Error(
+            "these rules would open a closed port: every unlisted address would pass; add Deny=any, or use --force"
+        )
+    if session := lockout.session():
+        lockout.check_reload(session, running, candidate.policy)
+
+
+def _reload(filters: list[RunningFilter], force: bool, applied: dict[int, _Candidate]) -> None:
+    """A path unit misses changes that are made during a reload, so this repeats until the files stay the same.
+
+    `deny` needs the write lock too, so that is not held while files are parsed.
+    """
     for _ in range(_TRIES):
-        versions = _versions(known.origin)
-        candidate = known.origin.read()
-        image = metadata.image(candidate, known.origin, known.unit)
-        if _versions(known.origin) != versions:
+        candidates = _read(filters)
+        if any(candidate.is_outdated() for candidate in candidates):
             continue
-        if not force and opens_to_everyone(target, candidate, image):
-            raise Error(
-                "these rules would open a closed port: every unlisted address would pass; add Deny=any, or use --force"
-            )
-        if not force and (session := lockout.session()):
-            lockout.check_change(session, target.targets, partial(judge.under, candidate, live.read(target.loaded)))
-        replace(target, policy := candidate, image)
-        if _versions(known.origin) == versions:
-            break
-    if policy is None:
+        with _locked(filters, "write"):
+            pairs = list(zip(filters, candidates))
+            if any(metadata.read(each.loaded).origin != candidate.origin for each, candidate in pairs):
+                continue  # Another command has given it other rules meanwhile.
+            for each, candidate in pairs:
+                _check(each, candidate, force)
+            for number, (each, candidate) in enumerate(pairs):
+                swapping.replace(each, candidate.policy, candidate.image)
+                applied[number] = candidate
+        for unit, policy in {candidate.unit: candidate.policy for candidate in candidates}.items():
+            starting.remember(policy, unit)
+        if not any(candidate.is_outdated() for candidate in candidates):
+            return
+    if not applied:
         raise Error("the files keep changing; write a new list beside the old one, then rename it")
-    return policy
 
 
-def _moved_sockets(target: RunningFilter, origin: Origin) -> bool:
+def _has_moved_sockets(running: RunningFilter, origin: Origin) -> bool:
     with suppress(Error):
-        wanted = {(w.tcp, w.packed, w.port) for w in map(listening.endpoint, checks.addresses(origin.read_unit()))}
-        return wanted != {(w.tcp, w.packed, w.port) for w in (entry.endpoint for entry in target.listeners)}
+        unit = origin.read_unit()
+        wanted = {(w.tcp, w.packed, w.port) for w in map(listening.endpoint, checks.addresses(unit))}
+        actual = {(w.tcp, w.packed, w.port) for w in (entry.endpoint for entry in running.target.listeners)}
+        return unit.name.endswith(".socket") and wanted != actual
     return False
 
 
-def reload(target: RunningFilter, force: bool) -> Policy:
-    if not target.is_own:
-        raise Error(f"{target.name}: root does not read files that another user names; reload it as that user")
-    with files.locked(target.loaded):
-        target = target.again()
-        known = metadata.read(target.loaded)
-        in_force = target.loaded["table"].id
+def reload_together(filters: list[RunningFilter], force: bool) -> Policy:
+    """Rules that one of the filters must refuse change none of them. It returns the first one's rules."""
+    for each in filters:
+        if not each.is_own:
+            raise Error(f"{each.name}: root does not read files that another user names; reload it as that user")
+    filters = list(filters)
+    applied: dict[int, _Candidate] = {}
+    with _locked(filters, "reload"):
         try:
-            policy = _reload(target, known, force)
-        except Error as error:
-            kept = "the old" if target.loaded["table"].id == in_force else "the last good"
-            raise Error(f"{error}; {kept} rules stay in force") from None
+            _reload(filters, force, applied)
+        except (Error, OSError) as error:
+            message = f"{error}; {'the last good' if applied else 'the old'} rules stay in force"
+            for each in filters:
+                staleness.record_failure(each.loaded, message)
+            raise Error(message) from None
+    policy = applied[0].policy
     policy.warnings += [*review.surprises(policy), *review.at_start(policy)]
-    if policy.dry_run:
-        policy.warnings.append("this is a dry run, so nothing is dropped")
-    if known.origin.unit and _moved_sockets(target, known.origin):
-        policy.warnings.append(f"a change to the Listen lines needs `systemctl restart {known.unit}`")
+    for part in policy.parts:
+        if part.dry_run:
+            where = f" on port {part.ports}" if part.ports else ""
+            policy.warnings.append(f"this is a dry run, so nothing is dropped{where}")
+    for number, candidate in applied.items():
+        if candidate.origin.unit and _has_moved_sockets(filters[number], candidate.origin):
+            policy.warnings.append(f"a change to the Listen lines needs `systemctl restart {candidate.unit}`")
     return policy
+
+
+def reload(running: RunningFilter, force: bool) -> Policy:
+    return reload_together([running], force)

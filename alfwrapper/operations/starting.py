@@ -117,8 +117,10 @@ def remember(policy: Policy, unit: str) -> None:
     try:
         _mark_started(folder)
         copies = {_copy_name(identity): identity for identity in lists}
+        # `protect --try` may go back to the earlier rules, which then need their copies.
+        is_trial = os.path.exists(f"/run/systemd/system.control/{unit}.d/alfwrapper.conf")
         for name in os.listdir(folder):
-            if name.endswith(".list") and name not in copies:
+            if name.endswith(".list") and name not in copies and not is_trial:
                 os.unlink(f"{folder}/{name}")
         for name, identity in copies.items():
             if (entries := lists[identity]) is not None:

@@ -32,11 +32,21 @@ def open_private(folder: str, name: str) -> int:
         raise Error(f"{folder}/{name}: {error.strerror}; {fix}") from None
 
 
+def _file_name(loaded: KernelFilter, purpose: str) -> str:
+    """A filter that replaces another takes over its name, and so its locks. Only a watcher belongs to one filter."""
+    name = loaded.id if purpose == "watch" else loaded.label.name
+    return f"{loaded.owner}-{name}.{purpose}".replace("/", "_")
+
+
+def note_path(loaded: KernelFilter, purpose: str) -> str:
+    """Where to keep a note on a running filter. The folder exists once the filter has been locked."""
+    return f"{_lock_folder()}/{_file_name(loaded, purpose)}"
+
+
 @contextmanager
 def locked(loaded: KernelFilter, purpose: str = "write", busy: str = "") -> Iterator[None]:
     """Waits for its turn, or fails with the message `busy`. The lock ends with the process."""
-    name = loaded.label.name if purpose == "write" else loaded.id
-    fd = open_private(_lock_folder(), f"{loaded.owner}-{name}.{purpose}".replace("/", "_"))
+    fd = open_private(_lock_folder(), _file_name(loaded, purpose))
     try:
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | (fcntl.LOCK_NB if busy else 0))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
+from .. import shipped
 from ..errors import Error
 from ..parsing.ports import Ports
 from ..rules import building, table
@@ -35,7 +36,7 @@ class Origin(NamedTuple):
         found = self.read_unit().settings() if self.unit else []
         for (key, value), ports in _with_ports(self.flags):
             given = _rules_file(os.path.join(folder, value)) if key == RULES_FILE else [Setting(key, value, "", folder)]
-            found += [_for_ports(setting, ports) for setting in given]
+            found += [_for_ports(_with_shipped_filter(setting, folder), ports) for setting in given]
         if any(table.RULES[each.key].is_outgoing and not each.place for each in found):
             # A dry run that was asked for beside outgoing rules holds for those too.
             found += [
@@ -99,6 +100,18 @@ def _for_ports(setting: Setting, ports: str) -> Setting:
     if ports and setting.ports:
         raise Error(f"{setting.place}: this file names its ports itself; leave out {PORTS}")
     return setting._replace(ports=ports) if ports and not table.RULES[setting.key].is_outgoing else setting
+
+
+def _with_shipped_filter(setting: Setting, first_folder: str) -> Setting:
+    """`--filter subnets.c` meant the shipped file, unless the folder of the first start had one of that name."""
+    subfolder, name = os.path.split(setting.value)
+    is_candidate = setting.key == "Filter" and subfolder in ("", "filters") and setting.folder == first_folder != ""
+    if not is_candidate or os.path.lexists(os.path.join(first_folder, setting.value)):
+        return setting
+    filters = shipped.folder("filters")
+    if not os.path.isfile(os.path.join(filters, name)):
+        return setting
+    return setting._replace(folder=os.path.dirname(filters) if subfolder else filters)
 
 
 def working_folder() -> str:
