@@ -19,6 +19,7 @@ VERBS = {
     "check": "check rules without loading them",
     "explain": "say which rule decides for an address",
     "status": "show the running filters",
+    "audit": "list every listener, and find open ports and rules that are not in force",
     "watch": "follow a filter's drops and grants",
     "allow": "let a prefix in, at once",
     "deny": "keep a prefix out, at once",

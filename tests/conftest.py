@@ -1,4 +1,5 @@
 import pytest
+from etc_files import etc  # noqa: F401
 from first_release import extract
 from hypothesis import HealthCheck, settings
 from lab import Lab, private_files

@@ -4,8 +4,8 @@ import argparse
 import json
 from collections.abc import Iterable
 
-from ..kernel import diag
 from ..operations import formats, report
+from ..operations.problems import Checker
 from ..targets import running
 
 
@@ -19,8 +19,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     filters: Iterable[running.RunningFilter] = running.every() if options.name is None else [running.find(options.name)]
-    listeners = diag.listeners()
-    reports = [report.of(each, listeners) for each in filters]
+    checker = Checker()
+    reports = [report.of(each, checker) for each in filters]
     if options.json:
         print(json.dumps({"version": 1, "filters": reports}, indent=2))
     elif options.prometheus:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Callable
 
 from ..errors import printable
@@ -30,14 +30,17 @@ def _time_left(seconds: float | None) -> str:
     return f" ({seconds / size:.0f}{unit} left)"
 
 
+def _live_entry(entry: Report) -> str:
+    text = f"{entry['action']} {entry.get('prefix') or entry['ports']}{_time_left(entry['seconds_left'])}"
+    return ", ".join([text, *(f"tag {tag}" for tag in entry["tags"]), *(["kept"] if entry["keep"] else [])])
+
+
 def _details(report: Report, whole: bool) -> Iterator[tuple[str, str]]:
     if report["dry_run"]:
         yield "DRY RUN", "nothing is dropped; the counts say what would be"
     lists = {
         "rule": report["rules"],
-        "live": [
-            f"{e['action']} {e.get('prefix') or e['ports']}{_time_left(e['seconds_left'])}" for e in report["live"]
-        ],
+        "live": list(map(_live_entry, report["live"])),
         "grant": [f"{g['prefix']} by {g['by']}{_time_left(g['seconds_left'])}" for g in report["grants"]],
     }
     for title, items in lists.items():
@@ -70,27 +73,40 @@ def _labels(**labels: str) -> str:
     return ",".join(f'{key}="{value}"' for key, value in escaped.items())
 
 
+def metric(name: str, meaning: str, samples: Iterable[tuple[dict[str, str], int]]) -> list[str]:
+    """The lines of one metric. A series may appear only once, so samples with the same labels are added up."""
+    sums: dict[str, int] = {}
+    for labels, value in samples:
+        series = f"alfwrapper_{name}{{{_labels(**labels)}}}" if labels else f"alfwrapper_{name}"
+        sums[series] = sums.get(series, 0) + value
+    kind = "counter" if name.endswith("_total") else "gauge"
+    header = [f"# HELP alfwrapper_{name} {meaning}", f"# TYPE alfwrapper_{name} {kind}"]
+    return header + [f"{series} {value}" for series, value in sums.items()]
+
+
+def _outgoing(count: str) -> Callable[[Report], dict[str, int]]:
+    return lambda report: {"": report["outgoing"][count]} if report["outgoing"] else {}
+
+
 def prometheus(reports: list[Report]) -> str:
     metrics: dict[str, tuple[str, Callable[[Report], dict[str, int]]]] = {
         "passed_packets_total": ("Packets judged and passed.", lambda r: {"": r["passed"]}),
         "dropped_packets_total": ("Packets dropped, or in a dry run to be dropped.", lambda r: r["dropped"]),
         "unparsed_packets_total": ("Frames that XDP passed unread.", lambda r: {"": r["unparsed"]}),
         "granted_knocks_total": ("Knocks that made or renewed a grant.", lambda r: {"": r["granted"]}),
+        "outgoing_sent_total": ("Connects and sends that outgoing rules allowed.", _outgoing("sent")),
+        "outgoing_refused_total": ("Connects and sends refused, or in a dry run to be refused.", _outgoing("refused")),
         "live_entries": ("Live entries in force.", lambda r: {"": len(r["live"])}),
         "grants": ("Knock grants in force.", lambda r: {"": len(r["grants"])}),
         "dry_run": ("1 when the filter only counts.", lambda r: {"": int(r["dry_run"])}),
         "problems": ("Problems that status names.", lambda r: {"": len(r["problems"])}),
     }
     lines = []
-    for metric, (meaning, samples) in metrics.items():
-        kind = "counter" if metric.endswith("_total") else "gauge"
-        lines += [f"# HELP alfwrapper_{metric} {meaning}", f"# TYPE alfwrapper_{metric} {kind}"]
-        sums: dict[str, int] = {}  # A series may stand only once, even when two filters share a name.
-        for report in reports:
-            for reason, value in samples(report).items():
-                labels = _labels(
-                    name=report["name"], unit=report["unit"] or "", **({"reason": reason} if reason else {})
-                )
-                sums[labels] = sums.get(labels, 0) + value
-        lines += [f"alfwrapper_{metric}{{{labels}}} {value}" for labels, value in sums.items()]
+    for name, (meaning, by_reason) in metrics.items():
+        samples = [
+            ({"name": report["name"], "unit": report["unit"] or "", **({"reason": reason} if reason else {})}, value)
+            for report in reports
+            for reason, value in by_reason(report).items()
+        ]
+        lines += metric(name, meaning, samples)
     return "\n".join(lines)

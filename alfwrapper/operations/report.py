@@ -8,10 +8,12 @@ from ..bpf import layouts
 from ..bpf.kernel_filter import KernelFilter, now
 from ..errors import Error
 from ..keeper import record
-from ..kernel import diag, privileges
+from ..kernel import privileges
 from ..parsing.prefixes import Prefix
-from ..state import live, metadata
+from ..rules.model import ALLOW, DENY
+from ..state import ledger, live, metadata
 from ..targets.running import RunningFilter
+from .problems import Checker
 
 Report = dict[str, Any]
 
@@ -29,11 +31,16 @@ def _left(until: int, time: int) -> float | None:
 
 def _live(loaded: KernelFilter, time: int) -> list[Report]:
     entries = live.read(loaded)
+    claims = ledger.read(loaded) if entries else {}
     rows: list[Report] = []
-    for side, action in enumerate(("allow", "deny")):
-        standing = {target: entry[side] for target, entry in entries.items() if time < entry[side]}
+    for side, (action, listing) in enumerate((("allow", ALLOW), ("deny", DENY))):
+        standing = {
+            target: {"seconds_left": _left(entry[side], time), **ledger.describe(claims.get(target, ()), listing, time)}
+            for target, entry in entries.items()
+            if time < entry[side]
+        }
         for prefix in sorted(target for target in standing if isinstance(target, Prefix)):
-            rows.append({"action": action, "prefix": str(prefix), "seconds_left": _left(standing[prefix], time)})
+            rows.append({"action": action, "prefix": str(prefix), **standing[prefix]})
         for first in sorted(target for target in standing if isinstance(target, int)):
             if standing.get(first - 1) == standing[first]:
                 continue
@@ -41,28 +48,19 @@ def _live(loaded: KernelFilter, time: int) -> list[Report]:
             while standing.get(last + 1) == standing[first]:
                 last += 1
             ports = f"{first % 65536}{f'-{last % 65536}' if last > first else ''}:{'udp' if first >> 16 else 'tcp'}"
-            rows.append({"action": action, "ports": ports, "seconds_left": _left(standing[first], time)})
+            rows.append({"action": action, "ports": ports, **standing[first]})
     return rows
 
 
-def _problems(running: RunningFilter, listeners: list[diag.Entry]) -> list[str]:
-    found = []
-    if record.is_missing(running.loaded):
-        found.append("its keeper is gone, so new interfaces and some knocks go unheard; `reload` starts another")
-    own = {entry.endpoint for entry in running.listeners}
-    for shared in {entry.endpoint for entry in listeners if entry.cookie not in running.loaded.label.cookies} & own:
-        found.append(f"another socket shares {shared}, and this filter is not on it; use `attach --pid`")
-    return found
-
-
-def of(running: RunningFilter, listeners: list[diag.Entry]) -> Report:
+def of(running: RunningFilter, checker: Checker) -> Report:
     loaded, time = running.loaded, now()
+    judged = checker.inventory.judged(running)
     report: Report = {
         "name": running.name,
         "owner": privileges.user_name(loaded.owner),
         "type": running.target.type,
         "unit": None,
-        "addresses": [str(entry.endpoint) for entry in running.listeners],
+        "addresses": [str(entry.endpoint) for entry in judged],
         "interface": None,
         "mode": None,
         "dry_run": False,
@@ -101,5 +99,5 @@ def of(running: RunningFilter, listeners: list[diag.Entry]) -> Report:
         "dropped": counted,
         "outgoing": outgoing if known.outgoing_rules else None,
         "keeper_pid": record.pid(loaded),
-        "problems": _problems(running, listeners),
+        "problems": checker.problems(running, known),
     }

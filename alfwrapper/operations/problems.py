@@ -1,0 +1,56 @@
+"""What is wrong with a running filter, as `status` and `audit` say it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+
+from ..keeper import record
+from ..kernel import diag
+from ..rules.files import stamp_of
+from ..state import kept
+from ..state.metadata import Metadata
+from ..targets.running import RunningFilter
+from . import staleness
+from .inventory import DRY_RUN, FILTERED, OPEN, Inventory, is_service_manager, process_name
+
+
+class Checker:
+    """One serves all the filters of a command, so that what they share is looked at once."""
+
+    def __init__(self) -> None:
+        self.inventory = Inventory()
+        self._stamp = cache(stamp_of)
+
+    def _processes(self, running: RunningFilter) -> set[int]:
+        pids = {holder.pid for entry in running.listeners for holder in self.inventory.holders(entry)}
+        return {pid for pid in pids if not is_service_manager(pid)}
+
+    def _unfiltered_sockets(self, running: RunningFilter) -> Iterator[str]:
+        inventory = self.inventory
+        seen = {entry.cookie for entry in inventory.judged(running)}
+
+        def new(entries: list[diag.Entry]) -> list[diag.Entry]:
+            found = [entry for entry in entries if entry.cookie not in seen]
+            seen.update(entry.cookie for entry in found)
+            return found
+
+        for entry in new(inventory.missed(running)):
+            if inventory.coverage(entry).state not in (FILTERED, DRY_RUN):
+                yield f"{entry.endpoint} has no filter, because `attach` did not finish; run it again"
+        for entry in new([other for own in running.listeners for other in inventory.sharing(own)]):
+            yield f"another socket shares {entry.endpoint}, and this filter is not on it; use `attach --pid`"
+        for entry in new(inventory.held_by(self._processes(running))):
+            if inventory.coverage(entry).state == OPEN:
+                program = process_name(inventory.holders(entry)[-1].pid)
+                fix = "close it, bind it to loopback, or protect the whole service"
+                yield f"{program} also listens on {entry.endpoint}, which has no filter; {fix}"
+
+    def problems(self, running: RunningFilter, known: Metadata) -> list[str]:
+        found = [*known.problems, *kept.problems(running.loaded)]
+        if record.is_missing(running.loaded):
+            found.append("its keeper is gone, so new interfaces and some knocks go unheard; `reload` starts another")
+        found += self._unfiltered_sockets(running)
+        if running.is_own:
+            found += staleness.problems(running.loaded, known, self._stamp)
+        return list(dict.fromkeys(found))

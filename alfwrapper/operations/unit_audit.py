@@ -1,0 +1,148 @@
+"""The system's units that have rules, and whether those are in force."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import shlex
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+
+from ..errors import Error
+from ..parsing.ports import slot_of
+from ..rules.table import RULES
+from ..systemd import checks, manager, units
+from ..systemd.origin import RULES_FILE
+from ..systemd.units import Unit
+
+IN_FORCE, STOPPED, NOT_IN_FORCE = "in force", "stopped", "not in force"
+_PROPERTIES = "Id,Names,LoadState,ActiveState,SubState,FragmentPath,DropInPaths,Listen"
+_RULE_FLAGS = {RULES_FILE, *(rule.flag for rule in RULES.values())}
+
+
+class UnitState(NamedTuple):
+    unit: str
+    state: str
+    problem: str = ""
+
+
+class _Loaded(NamedTuple):
+    """What systemd knows of a unit. Without systemd, that is only its name."""
+
+    name: str
+    aliases: tuple[str, ...] = ()
+    activity: str = "inactive"
+    has_exited: bool = False
+    paths: tuple[str, ...] = ()
+    slots: tuple[int, ...] = ()
+
+
+def _parse_loaded(block: str) -> _Loaded | None:
+    fields = dict(line.split("=", 1) for line in block.splitlines() if "=" in line)
+    if fields.get("LoadState") != "loaded" or not fields.get("FragmentPath"):
+        return None
+    listens = re.findall(r"^Listen=[^/@\s]\S*:(\d+)\S* \((Stream|Datagram)\)$", block, re.MULTILINE)
+    return _Loaded(
+        name=fields["Id"],
+        aliases=tuple(fields.get("Names", "").split()),
+        activity=fields["ActiveState"],
+        has_exited=fields["SubState"] == "exited",
+        paths=(fields["FragmentPath"], *shlex.split(fields.get("DropInPaths", ""))),
+        slots=tuple(slot_of(kind == "Stream", int(port)) for port, kind in listens),
+    )
+
+
+@cache
+def _mentions_us(path: str) -> bool:
+    """It is loose on purpose, so that a misspelt section is found too."""
+    with suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return bool(re.search(rb"(?im)^[^#;\n]*(alfwrap|\[x-alf)", file.read(4 << 20)))
+    return False
+
+
+def _named_in_files() -> set[str]:
+    """systemd forgets stopped units, and does not know new drop-ins, so the folders are searched too."""
+    patterns = ("*.service", "*.socket", "*.service.d/*.conf", "*.socket.d/*.conf")
+    return {
+        os.path.relpath(path, folder).split("/")[0].removesuffix(".d")
+        for folder in units.folders(user=False)
+        for pattern in patterns
+        for path in glob.glob(f"{folder}/{pattern}")
+        if _mentions_us(path)
+    }
+
+
+def _commands(unit: Unit) -> Iterator[list[str]]:
+    """The words of each Exec line that starts alfwrapper, up to those of the program."""
+    for section, key in (("Socket", "ExecStartPost"), ("Service", "ExecStartPre"), ("Service", "ExecStart")):
+        for line in unit.values(section, key):
+            if "alfwrapper" in line.value:
+                yield line.value.partition(" -- ")[0].replace("=", " ").split()
+
+
+def _loads_a_filter(words: list[str]) -> bool:
+    if "attach" in words:
+        return "--verify" not in words
+    return "run" in words and not _RULE_FLAGS.isdisjoint(words)
+
+
+def _is_in_another_namespace(unit: Unit) -> bool:
+    section = "Socket" if unit.name.endswith(".socket") else "Service"
+    is_private = unit.last(section, "PrivateNetwork").lower() in ("1", "yes", "true", "on")
+    return is_private or bool(unit.last(section, "NetworkNamespacePath"))
+
+
+def _judge(loaded: _Loaded, filtered: Collection[str]) -> UnitState | None:
+    name = loaded.name
+    unit = Unit(name, False, loaded.paths)
+    commands = list(filter(_loads_a_filter, _commands(unit)))
+    if not (commands or unit.rule_lines()) or _is_in_another_namespace(unit):
+        return None
+    has_hook = any("--unit" in words for words in commands)
+    if has_hook or not commands:
+        checks.require_enforced(unit)
+    if name in filtered or (not commands and name.endswith(".socket") and unit.service in filtered):
+        return UnitState(name, IN_FORCE)
+    if loaded.activity == "failed":
+        return UnitState(name, NOT_IN_FORCE, f"the unit has failed; see `journalctl -u {name}`")
+    is_done = loaded.has_exited and not any("xdp" in words for words in commands)
+    if loaded.activity in ("active", "reloading") and commands and not is_done:
+        return UnitState(name, NOT_IN_FORCE, f"it is active, and has no filter; run `systemctl restart {name}`")
+    return UnitState(name, STOPPED)
+
+
+class SystemUnits:
+    def __init__(self) -> None:
+        self._loaded: list[_Loaded] = []
+        if os.path.isdir("/run/systemd/system"):
+            text = manager.systemctl("show", "--all", "-p", _PROPERTIES, "--", "*.service", "*.socket", user=False)
+            self._loaded = list(filter(None, map(_parse_loaded, text.split("\n\n"))))
+        active = (each for each in self._loaded if each.activity == "active")
+        self.socket_units = {slot: each.name for each in active for slot in each.slots}
+
+    def states(self, filtered: Collection[str]) -> Iterator[UnitState]:
+        """`filtered` names the units that have a filter."""
+        named = _named_in_files()
+        candidates = [
+            each
+            for each in self._loaded
+            if not named.isdisjoint((*each.aliases, re.sub(r"@.*\.", "@.", each.name)))
+            or any(map(_mentions_us, each.paths))
+        ]
+        known = {alias for each in self._loaded for alias in (each.name, *each.aliases)}
+        candidates += [_Loaded(name) for name in named - known if not re.search(r"[@-]\.\w+$", name)]
+        for each in sorted(candidates):
+            if re.search(r"@\d+-.*:\d+-.*:\d+\.service$", each.name):
+                continue  # One connection of an Accept=yes socket.
+            try:
+                if state := _judge(each, filtered):
+                    yield state
+            except units.NoSuchUnit:
+                continue  # A drop-in that outlived its unit.
+            except Error as error:
+                yield UnitState(each.name, NOT_IN_FORCE, str(error))
