@@ -40,8 +40,10 @@ def unit_of(path: str) -> str:
 
 def owner(path: str) -> str:
     """The unit whose protection one of our drop-ins belongs to."""
-    socket = os.path.basename(path).removesuffix(".conf").partition("-")[2]
-    return f"{socket}.socket" if socket else unit_of(path)
+    other = os.path.basename(path).removesuffix(".conf").partition("-")[2]
+    if not other:
+        return unit_of(path)
+    return other if unit_of(path).endswith(".socket") else f"{other}.socket"
 
 
 def _value(setting: Setting) -> str:

@@ -8,6 +8,7 @@ from ...errors import Error
 from ..manager import UnitProperties
 from ..units import full_name
 from .base import Protected
+from .service_unit import ProtectedService
 from .socket_unit import ProtectedSocket
 
 
@@ -23,4 +24,4 @@ def unit_name(text: str) -> str:
 
 
 def by_name(name: str) -> Protected:
-    return ProtectedSocket(name)
+    return ProtectedSocket(name) if name.endswith(".socket") else ProtectedService(name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import time
 from contextlib import suppress
@@ -9,9 +10,11 @@ from typing import NamedTuple
 
 from ...errors import Error, warn
 from ...kernel import diag, sockets
-from ...operations import lockout
+from ...operations import hooks, lockout
+from ...parsing.listen import Listen
 from ...rules.model import Policy
-from ...targets import creation
+from ...state import metadata
+from ...targets import cgroup, creation
 from .. import checks, manager, own_command
 from ..manager import UnitProperties, systemctl
 from ..origin import Origin
@@ -19,6 +22,15 @@ from ..units import Unit
 from . import base, drop_ins
 
 _SETTLING_SECONDS = 1  # systemd calls a service of Type=simple started before its program has done anything.
+
+
+def precompile(policy: Policy, addresses: list[Listen], is_guarded: bool) -> None:
+    """Compile what the hooks of a socket unit and its service will load."""
+    variants = sorted({"tcp" if address.tcp else "udp" for address in addresses})
+    creation.precompile(policy, variants)
+    if is_guarded:
+        with suppress(Error):  # Where a guard is impossible, the service's hook says so and goes on.
+            creation.precompile(policy, [*variants, "cgroup"])
 
 
 class _Running(NamedTuple):
@@ -61,10 +73,18 @@ class ProtectedSocket(base.Protected):
                 found.append(UnitProperties(name))
         return found
 
-    def _restart(self, running: _Running) -> None:
+    def _remove_guard(self) -> None:
+        """The guard stays on the service's cgroup for as long as that has processes, such as sshd's open logins."""
+        for found in cgroup.filters_on(hooks.cgroup_of(UnitProperties(self._service_name))):
+            if found.loaded.label.cookies and metadata.read(found.loaded).unit == self.name:
+                found.target.detach(found.loaded)
+
+    def _restart(self, running: _Running, is_protected: bool) -> None:
         # The service's other sockets could start it halfway, and then systemd would not start ours.
         siblings = [sibling.name for sibling in self._siblings]
         systemctl("stop", "--", *self._units, *siblings)
+        if self._service and not is_protected:
+            self._remove_guard()
         with suppress(Error):  # It fails for a unit that is no longer loaded.
             systemctl("reset-failed", "--", *self._units)
         if running.socket:
@@ -88,20 +108,21 @@ class ProtectedSocket(base.Protected):
 
     def activate(self, texts: base.Texts) -> None:
         if texts[self.paths[0]]:
-            self._restart(_Running(True, self._before.service))
+            self._restart(_Running(True, self._before.service), is_protected=True)
             manager.verify(UnitProperties(self.name))
             if self._tries_service:
                 self._try_service()
         elif self._was_stopped:
             # With the socket stopped again, a service that ran by itself must do so once more.
-            self._restart(_Running(False, bool(self._service and (self._service.active or self._service.enabled))))
+            by_itself = bool(self._service and (self._service.active or self._service.enabled))
+            self._restart(_Running(False, by_itself), is_protected=False)
             if rivals := [rival.name for rival in self._rivals() if rival.enabled]:
                 systemctl("start", "--", *rivals)
         else:
-            self._restart(_Running(True, self._before.service))
+            self._restart(_Running(True, self._before.service), is_protected=False)
 
     def restore(self) -> None:
-        self._restart(self._before)
+        self._restart(self._before, is_protected=bool(self.in_force[self.paths[0]]))
 
     def _require_no_rival(self) -> None:
         for rival in self._rivals():
@@ -148,6 +169,9 @@ class ProtectedSocket(base.Protected):
         """The new rules replace the same sections of an earlier `protect`, and add to the unit's own."""
         rules, command = self.rule_sections(origin), own_command.for_units()
         unit = self._socket.origin().read_unit()
+        if lent := [path for path in unit.paths if os.path.basename(path) == f"alfwrapper-{self._service_name}.conf"]:
+            fix = f"change them with `alfwrapper protect {self._service_name}`, or undo that first"
+            raise Error(f"{lent[0]}: {self.name} has the rules of its service; {fix}")
         service = self._service.origin().read_unit() if self._service else Unit(self._service_name, user=False)
         socket_text = drop_ins.for_socket(command, unit, rules, self._was_stopped)
         unit = base.with_drop_in(unit, self.paths[0], socket_text)
@@ -160,8 +184,7 @@ class ProtectedSocket(base.Protected):
             if drop_ins.runs_sshd(service):
                 self._check_move(ports, policy)
             lockout.check_socket(policy, ports)
-        if hasattr(creation, "precompile"):
-            creation.precompile(policy, sorted({"tcp" if address.tcp else "udp" for address in addresses}))
+        precompile(policy, addresses, is_guarded=bool(self._service))
         # A service of Type=oneshot would wait for a client.
         self._tries_service = bool(self._service) and not force and service.last("Service", "Type") != "oneshot"
         self.change(dict(zip(self.paths, (socket_text, drop_ins.for_service(command, unit, service)))))

@@ -18,7 +18,7 @@ from glob import glob
 from typing import TYPE_CHECKING, NamedTuple
 
 from ... import shipped
-from ...errors import Error, say
+from ...errors import Error, say, warn
 from ..manager import systemctl
 from ..own_command import quote
 from . import storage
@@ -140,7 +140,12 @@ def _take_back(trial: Trial) -> None:
         # During a shutdown nothing can start. The files must go even so, since a soft reboot keeps /run.
         if systemctl("show", "--value", "-p", "SystemState").strip() != "stopping":
             protected = finding.by_name(trial.unit)
-            protected.apply(protected.permanent)
+            try:
+                protected.apply(protected.permanent)
+            except Error as error:
+                # The trial's rules must not stay. The unit's own start may cope, as it would after a reboot.
+                warn(f"restarting {trial.unit}, because its earlier rules did not load: {error}")
+                systemctl("try-restart", "--", trial.unit)
     finally:
         for path in trial.paths:
             storage.write(storage.trial_path(path), None)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from glob import glob
 
-from ...errors import Error, warn
+from ...errors import Error, collected_warnings, warn
 from ...operations import starting
 from ...parsing import ini
 from ...targets import creation
@@ -18,7 +18,7 @@ from .. import checks
 from ..manager import systemctl
 from ..origin import Origin
 from ..units import Unit, folders
-from . import drop_ins, storage, trials
+from . import drop_ins, socket_unit, storage, trials
 
 
 @contextmanager
@@ -57,11 +57,17 @@ def _units_that_mention_us() -> list[str]:
 
 def _precompile(name: str) -> None:
     unit = Unit(name, user=False)
-    if unit.rule_lines() and hasattr(creation, "precompile"):
-        variants = {"cgroup"}
-        if name.endswith(".socket"):
-            variants = {"tcp" if address.tcp else "udp" for address in checks.addresses(unit)}
-        creation.precompile(starting.read(Origin([], unit=name), unit.name), sorted(variants))
+    # The socket of a protected service gets that service's rules.
+    lenders = [drop_ins.owner(path) for path in unit.paths if path.endswith(".service.conf")]
+    if not (unit.rule_lines() or lenders):
+        return
+    source = unit.name if unit.rule_lines() else lenders[0]
+    with collected_warnings():  # The unit's start reports them.
+        policy = starting.read(Origin([], unit=source), source)
+    if unit.name.endswith(".socket"):
+        socket_unit.precompile(policy, checks.addresses(unit), is_guarded=not unit.accepts)
+    else:
+        creation.precompile(policy, ["cgroup"])
 
 
 def main() -> int:
