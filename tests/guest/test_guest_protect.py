@@ -216,3 +216,33 @@ def test_sections_add_up_and_only_a_confirmed_trial_stays(scene):
     scene.run(f"rm {UNITS}/gone.socket; systemctl daemon-reload; alfwrapper protect --undo --all", timeout=300)
     assert scene.output(f"find {UNITS} /run/systemd -name 'alfwrapper*.conf'") == ""
     assert scene.ask(ALLOWED, port=other_port) == ["refused"], "the socket was stopped before"
+
+
+def test_undo_frees_the_port_while_a_login_keeps_the_services_cgroup(scene):
+    scene.protect_ssh(RULES)
+    # This stands for a login that PAM did not move to a session of its own.
+    scene.afterwards("kill $(cat /run/login.pid); rm /run/login.pid")
+    scene.run("""
+        sleep infinity >/dev/null 2>&1 &
+        echo $! | tee /run/login.pid >/sys/fs/cgroup/system.slice/ssh.service/cgroup.procs
+        alfwrapper protect --undo ssh.socket
+        grep -q ssh.service /proc/$!/cgroup
+    """)
+    assert scene.logs_in(STRANGER) and scene.status() == {}
+
+
+def test_units_are_read_as_this_systemd_reads_them(scene):
+    scene.unit("a-b@.socket", f"[Socket]\nListenStream={PORT}\n")
+    scene.afterwards(f"rm {UNITS}/other@.socket")
+    for folder in ("a-b@lab", "a-b@", "a-@lab", "a-@", "a-", "other@lab", "other@", "other@office"):
+        scene.unit(f"{folder}.socket.d/{folder.replace('@', '_')}.conf", "[Socket]\n")
+        scene.unit(f"{folder}.socket.d/same{folder[0]}{len(folder) % 2}.conf", "[Socket]\n")
+    scene.run(f"ln -s a-b@.socket {UNITS}/other@.socket; systemctl daemon-reload")
+    unit = "python3 -c 'from alfwrapper.systemd.units import Unit; print({})'"
+    found = scene.output(unit.format('*Unit("other@lab.socket", False).paths[1:]'))
+    assert len(found.split()) > 7 and found == scene.show("a-b@lab.socket", "DropInPaths")
+
+    scene.file("/home/alice/state.service", "[Service]\nExecStart=%S/program\n")
+    path = scene.as_alice(unit.format('Unit("./state.service", True).last("Service", "ExecStart")')).stdout.strip()
+    said = scene.as_alice("XDG_RUNTIME_DIR=/tmp systemd-analyze --user verify ./state.service", check=False).stderr
+    assert f"Command {path} is not executable" in said
