@@ -1,87 +1,116 @@
 from __future__ import annotations
 
 import argparse
+import json
 import signal
-import socket
 import sys
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from .. import arguments as shared
 from ..bpf.kernel_filter import now
-from ..errors import Error, printable, say
-from ..operations import formats
+from ..errors import printable, say
+from ..operations import formats, watching
+from ..operations.watching import Record
 from ..parsing import values
-from ..state import events, files, metadata
-from ..targets import running
 
 _TOP, _MAX_SOURCES = 10, 100_000
+_SUMMARY_INTERVAL = 2 * values.SECOND
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s NAME [--top] [--for TIME]"
+    parser.usage = "%(prog)s NAME [--top | --json] [--for TIME]"
     shared.add_filter_name(parser)
-    parser.add_argument("--top", action="store_true", help="show the busiest sources, every two seconds")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--top", action="store_true", help="show the busiest addresses, every two seconds")
+    form.add_argument("--json", action="store_true", help="print each event as a line of JSON")
     parser.add_argument(
         "--for", dest="time", type=shared.typed(values.duration), metavar="TIME", help="stop after this"
     )
 
 
-def _line(event: events.Event, known: metadata.Metadata) -> str:
-    wall = time.time() - (now() - event.time) / 1e9
-    interface = f"#{event.ifindex}"
-    with suppress(OSError):
-        interface = socket.if_indextoname(event.ifindex)
-    action = "grant" if event.reason == "granted" else "would drop" if known.dry_run else "drop"
-    words = [f"{action} {event.reason}" if action != "grant" else action]
-    words += [f"({known.grantor(event.grantor) or 'a new key'})"] * bool(event.grantor)
-    if event.reason in ("clock_skew", "before_start"):
-        words.append(f"its clock is {formats.skew(event.clock_ahead_ms / 1000)}")
-    stamp = f"{time.strftime('%H:%M:%S', time.localtime(wall))}.{int(wall % 1 * 1000):03}"
-    return printable(f"{stamp}  {event.source!s:15}  {interface:6}  {' '.join(words)}")
+def _port(record: Record) -> str:
+    return f"port {record['port']}:{record['protocol']}"
 
 
-def _print_top(busiest: Counter[tuple[str, str]], left_out: int) -> None:
-    rows = [(source, count, reason) for (source, reason), count in busiest.most_common(_TOP)]
-    print("\033[H\033[J" * sys.stdout.isatty(), end="")
-    print(*formats.columns([("SOURCE", "PACKETS", "REASON"), *rows]), f"{left_out} left out\n", sep="\n", flush=True)
+def _line(record: Record) -> str:
+    words = ["would", record["action"]] if record["dry_run"] else [record["action"]]
+    if record["action"] == "refuse":
+        words.append(f"outgoing to {_port(record)}")
+    elif record["action"] == "drop":
+        words.append(record["reason"])
+    if record["by"]:
+        words.append(f"({record['by']})")
+    if record["clock_skew_seconds"] is not None:
+        words.append(f"its clock is {formats.skew(record['clock_skew_seconds'])}")
+    if record["dry_run"] is None:
+        words.append("(unless its port is in a dry run)")
+    stamp = f"{time.strftime('%H:%M:%S', time.localtime(record['time']))}.{int(record['time'] % 1 * 1000):03}"
+    address, interface = record["source"] or record["destination"], record["interface"] or "-"
+    return printable(f"{stamp}  {address:15}  {interface:6}  {' '.join(words)}")
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self.left_out = 0
+
+    def add(self, records: list[Record]) -> None:
+        self.left_out += sum(record["count"] for record in records if record["action"] == "left_out")
+        self.show([record for record in records if record["action"] != "left_out"])
+
+    def show(self, records: list[Record]) -> None:
+        if records:
+            print("\n".join(map(_line, records)), flush=True)
+
+    def summarise(self) -> None:
+        if self.left_out:
+            print(f"{self.left_out} left out", flush=True)
+            self.left_out = 0
+
+
+class _Json(_Lines):
+    def add(self, records: list[Record]) -> None:
+        if records:
+            print("\n".join(map(json.dumps, records)), flush=True)
+
+
+class _Top(_Lines):
+    def __init__(self) -> None:
+        super().__init__()
+        self._busiest: Counter[tuple[str, str]] = Counter()
+
+    def show(self, records: list[Record]) -> None:
+        for record in records:
+            reason = record["reason"] if record["source"] else f"refused outgoing to {_port(record)}"
+            if record["dry_run"]:
+                reason += " (dry run)"
+            self._busiest[record["source"] or f"to {record['destination']}", reason] += 1
+
+    def summarise(self) -> None:
+        rows = [(address, count, reason) for (address, reason), count in self._busiest.most_common(_TOP)]
+        if sys.stdout.isatty():
+            print("\033[H\033[J", end="")
+        table = formats.columns([("SOURCE", "PACKETS", "REASON"), *rows])
+        print(*table, f"{self.left_out} left out\n", sep="\n", flush=True)
+        if len(self._busiest) > _MAX_SOURCES:
+            self._busiest = Counter(dict(self._busiest.most_common(_MAX_SOURCES // 2)))
 
 
 def execute(options: argparse.Namespace) -> None:
-    target = running.find(options.name)
-    known = metadata.read(target.loaded)
-    busiest: Counter[tuple[str, str]] = Counter()
-    missed, look_at, end = 0, 0, now() + (options.time or 2**63)
+    output = _Top() if options.top else _Json() if options.json else _Lines()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    busy = f"{target.name} is being watched already; end that `watch` first"
-    with files.locked(target.loaded, "watch", busy), suppress(KeyboardInterrupt):
-        for batch, left_out in events.batches(target.loaded):
-            if not look_at:
-                say(f"watching {target.name}")
-                look_at = now() + values.SECOND
-            missed += left_out
-            if options.top:
-                busiest.update((str(event.source), event.reason) for event in batch)
-            elif batch:
-                print("\n".join(_line(event, known) for event in batch), flush=True)
+    with closing(watching.follow(options.name)) as batches, suppress(KeyboardInterrupt):
+        next(batches)
+        say(f"watching {options.name}")
+        summary_at, end = now() + values.SECOND, now() + (options.time or 2**63)
+        for records in batches:
+            output.add(records)
             if now() >= end:
                 break
-            if now() >= look_at:
-                look_at = now() + 2 * values.SECOND
-                if options.top:
-                    _print_top(busiest, missed)
-                    if len(busiest) > _MAX_SOURCES:
-                        busiest = Counter(dict(busiest.most_common(_MAX_SOURCES // 2)))
-                elif missed:
-                    print(f"{missed} left out", flush=True)
-                    missed = 0
-                try:
-                    known = metadata.read(target.again().loaded)
-                except Error:
-                    say(f"{target.name} has closed")
-                    break
-    if options.top:
-        _print_top(busiest, missed)
-    elif missed:
-        print(f"{missed} left out")
+            if now() >= summary_at:
+                summary_at = now() + _SUMMARY_INTERVAL
+                output.summarise()
+        else:
+            say(f"{options.name} has closed")
+    output.summarise()

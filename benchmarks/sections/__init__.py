@@ -11,5 +11,6 @@ NAMES = (
     "launch",
     "loading",
     "list_forms",
+    "bans",
     "endurance",
 )

@@ -1,0 +1,59 @@
+"""`watch` as JSON, in both directions, and in dry runs."""
+
+import json
+import time
+
+from lab import PORT, PYTHON, eventually, served, tap
+
+
+class Watch:
+    def __init__(self, lab, *words, name="web", **how):
+        self._path = lab.folder / "watched"
+        with self._path.open("w") as file:
+            self.process = lab.spawn("watch", name, *words, stdout=file, **how)
+        assert "watching" in self.process.stderr.readline()
+
+    def lines(self, count):
+        eventually(lambda: self._path.read_text().count("\n") >= count)
+        return self._path.read_text().splitlines()
+
+    def stop(self):
+        self.process.terminate()
+        assert self.process.wait() == 0
+
+
+def test_json_has_one_event_on_each_line(lab):
+    lab.serve("--allow", "127.0.0.2", "--knock-source-ports", "7000")
+    watch = Watch(lab, "--json")
+    assert served("127.0.0.2")
+    tap("2001:db8::3", udp=True)
+    tap("127.0.0.4", source_port=7000)
+    drop, grant = map(json.loads, watch.lines(2))
+    assert abs(drop.pop("time") - time.time()) < 600
+    assert {key: value for key, value in drop.items() if value is not None} == {
+        "version": 1, "name": "web", "action": "drop", "count": 1, "direction": "incoming", "reason": "unlisted",
+        "dry_run": False, "source": "2001:db8::3", "interface": "lo",
+    }  # fmt: skip
+    assert (grant["action"], grant["source"], grant["by"]) == ("grant", "127.0.0.4", "source ports")
+
+
+def test_watch_works_with_high_descriptor_numbers(lab):
+    lab.serve("--allow", "127.0.0.2")
+    crowd = (
+        "import os, resource, sys; resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))\n"
+        "for fd in range(3, 1100): os.dup2(0, fd)\n"
+        "os.execvp(sys.argv[1], sys.argv[1:])"
+    )
+    watch = Watch(lab, before=[PYTHON, "-c", crowd])
+    tap("127.0.0.3", udp=True)
+    assert watch.lines(1)[0].split()[1:] == ["127.0.0.3", "lo", "drop", "unlisted"]
+
+
+def test_only_a_section_in_a_dry_run_says_would(lab):
+    rules = f"Deny=127.0.0.3 127.0.0.5\n[X-Alfwrapper {PORT}:udp]\nDeny=127.0.0.4 127.0.0.5\nDryRun=yes\n"
+    lab.serve("--rules", lab.write("rules", f"[X-Alfwrapper]\n{rules}"))
+    watch = Watch(lab)
+    tap("127.0.0.3")
+    assert served("127.0.0.4", udp=True) and served("127.0.0.5", udp=True)
+    said = [line.split(None, 3)[3] for line in watch.lines(3)]
+    assert said == ["drop denied", "would drop denied", "drop denied (unless its port is in a dry run)"]
