@@ -70,7 +70,7 @@ def test_outgoing_rules_beside_a_port_do_not_open_the_other_ports():
     earlier = OURS + "Allow=private\nConnectAllow=10.0.0.1\n"
     flags = [("--port", "80"), ("Allow", "any"), ("ConnectAllow", "10.0.0.2")]
     assert merged(earlier, *flags) == f"{OURS}Allow=private\nConnectAllow=10.0.0.2\n[X-Alfwrapper 80]\nAllow=any"
-    with pytest.raises(Error, match="web.conf:2: --dry-run would also stop enforcing this"):
+    with pytest.raises(Error, match=r"web\.conf:2: --dry-run would also stop enforcing this"):
         merged(earlier, *flags, ("DryRun", "yes"))
 
 

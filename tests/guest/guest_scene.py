@@ -153,5 +153,5 @@ class Scene:
 
     def await_trials(self):
         """Wait until no trial of `protect --try` is left."""
-        listing = "systemctl list-units --quiet --state=active,deactivating 'alfwrapper-trial-*'"
+        listing = "systemctl list-units --quiet --state=active,deactivating 'alfwrapper-trial@*'"
         self.run(f'while [ -n "$({listing})" ]; do sleep 1; done', timeout=300)

@@ -185,7 +185,7 @@ def test_sections_add_up_and_only_a_confirmed_trial_stays(scene):
     assert "Allow=@near" in said and f"[{other_port}] Allow={third}" in said and DENIED not in said
     assert (admitted(PORT), admitted(other_port)) == ([ALLOWED], [third])
     assert scene.output(permanent) == before
-    scene.run("systemctl stop 'alfwrapper-trial-*'", timeout=300)
+    scene.run("systemctl stop 'alfwrapper-trial@*'", timeout=300)
     assert admitted(other_port) == [ALLOWED]
     assert "not on trial" in scene.run("alfwrapper protect --confirm web", check=False).stderr
 

@@ -1,6 +1,6 @@
 """Trials: changes that undo themselves unless they are confirmed in time.
 
-A trial has a record under /run, and a transient service that waits for its deadline. However that service ends,
+A trial has a record under /run, and a watchdog service that waits for its deadline. However that service ends,
 its ExecStopPost= takes back a trial whose record is still there. As a program, this module is both of those commands.
 """
 
@@ -9,7 +9,6 @@ from __future__ import annotations
 import fcntl
 import json
 import os
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ... import shipped
 from ...errors import Error, say, warn
-from ..manager import systemctl
+from ..manager import UnitProperties, systemctl
 from ..own_command import quote
 from . import storage
 
@@ -28,6 +27,20 @@ if TYPE_CHECKING:
 
 _FOLDER = "/run/alfwrapper/trials"
 _VERSION = 1
+_WATCHDOG_PATH = "/run/systemd/system/alfwrapper-trial@.service"
+_WATCHDOG = """\
+[Unit]
+Description=Trial of new alfwrapper rules
+Documentation=man:alfwrapper(1)
+CollectMode=inactive-or-failed
+
+[Service]
+Type=exec
+ExecStart={command} wait %i
+ExecStopPost={command} expire %i
+TimeoutStopSec=30min
+SyslogIdentifier=alfwrapper
+"""
 
 
 class Trial(NamedTuple):
@@ -38,7 +51,7 @@ class Trial(NamedTuple):
 
     @property
     def service(self) -> str:
-        return f"alfwrapper-trial-{self.id}.service"
+        return f"alfwrapper-trial@{self.id}.service"
 
     def save(self) -> None:
         with open(f"{_FOLDER}/{self.id}.new", "w") as file:
@@ -85,14 +98,10 @@ def require_no_other(protected: Protected) -> None:
 
 
 def _start_watchdog(trial: Trial) -> None:
-    command = shipped.python("systemd.protect.trials")
-    expire = " ".join(map(quote, [*command, "expire", trial.id])).replace("%%", "%")  # systemd-run escapes them.
-    options = [f"--unit={trial.service}", f"--description=Trial of new rules for {trial.unit}", "--collect", "--quiet"]
-    properties = [f"ExecStopPost={expire}", "TimeoutStopSec=15min", "Type=exec", "SyslogIdentifier=alfwrapper"]
-    run = ["systemd-run", *options, *(f"--property={each}" for each in properties), "--", *command, "wait", trial.id]
-    done = subprocess.run(run, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
-    if done.returncode:
-        raise Error(f"the trial's timer did not start, so nothing was changed: {' '.join(done.stderr.split())}")
+    """Not with systemd-run: after a daemon-reload, systemd 252 garbles a transient unit's semicolons."""
+    command = " ".join(map(quote, shipped.python("systemd.protect.trials")))
+    storage.write(_WATCHDOG_PATH, _WATCHDOG.format(command=command))
+    systemctl("start", trial.service)
 
 
 @contextmanager
@@ -112,6 +121,9 @@ def trying(protected: Protected, seconds: float) -> Iterator[None]:
         if trial in every() and all(storage.read_in_force(path) == text for path, text in protected.in_force.items()):
             trial.close()
         raise
+    if not UnitProperties(trial.service).active:
+        _take_back(trial)
+        raise Error(f"the trial's timer stopped early; see `journalctl --unit {trial.service}`")
     trial._replace(deadline=time.monotonic() + seconds).save()
     for earlier in every():
         if earlier.unit == trial.unit and earlier.id != trial.id:
