@@ -4,8 +4,8 @@ import argparse
 
 from .. import arguments as shared
 from ..errors import Error, printable
+from ..operations import explaining
 from ..parsing import prefixes, values
-from ..rules import verdict
 from ..rules.model import Place
 
 
@@ -17,12 +17,16 @@ def _slot(text: str) -> int:
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s ADDRESS [--via INTERFACE] [--port PORT] ([--xdp] RULES | --unit UNIT | --name NAME)"
+    parser.usage = (
+        "%(prog)s ADDRESS [--via INTERFACE | --outgoing] [--port PORT] ([--xdp] RULES | --unit UNIT | --name NAME)"
+    )
     add = parser.add_argument
-    add("address", type=shared.typed(prefixes.parse_address), metavar="ADDRESS", help="the client's address")
+    text = "the client's address, or with --outgoing the destination's"
+    add("address", type=shared.typed(prefixes.parse_address), metavar="ADDRESS", help=text)
     add("--via", type=shared.typed(values.interface), metavar="INTERFACE", help="where its packets arrive")
-    add("--port", type=shared.typed(_slot), metavar="PORT", help="for XDP: the destination, like 53:udp, or 23 for TCP")
-    add("--unit", type=shared.filled, metavar="UNIT", help="a socket unit's name, or its file's path")
+    add("--outgoing", action="store_true", help="ask whether the service may connect or send to the address")
+    add("--port", type=shared.typed(_slot), metavar="PORT", help="the destination port, like 53:udp, or 443 for TCP")
+    add("--unit", type=shared.filled, metavar="UNIT", help="a socket unit or a service, by name or by its file's path")
     add("--name", type=shared.filled, metavar="NAME", help="a running filter, with its live entries and grants")
     add("--xdp", action="store_true", help="the rules are for `xdp attach`")
     shared.add_rules(parser, Place.SOCKET | Place.CGROUP | Place.XDP)
@@ -31,15 +35,17 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     if sum(map(bool, (options.flags, options.unit, options.name))) != 1:
         raise Error("give one of: rules, --unit UNIT, --name NAME")
+    if options.outgoing and (options.via or options.xdp):
+        raise Error("--via and --xdp are about incoming packets; leave them out, or leave out --outgoing")
+    if options.outgoing and options.port is None:
+        raise Error("outgoing rules depend on the destination port; add --port PORT")
+    question = explaining.Question(options.address, options.port, options.via or "", options.outgoing)
     if options.name:
-        from ..state import judge
         from ..targets import running
 
-        result = judge.Judge(running.find(options.name).loaded)(options.address, options.port, options.via or "")
+        result = explaining.by_filter(running.find(options.name), question)
     else:
-        policy = shared.read(shared.origin(options, options.xdp))
-        port = None if options.port is None else verdict.configured_port(policy, options.port)
-        listed = verdict.configured(policy, options.address)
-        result = verdict.decide(verdict.RuleFacts.of(policy), listed, options.via or "", port=port)
-    print(printable(f"{'pass' if result.passes else 'drop'} {options.address}: {result.why}"))
+        result = explaining.by_rules(shared.read(shared.origin(options, options.xdp)), question)
+    failure = "refuse" if options.outgoing else "drop"
+    print(printable(f"{'pass' if result.passes else failure} {options.address}: {result.why}"))
     return 0 if result.passes else 1

@@ -47,5 +47,5 @@ def execute(options: argparse.Namespace) -> int:
         raise Error("give either a filter's NAME or --all")
     if options.all:
         return _reload_all(options.force)
-    _reload([running.find(options.name)], options.force)
+    _reload(running.find_all(options.name), options.force)
     return 0

@@ -18,7 +18,9 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    filters: Iterable[running.RunningFilter] = running.every() if options.name is None else [running.find(options.name)]
+    filters: Iterable[running.RunningFilter] = (
+        running.every() if options.name is None else running.find_all(options.name)
+    )
     checker = Checker()
     reports = [report.of(each, checker) for each in filters]
     if options.json:

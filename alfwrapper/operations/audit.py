@@ -11,7 +11,7 @@ from ..state import metadata
 from ..targets import running
 from .inventory import DRY_RUN, FILTERED, OPEN, Inventory, is_service_manager, process_name
 from .problems import Checker
-from .unit_audit import NOT_IN_FORCE, SystemUnits
+from .unit_audit import NOT_IN_FORCE, Enforcer, SystemUnits
 
 Record = dict[str, Any]
 
@@ -40,12 +40,12 @@ def _listener(entry: diag.Entry, inventory: Inventory, units: SystemUnits) -> Re
 
 
 def _filter(each: running.RunningFilter, checker: Checker) -> Record:
-    record = {"name": each.name, "owner": privileges.user_name(each.loaded.owner), "unit": None}
+    record = {"name": each.name, "owner": privileges.user_name(each.loaded.owner), "unit": None, "dry_run": False}
     try:
         known = metadata.read(each.loaded)
     except Error as error:
         return {**record, "problems": [str(error)]}
-    return {**record, "unit": known.unit or None, "problems": checker.problems(each, known)}
+    return {**record, "unit": known.unit or None, "dry_run": known.dry_run, "problems": checker.problems(each, known)}
 
 
 def take() -> Record:
@@ -53,14 +53,16 @@ def take() -> Record:
         raise Error("only root can see every filter and process; run this with sudo")
     checker, units = Checker(), SystemUnits()
     entries = sorted(checker.inventory.listeners, key=lambda entry: (entry.port, str(entry.endpoint)))
-    filters, filtered_units = [], set()
-    for each in running.every():
-        filters.append(_filter(each, checker))
-        filtered_units.add(filters[-1]["unit"])
+    filters = [_filter(each, checker) for each in running.every()]
     listeners = [_listener(entry, checker.inventory, units) for entry in entries]
-    # A filter that was attached without privilege does not say which unit it is for.
-    filtered_units.update(each["unit"] for each in listeners if each["state"] == FILTERED and not each["filter"])
-    states = [{**each._asdict(), "problem": each.problem or None} for each in units.states(filtered_units)]
+    by_unit: dict[str, list[Enforcer]] = {}
+    for each in filters:
+        by_unit.setdefault(each["unit"], []).append(Enforcer(each["owner"] == privileges.user_name(0), each["dry_run"]))
+    for each in listeners:
+        # A filter does not know its unit if it was attached without privilege, or from a shell script.
+        if each["state"] in (FILTERED, DRY_RUN):
+            by_unit.setdefault(each["unit"], [Enforcer(False, each["state"] == DRY_RUN)])
+    states = [{**each._asdict(), "problem": each.problem or None} for each in units.states(by_unit)]
     findings = (
         sum(each["state"] in (OPEN, DRY_RUN) for each in listeners)
         + sum(each["state"] == NOT_IN_FORCE for each in states)

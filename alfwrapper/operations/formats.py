@@ -35,20 +35,45 @@ def _live_entry(entry: Report) -> str:
     return ", ".join([text, *(f"tag {tag}" for tag in entry["tags"]), *(["kept"] if entry["keep"] else [])])
 
 
+def _denied(destination: Report) -> str:
+    return f"{destination['address']} port {destination['port']}:{destination['protocol']} by {destination['rule']}"
+
+
+def _where(report: Report) -> str:
+    if report["type"] == "xdp":
+        return f"xdp:{report['interface']} ({report['mode']})"
+    return " ".join(dict.fromkeys(report["addresses"])) or "-"
+
+
 def _details(report: Report, whole: bool) -> Iterator[tuple[str, str]]:
     if report["dry_run"]:
-        yield "DRY RUN", "nothing is dropped; the counts say what would be"
+        scope = " in the sections with DryRun=" if report["sections"] else ""
+        yield "DRY RUN", f"nothing is dropped{scope}; the counts say what would be"
+    if report["cgroup"] and report["type"] == "cgroup":
+        yield "cgroup", report["cgroup"]
+    if report["unfiltered"]:
+        yield "open", f"no incoming rules are for {' '.join(dict.fromkeys(report['unfiltered']))}"
     lists = {
         "rule": report["rules"],
         "live": list(map(_live_entry, report["live"])),
         "grant": [f"{g['prefix']} by {g['by']}{_time_left(g['seconds_left'])}" for g in report["grants"]],
     }
-    for title, items in lists.items():
+
+    def shortened(title: str, items: list[str]) -> Iterator[tuple[str, str]]:
         yield from ((title, item) for item in items[: None if whole else _FEW])
         if not whole and len(items) > _FEW:
             yield title, f"and {len(items) - _FEW} more: `alfwrapper status {report['name']}`"
+
+    for title, items in lists.items():
+        yield from shortened(title, items)
     if drops := [f"{reason} {count}" for reason, count in report["dropped"].items() if count]:
         yield "drops", ", ".join(drops)
+    if report["outgoing"]:
+        yield "outgoing", f"{report['outgoing']['sent']} allowed, {report['outgoing']['refused']} refused"
+    yield from shortened("refused", [_denied(each) for each in report["refused_destinations"] if each["rule"]])
+    if report["suggested_rules"]:
+        yield "refused", "to allow the destinations that no rule lists, add:"
+        yield from shortened("", report["suggested_rules"])
     if report["unparsed"]:
         yield "unparsed", f"{report['unparsed']} frames passed unread"
     if report["last_clock_skew_seconds"] is not None:
@@ -59,7 +84,7 @@ def _details(report: Report, whole: bool) -> Iterator[tuple[str, str]]:
 def table(reports: list[Report], whole: bool) -> str:
     rows: list[list[object]] = [["NAME", "UNIT", "WHERE", "PASSED", "DROPPED"]]
     for report in reports:
-        where = " ".join(report["addresses"]) or f"xdp:{report['interface']} ({report['mode']})"
+        where = _where(report)
         rows.append([report["name"], report["unit"] or "-", where, report["passed"], sum(report["dropped"].values())])
     header, *lines = columns(rows)
     text = [header]

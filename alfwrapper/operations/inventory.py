@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ..errors import Error
 from ..keeper import record
-from ..kernel import diag, option_memory, sockets
+from ..kernel import cgroups, diag, option_memory, sockets
 from ..parsing import prefixes
 from ..parsing.ports import Ports
 from ..rules.model import Place
@@ -112,6 +112,22 @@ class Inventory:
         return list(found.values())
 
     @cached_property
+    def _by_cgroup(self) -> dict[str, list[int]]:
+        """The processes that hold listeners, under their own cgroup and each one above it."""
+        found: dict[str, list[int]] = {}
+        for pid in self._by_process:
+            with suppress(OSError, Error):
+                path = cgroups.path_of(pid)
+                while path != "/":
+                    found.setdefault(path, []).append(pid)
+                    path = os.path.dirname(path)
+        return found
+
+    def processes_in(self, cgroup: str) -> list[int]:
+        """Only those that hold listeners."""
+        return self._by_cgroup.get(cgroup, [])
+
+    @cached_property
     def _option_memory(self) -> dict[int, int]:
         return option_memory.by_cookie()
 
@@ -151,9 +167,8 @@ class Inventory:
                 yield entry, Coverage(OPEN, each.name, known.unit, "no rule is for this port")
         if "keys" in each.loaded.label.kinds and (keeper := record.pid(each.loaded)):
             # The keeper's sockets have a filter that drops everything. A user can name any process as the keeper.
-            ports = {entry.port for entry in each.listeners}
             for entry in self.held_by([keeper]):
-                if not entry.endpoint.tcp and entry.port in ports and self._option_memory.get(entry.cookie):
+                if not entry.endpoint.tcp and self._option_memory.get(entry.cookie):
                     yield entry, Coverage(FILTERED, each.name, known.unit, _KNOCKS)
 
     @cached_property

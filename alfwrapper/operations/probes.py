@@ -10,7 +10,7 @@ from typing import Callable
 from ..bpf.compiler import cache, child
 from ..bpf.loader import Loader
 from ..errors import Error
-from ..kernel import bpf, diag, privileges, sockets
+from ..kernel import bpf, cgroups, diag, privileges, sockets
 from ..rules.ranges import flatten
 from ..rules.table import KINDS
 from ..state import backends
@@ -66,7 +66,7 @@ def _cache_is_usable() -> bool:
 
 
 def results() -> Iterator[tuple[str, str, str]]:
-    """What, "ok" or "lacks" or "unknown", and the fix."""
+    """For each feature: its name, "ok" or "lacks" or "unknown", and how to fix it."""
     loads, root = privileges.can_load(), privileges.has(privileges.NET_ADMIN) and os.geteuid() == 0
     newer = "use Linux 6.1 or later"
     probes: list[tuple[str, bool, Callable[[], object], str]] = [
@@ -81,6 +81,9 @@ def results() -> Iterator[tuple[str, str, str]]:
             "fix the above, or `sysctl -w net.core.optmem_max=131072`",
         ),
         ("destination-port knocks", root, _loads(bpf.SK_LOOKUP), newer),
+        ("cgroup v2", True, cgroups.mount_point, "to filter whole services, mount cgroup2 on /sys/fs/cgroup"),
+        ("writable cgroup v2", True, cgroups.probe, "mount cgroup2 read-write; a container may need an option for it"),
+        ("cgroup filters", root, _loads(bpf.CGROUP_SKB), "use a kernel with CONFIG_CGROUP_BPF"),
         ("XDP", root, _loads(bpf.XDP), newer),
         ("listing sockets", True, lambda: diag.listeners() is not None, "run `modprobe -a tcp_diag udp_diag`"),
         ("deny --kill", root, _can_destroy, "use a kernel with CONFIG_INET_DIAG_DESTROY"),

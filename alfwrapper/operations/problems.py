@@ -10,9 +10,10 @@ from ..kernel import diag
 from ..rules.files import stamp_of
 from ..state import kept
 from ..state.metadata import Metadata
+from ..targets.cgroup import CgroupTarget
 from ..targets.running import RunningFilter
 from . import staleness
-from .inventory import DRY_RUN, FILTERED, OPEN, Inventory, is_service_manager, process_name
+from .inventory import DRY_RUN, FILTERED, OPEN, Coverage, Inventory, is_service_manager, process_name
 
 
 class Checker:
@@ -24,9 +25,12 @@ class Checker:
 
     def _processes(self, running: RunningFilter) -> set[int]:
         pids = {holder.pid for entry in running.listeners for holder in self.inventory.holders(entry)}
+        for target in running.targets:
+            if isinstance(target, CgroupTarget):
+                pids.update(self.inventory.processes_in(target.path))
         return {pid for pid in pids if not is_service_manager(pid)}
 
-    def _unfiltered_sockets(self, running: RunningFilter) -> Iterator[str]:
+    def _unfiltered_sockets(self, running: RunningFilter, known: Metadata) -> Iterator[str]:
         inventory = self.inventory
         seen = {entry.cookie for entry in inventory.judged(running)}
 
@@ -38,19 +42,25 @@ class Checker:
         for entry in new(inventory.missed(running)):
             if inventory.coverage(entry).state not in (FILTERED, DRY_RUN):
                 yield f"{entry.endpoint} has no filter, because `attach` did not finish; run it again"
-        for entry in new([other for own in running.listeners for other in inventory.sharing(own)]):
+        filtered = [entry for entry in running.listeners if known.section(entry.slot).filters_incoming]
+        for entry in new([other for own in filtered for other in inventory.sharing(own)]):
             yield f"another socket shares {entry.endpoint}, and this filter is not on it; use `attach --pid`"
         for entry in new(inventory.held_by(self._processes(running))):
-            if inventory.coverage(entry).state == OPEN:
+            is_whole = running.target.covers_future_ports
+            if is_whole and not known.section(entry.slot).filters_incoming:
+                continue  # The rules leave this port open, wherever its socket was created.
+            if inventory.coverage(entry) == Coverage(OPEN):
                 program = process_name(inventory.holders(entry)[-1].pid)
-                fix = "close it, bind it to loopback, or protect the whole service"
-                yield f"{program} also listens on {entry.endpoint}, which has no filter; {fix}"
+                advice = "close it, bind it to loopback, or protect the whole service"
+                if is_whole:
+                    advice = "it was created outside the cgroup, so restart the program, or use `attach --pid`"
+                yield f"{program} also listens on {entry.endpoint}, which has no filter; {advice}"
 
     def problems(self, running: RunningFilter, known: Metadata) -> list[str]:
         found = [*known.problems, *kept.problems(running.loaded)]
         if record.is_missing(running.loaded):
             found.append("its keeper is gone, so new interfaces and some knocks go unheard; `reload` starts another")
-        found += self._unfiltered_sockets(running)
+        found += self._unfiltered_sockets(running, known)
         if running.is_own:
             found += staleness.problems(running.loaded, known, self._stamp)
         return list(dict.fromkeys(found))

@@ -8,16 +8,19 @@ from typing import NamedTuple
 
 from ..bpf import layouts
 from ..bpf.image import TableImage
+from ..bpf.kernel_filter import KernelFilter
 from ..errors import Error
+from ..kernel import bpf, cgroups, privileges
 from ..process import listening
 from ..rules import review
-from ..rules.model import Policy
+from ..rules.model import Place, Policy
 from ..state import files, metadata
 from ..systemd import checks
 from ..systemd.origin import Origin
-from ..targets import swapping
+from ..targets import creation, swapping
+from ..targets.cgroup import CgroupTarget, require_supported
 from ..targets.opening import opens_to_everyone
-from ..targets.running import RunningFilter
+from ..targets.running import RunningFilter, find_all
 from . import lockout, staleness, starting
 
 _TRIES = 5
@@ -48,11 +51,21 @@ def _read(filters: list[RunningFilter]) -> list[_Candidate]:
     return candidates
 
 
+def _is_still_on(cgroup: str, loaded: KernelFilter) -> bool:
+    """Another filter may have taken its place. False also if this user cannot tell."""
+    with suppress(OSError, Error):
+        attached = bpf.Program.every(bpf.attached_ids(cgroups.open_folder(cgroup), bpf.INGRESS))
+        return any(loaded.id in program.map_ids() for program in attached)
+    return False
+
+
 def _current(running: RunningFilter) -> RunningFilter:
     """Finding a filter again means looking at all of them, which `reload --all` cannot afford for each."""
     in_force = int.from_bytes(running.loaded["rules"].get(layouts.FIRST) or b"", "little")
     is_same = "table" in running.loaded and running.loaded["table"].id == in_force
-    return running if is_same and not running.target.covers_future_ports else running.again()
+    if is_same and isinstance(running.target, CgroupTarget):
+        is_same = _is_still_on(running.target.path, running.loaded)
+    return running if is_same else running.again()
 
 
 @contextmanager
@@ -63,6 +76,37 @@ def _locked(filters: list[RunningFilter], purpose: str) -> Iterator[None]:
             locks.enter_context(files.locked(each.loaded, purpose))
         filters[:] = map(_current, filters)
         yield
+
+
+def _is_on_a_cgroup_alone(running: RunningFilter) -> bool:
+    """Such a filter is not locked, so a reload can put one with other code in its place."""
+    return isinstance(running.target, CgroupTarget) and not running.target.is_guard
+
+
+def _require_outgoing_enforced(running: RunningFilter, candidate: _Candidate) -> None:
+    service = candidate.origin.unit
+    if not candidate.policy.outgoing or any(target.place == Place.CGROUP for target in running.targets):
+        return
+    why = f"{running.name} filters only sockets, so it cannot enforce this; put the rule on the whole service"
+    if service.endswith(".service"):
+        from ..systemd.manager import UnitProperties
+        from .hooks import cgroup_of
+
+        if any(map(_is_on_a_cgroup_alone, find_all(running.name))) or not cgroup_of(UnitProperties(service)):
+            return  # If the service is stopped, its hook will read the rules.
+        why = f"{service} has no filter in this network namespace to enforce this; run `systemctl restart {service}`"
+    candidate.policy.refuse(lambda rule: rule.is_outgoing, why)
+
+
+def _prepare(running: RunningFilter, candidate: _Candidate) -> None:
+    """Refuse rules that this filter cannot enforce, and do what is slow before the write lock is taken."""
+    _require_outgoing_enforced(running, candidate)
+    if not _is_on_a_cgroup_alone(running):
+        swapping.require_no_restart(running, candidate.policy)
+        return
+    require_supported(candidate.policy)
+    if privileges.can_load() and not set(candidate.policy.kinds) <= set(running.loaded.label.kinds):
+        creation.precompile(candidate.policy, ["cgroup"])
 
 
 def _check(running: RunningFilter, candidate: _Candidate, force: bool) -> None:
@@ -85,6 +129,8 @@ def _reload(filters: list[RunningFilter], force: bool, applied: dict[int, _Candi
         candidates = _read(filters)
         if any(candidate.is_outdated() for candidate in candidates):
             continue
+        for each, candidate in zip(filters, candidates):
+            _prepare(each, candidate)
         with _locked(filters, "write"):
             pairs = list(zip(filters, candidates))
             if any(metadata.read(each.loaded).origin != candidate.origin for each, candidate in pairs):
@@ -92,7 +138,7 @@ def _reload(filters: list[RunningFilter], force: bool, applied: dict[int, _Candi
             for each, candidate in pairs:
                 _check(each, candidate, force)
             for number, (each, candidate) in enumerate(pairs):
-                swapping.replace(each, candidate.policy, candidate.image)
+                filters[number] = swapping.replace(each, candidate.policy, candidate.image)
                 applied[number] = candidate
         for unit, policy in {candidate.unit: candidate.policy for candidate in candidates}.items():
             starting.remember(policy, unit)

@@ -13,6 +13,7 @@ from ..parsing.prefixes import Prefix
 from ..rules.model import ALLOW, DENY
 from ..state import ledger, live, metadata
 from ..targets.running import RunningFilter
+from . import destinations
 from .problems import Checker
 
 Report = dict[str, Any]
@@ -54,13 +55,20 @@ def _live(loaded: KernelFilter, time: int) -> list[Report]:
 
 def of(running: RunningFilter, checker: Checker) -> Report:
     loaded, time = running.loaded, now()
-    judged = checker.inventory.judged(running)
+    # A cgroup's filter also judges the sockets that its processes use as clients, which come and go.
+    inventory, own_sockets = checker.inventory, set(loaded.label.cookies)
+    judged = [
+        each for each in inventory.judged(running) if each.cookie in own_sockets or not inventory.is_ephemeral(each)
+    ]
     report: Report = {
         "name": running.name,
         "owner": privileges.user_name(loaded.owner),
         "type": running.target.type,
         "unit": None,
         "addresses": [str(entry.endpoint) for entry in judged],
+        "cgroup": next((target.describe()["cgroup"] for target in running.targets if target.type == "cgroup"), None),
+        "unfiltered": [],
+        "sections": [],
         "interface": None,
         "mode": None,
         "dry_run": False,
@@ -72,6 +80,8 @@ def of(running: RunningFilter, checker: Checker) -> Report:
         "granted": 0,
         "dropped": {},
         "outgoing": None,
+        "refused_destinations": [],
+        "suggested_rules": [],
         "last_clock_skew_seconds": None,
         "keeper_pid": None,
         "problems": [],
@@ -92,12 +102,15 @@ def of(running: RunningFilter, checker: Checker) -> Report:
     return {
         **report,
         "unit": known.unit or None,
+        "unfiltered": [str(entry.endpoint) for entry in judged if not known.section(entry.slot).filters_incoming],
+        "sections": [{"ports": str(each.ports), "dry_run": each.facts.dry_run} for each in known.sections[1:]],
         "dry_run": known.dry_run,
         "rules": known.summary,
         "live": _live(loaded, time),
         "grants": [{"prefix": str(g.prefix), "by": g.by, "seconds_left": _left(g.until, time)} for g in grants],
         "dropped": counted,
         "outgoing": outgoing if known.outgoing_rules else None,
+        **(destinations.describe(loaded, known) if known.outgoing_rules else {}),
         "keeper_pid": record.pid(loaded),
         "problems": checker.problems(running, known),
     }

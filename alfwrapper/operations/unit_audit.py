@@ -6,7 +6,7 @@ import glob
 import os
 import re
 import shlex
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
@@ -27,6 +27,13 @@ class UnitState(NamedTuple):
     unit: str
     state: str
     problem: str = ""
+
+
+class Enforcer(NamedTuple):
+    """A running filter."""
+
+    is_roots: bool
+    dry_run: bool
 
 
 class _Loaded(NamedTuple):
@@ -87,7 +94,7 @@ def _commands(unit: Unit) -> Iterator[list[str]]:
 
 def _loads_a_filter(words: list[str]) -> bool:
     if "attach" in words:
-        return "--verify" not in words
+        return "xdp" in words or ("--unit" in words and "--verify" not in words)
     return "run" in words and not _RULE_FLAGS.isdisjoint(words)
 
 
@@ -97,7 +104,7 @@ def _is_in_another_namespace(unit: Unit) -> bool:
     return is_private or bool(unit.last(section, "NetworkNamespacePath"))
 
 
-def _judge(loaded: _Loaded, filtered: Collection[str]) -> UnitState | None:
+def _judge(loaded: _Loaded, filters: Mapping[str, list[Enforcer]]) -> UnitState | None:
     name = loaded.name
     unit = Unit(name, False, loaded.paths)
     commands = list(filter(_loads_a_filter, _commands(unit)))
@@ -106,7 +113,14 @@ def _judge(loaded: _Loaded, filtered: Collection[str]) -> UnitState | None:
     has_hook = any("--unit" in words for words in commands)
     if has_hook or not commands:
         checks.require_enforced(unit)
-    if name in filtered or (not commands and name.endswith(".socket") and unit.service in filtered):
+    if (service := checks.lender(unit)) and all(RULES[line.key].is_outgoing for line in service.rule_lines()):
+        return None  # There is nothing to put on the socket.
+    holder = name if commands or checks.is_service(unit) else unit.service
+    # A hook runs as root. A user's own unit may have the same name, and its filter must not stand in.
+    found = [each for each in filters.get(holder, ()) if each.is_roots or not has_hook]
+    if found and all(each.dry_run for each in found):
+        return UnitState(name, NOT_IN_FORCE, "this is a dry run; remove DryRun=, then reload it")
+    if found:
         return UnitState(name, IN_FORCE)
     if loaded.activity == "failed":
         return UnitState(name, NOT_IN_FORCE, f"the unit has failed; see `journalctl -u {name}`")
@@ -125,8 +139,8 @@ class SystemUnits:
         active = (each for each in self._loaded if each.activity == "active")
         self.socket_units = {slot: each.name for each in active for slot in each.slots}
 
-    def states(self, filtered: Collection[str]) -> Iterator[UnitState]:
-        """`filtered` names the units that have a filter."""
+    def states(self, filters: Mapping[str, list[Enforcer]]) -> Iterator[UnitState]:
+        """`filters` are those that are running, by unit."""
         named = _named_in_files()
         candidates = [
             each
@@ -140,7 +154,7 @@ class SystemUnits:
             if re.search(r"@\d+-.*:\d+-.*:\d+\.service$", each.name):
                 continue  # One connection of an Accept=yes socket.
             try:
-                if state := _judge(each, filtered):
+                if state := _judge(each, filters):
                     yield state
             except units.NoSuchUnit:
                 continue  # A drop-in that outlived its unit.

@@ -33,7 +33,7 @@ class Origin(NamedTuple):
 
     def settings(self) -> list[Setting]:
         folder = "" if self.folder == working_folder() else self.folder
-        found = self.read_unit().settings() if self.unit else []
+        found = _unit_settings(self.read_unit()) if self.unit else []
         for (key, value), ports in _with_ports(self.flags):
             given = _rules_file(os.path.join(folder, value)) if key == RULES_FILE else [Setting(key, value, "", folder)]
             found += [_for_ports(_with_shipped_filter(setting, folder), ports) for setting in given]
@@ -75,6 +75,13 @@ def stamp_rules(settings: list[Setting]) -> dict[str, int]:
             path = os.path.abspath(setting.place.rpartition(":")[0])
             stamps[path] = crc32(ascii((setting.key, setting.value, setting.ports)).encode(), stamps.get(path, 0))
     return stamps
+
+
+def _unit_settings(unit: Unit) -> list[Setting]:
+    """A socket unit with no rules of its own may attach those of its service."""
+    from .checks import lender
+
+    return (unit if unit.rule_lines() else lender(unit) or unit).settings()
 
 
 def _with_ports(flags: list[tuple[str, str]]) -> Iterator[tuple[tuple[str, str], str]]:

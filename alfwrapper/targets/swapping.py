@@ -17,9 +17,13 @@ def _title(policy: Policy, kind: str) -> str:
     return f"{key}=" if key in RULES else "section for ports"
 
 
-def _require_no_restart(running: RunningFilter, policy: Policy) -> None:
+def require_no_restart(running: RunningFilter, policy: Policy) -> None:
+    """A socket's program is locked, so it cannot gain the code for another kind of rule."""
     label = running.loaded.label
-    needs = [f"the first {_title(policy, kind)}" for kind in policy.kinds if kind not in label.kinds]
+    missing = [kind for kind in policy.kinds if kind not in label.kinds]
+    if "outgoing" in missing and metadata.read(running.loaded).origin.unit.endswith(".service") and label.cookies:
+        missing.remove("outgoing")  # The filter on that service's cgroup enforces those.
+    needs = [f"the first {_title(policy, kind)}" for kind in missing]
     if policy.filter or label.own_filter:
         from ..bpf.own_filter import digest
 
@@ -34,7 +38,7 @@ def replace(running: RunningFilter, policy: Policy, image: TableImage) -> Runnin
     if renewed := running.target.renew(running, policy, image):
         return renewed
     loaded = running.loaded
-    _require_no_restart(running, policy)
+    require_no_restart(running, policy)
     table = running.backend.table(image.pages)
     image.write(table)
     if record.is_missing(loaded):
