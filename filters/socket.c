@@ -23,9 +23,52 @@ ALF_INLINE u64 alf_packet_payload_at(const struct alf_packet *packet)
 
 #include "stock/verdict.h"
 
+#if !ALF_CHAINED
 int filter(struct __sk_buff *skb)
 {
     struct alf_packet packet = {skb};
 
     return alf_established(skb) || alf_passes(&packet) ? ALF_PASS : ALF_DROP;
 }
+#else
+/* The parts before and after a user's filter. alfwrapper/bpf/rewriting.py joins them. */
+#define ALF_RUN_OWN 1
+#define ALF_SKIP_OWN 2 /* As if it had dropped the packet. */
+
+/* A reload sets `paused` while it changes the Set= entries. See alfwrapper/bpf/own_maps.py. */
+struct alf_pause {
+    u64 paused;
+    u8 digest[16];
+};
+BPF_ARRAY(pause, struct alf_pause, 1);
+
+int filter(struct __sk_buff *skb)
+{
+    struct alf_packet packet = {skb};
+    u64 first = 0, verdict = alf_established(skb) ? 1 : alf_passes(&packet);
+
+    if (verdict != 1)
+        return verdict ? ALF_PASS : ALF_DROP;
+    const struct alf_pause *state = pause.lookup((void *)&first);
+    return state && !state->paused ? ALF_RUN_OWN : ALF_SKIP_OWN;
+}
+
+/* The user's filter has passed the packet, and its result is the one that counts. */
+int alf_entry_accepted(struct __sk_buff *skb)
+{
+    if (!alf_established(skb))
+        alf_count(ALF_R_PASSED);
+    return 0;
+}
+
+/* The user's filter has dropped the packet, or has read past its end. */
+int alf_entry_refused(struct __sk_buff *skb)
+{
+    struct alf_event event = {.ifindex = skb->ingress_ifindex};
+    struct alf_table table;
+
+    alf_source(skb, &event.source);
+    alf_report(&event, ALF_R_FILTER);
+    return alf_open(&table) && table.rules->dry_run ? ALF_PASS : ALF_DROP;
+}
+#endif

@@ -33,6 +33,7 @@ CODES = {
     "counters": "coun", "watch": "watc", "events": "even", "links": "link", "grants": "gran", "steps": "step",
     "rates": "rate", "clock": "cloc", "seen": "seen", "spent": "spen", "scratch": "scra", "keeper": "keep",
     "cgroup": "cgro", "exempt": "exem", "flows": "flow", "clients": "clie", "refusals": "refu",
+    "own_types": "otyp", "own_sets": "oset", "pause": "paus",
     "tcp": "tcp", "udp": "udp", "tokens": "toke", "sequence": "sequ", "xdp": "xdp", "anchor": "anch",
     "ingress": "ingr", "send4": "snd4", "send6": "snd6", "connect4": "con4", "connect6": "con6",
 }  # fmt: skip

@@ -15,7 +15,7 @@ from ..errors import Error
 from ..kernel import bpf, privileges, sockets
 from ..rules.table import BUILT_IN_KINDS, KEEPER_KINDS, KINDS
 from . import layouts
-from .compiler import Compiled, cache, compile_filter
+from .compiler import Compiled, cache, compile_entries
 from .kernel_filter import Attachment, KernelFilter, Label, kernel_name, owner_of, role_of
 
 if TYPE_CHECKING:
@@ -34,7 +34,6 @@ _VARIANTS = {
     "tcp": _Variant("socket.c", bpf.SOCKET_FILTER),
     "udp": _Variant("socket.c", bpf.SOCKET_FILTER),
     "tokens": _Variant("socket.c", bpf.SOCKET_FILTER),
-    "refused": _Variant("refused.c", bpf.SOCKET_FILTER),
     "sequence": _Variant("watcher.c", bpf.SK_LOOKUP),
     "xdp": _Variant("xdp.c", bpf.XDP),
     "cgroup": _Variant("cgroup.c", bpf.CGROUP_SKB),
@@ -88,18 +87,20 @@ class Loader:
         self._hardened = hardened or not privileges.has(privileges.PERFMON | privileges.SYS_ADMIN)
         self._owner, self._store, self._own = owner, store, own
         self._layouts = layouts.c_header()
-        self._compiled: dict[tuple[str, ...], Compiled] = {}
+        self._compiled: dict[tuple[object, ...], dict[str, Compiled]] = {}
 
-    def _compile(self, variant: str, kinds: list[str]) -> Compiled:
-        kinds = [kind for kind in KINDS if kind in kinds and kind not in BUILT_IN_KINDS]
-        if (key := (variant, *kinds)) not in self._compiled:
-            defines = {f"ALF_{kind.upper()}": int(kind in kinds) for kind in KINDS}
-            defines.update(ALF_TCP=int(variant == "tcp"), ALF_TOKENS_ONLY=int(variant == "tokens"))
-            is_chained = bool(self._own and variant in self._own.compiled)
-            defines.update(ALF_HARDENED=int(self._hardened), ALF_CHAINED=int(is_chained))
-            path = os.path.join(shipped.folder("filters"), _VARIANTS[variant].source)
-            self._compiled[key] = compile_filter(path, defines, self._store, self._layouts, _VARIANTS[variant].entry)
-        return self._compiled[key]
+    def _is_chained(self, variant: str) -> bool:
+        return bool(self._own and variant in self._own.compiled)
+
+    def _compile(self, variant: str, kinds: list[str], entry: str = "") -> Compiled:
+        defines = {f"ALF_{kind.upper()}": int(kind in kinds and kind not in BUILT_IN_KINDS) for kind in KINDS}
+        defines.update(ALF_TCP=int(variant == "tcp"), ALF_TOKENS_ONLY=int(variant == "tokens"))
+        defines.update(ALF_HARDENED=int(self._hardened), ALF_CHAINED=int(self._is_chained(variant)))
+        source = _VARIANTS[variant].source
+        if (key := (source, *defines.values())) not in self._compiled:
+            path = os.path.join(shipped.folder("filters"), source)
+            self._compiled[key] = compile_entries(path, defines, self._store, self._layouts)
+        return self._compiled[key][entry or _VARIANTS[variant].entry]
 
     def shapes(self, kinds: list[str], variants: list[str]) -> dict[str, bpf.Shape]:
         """The maps of such a filter, besides its table and label."""
@@ -124,12 +125,19 @@ class Loader:
         label = Label(name, sorted({*kinds, *BUILT_IN_KINDS}), cookies, digest)
         loaded = KernelFilter([*maps, self._frozen("label", label._asdict())], [])
         loaded.swap(blank)
+        own_maps = []
+        if self._own and "pause" in loaded:
+            loaded.maps.update(self._own.fill(self._owner, loaded["pause"]))
+            loaded.maps["own_types"] = self._frozen("own_types", self._own.description.fields())
+            own_maps = [own.map for own in self._own.maps.values()]
         for variant in variants:
             if variant == "cgroup":  # Filters are found by their programs, so a harmless one stands in until it is on.
                 program = bpf.Program.load(kernel_name(self._owner, "anchor"), bpf.SOCKET_FILTER, _DROP_ALL)
             else:
                 program = self.program(loaded, variant)
             loaded.programs[role_of(program)] = self._bound(program, loaded)
+            for each in own_maps:  # Also those that the code never uses, so that `map` finds them.
+                program.bind(each)
         return loaded
 
     def _frozen(self, role: str, fields: dict[str, object]) -> bpf.Map:
@@ -147,26 +155,30 @@ class Loader:
                 program.bind(each)
         return program
 
-    def _code(self, loaded: KernelFilter, variant: str) -> tuple[Compiled, bytes]:
-        compiled = self._compile(variant, loaded.label.kinds)
+    def _code(self, loaded: KernelFilter, variant: str, entry: str = "") -> tuple[Compiled, bytes]:
+        compiled = self._compile(variant, loaded.label.kinds, entry)
         return compiled, compiled.patched({name: loaded[name].fd for _, name in compiled.uses})
+
+    def finished(self, code: bytes) -> bytes:
+        """A subclass may change a program before it is loaded."""
+        return code
 
     def program(self, loaded: KernelFilter, variant: str) -> bpf.Program:
         compiled, code = self._code(loaded, variant)
         start = 0
-        if self._own and variant in self._own.compiled:
-            from .linker import chain
+        if self._own and self._is_chained(variant):
+            from .rewriting import chain
 
             compiled, own = self._own.code(variant)
-            code, start = chain(code, own, self._code(loaded, "refused")[1])
+            accepted, refused = (self._code(loaded, variant, f"alf_entry_{end}")[1] for end in ("accepted", "refused"))
+            code, start = chain(code, own, accepted, refused)
+        kind = _VARIANTS[variant]
         try:
-            return bpf.Program.load(
-                kernel_name(self._owner, variant), _VARIANTS[variant].type, code, _VARIANTS[variant].hook
-            )
+            return bpf.Program.load(kernel_name(self._owner, variant), kind.type, self.finished(code), kind.hook)
         except bpf.Rejected as rejection:
             from .compiler.driver import verifier_error
 
-            raise verifier_error(compiled.source, str(rejection), start) from None
+            raise verifier_error(compiled.source(), str(rejection), start) from None
 
     def cgroup_programs(self, loaded: KernelFilter) -> dict[str, bpf.Program]:
         """`loaded` gains the maps that they need, if it lacks them."""

@@ -1,84 +1,119 @@
-"""The user's own C: compiled, with its maps made and filled."""
+"""The user's own C filter: compiled, with its maps created and filled, and reloaded when Set= changes."""
 
 from __future__ import annotations
 
-import errno
-import re
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from hashlib import blake2b
 
 from ..errors import Error
-from ..kernel import bpf
+from ..kernel import bpf, sockets
 from ..rules.model import Policy
-from . import c_values
+from . import c_values, own_maps, set_entries
 from .compiler import Compiled, Table, compile_filter
 from .compiler.source import Source, locate
+from .kernel_filter import KernelFilter, kernel_name
+from .own_maps import Description, OwnMap
 
-_SETTABLE = (bpf.HASH, bpf.ARRAY, bpf.LRU_HASH, bpf.LPM_TRIE, *bpf.PER_CPU)
-_NEED_A_HOLDER = (3, 4, 12, 13)  # Maps of programs, perf events and maps.
+_NEED_A_DAEMON = (3, 4, 12, 13)  # Maps of programs, of perf events and of maps.
 
 
-def digest(policy: Policy) -> str:
-    """Changes when the source or a Set= does."""
-    content = (Source(locate(policy.filter), {}).text, [entry[:3] for entry in policy.sets])
+def _source(policy: Policy) -> Source:
+    return Source(locate(policy.filter), {})
+
+
+def _digest(content: object) -> str:
     return blake2b(ascii(content).encode(), digest_size=16).hexdigest()
 
 
-def _entry(table: Table, key: str, value: str) -> tuple[bytes, bytes]:
-    if table.shape.type not in _SETTABLE:
-        raise ValueError("only hashes, arrays and LPM tries can be set")
-    if c_values.is_set(table.key_type, table.value_type):
-        key, value = value, key
-    shape = table.shape
-    return (
-        c_values.codec(table.key_type, shape.key_size).parse(key),
-        c_values.codec(table.value_type, shape.value_size).parse(value),
-    )
+def digest(policy: Policy) -> str:
+    """Changes when the source or a Set= does. Running filters are labelled with it, so its input must stay the same."""
+    return _digest((_source(policy).text, [entry[:3] for entry in policy.sets]))
+
+
+def _source_digest(source: Source) -> str:
+    """Without our own headers, so that an upgrade of them does not stop a reload."""
+    return _digest(source.users_lines())
 
 
 class OwnFilter:
-    def __init__(self, policy: Policy, variants: list[str]) -> None:
-        path = locate(policy.filter)
+    def __init__(
+        self, policy: Policy, variants: list[str], index_of: c_values.InterfaceIndex = socket.if_nametoindex
+    ) -> None:
+        source = _source(policy)
+        path = source.path
         self.digest = digest(policy)
         self.compiled = {variant: compile_filter(path, {"ALF_TCP": int(variant == "tcp")}) for variant in variants}
-        self.tables: dict[str, Table] = {}
+        tables: dict[str, Table] = {}
         for compiled in self.compiled.values():
             for name, table in compiled.tables.items():
-                if table.shape.type in _NEED_A_HOLDER:
+                if table.shape.type in _NEED_A_DAEMON:
                     raise Error(f"{path}: {name} holds programs, events or maps, which needs a daemon; use another map")
-                if self.tables.setdefault(name, table) != table:
+                if tables.setdefault(name, table) != table:
                     raise Error(f"{path}: {name} differs between TCP and UDP; declare it outside #if ALF_TCP")
-        self.maps = {name: bpf.Map.create("own", table.shape) for name, table in self.tables.items()}
-        filled = self._fill(policy, path)
-        text = self.compiled[variants[0]].source.text
-        for name in re.findall(r"^\s*#\s*pragma\s+alfwrapper\s+sequence\s+(\w+)", text, re.MULTILINE):
-            indexes = sorted(int.from_bytes(key, "little") for key in filled.get(name, ()))
-            if not indexes or indexes != list(range(len(indexes))):
-                raise Error(f"{path}: the sequence is missing or has a gap; give --set {name},0,... then 1, and so on")
+        self._entries = set_entries.parse(policy, source, tables, index_of)
+        self.maps = {name: OwnMap(name, table, bpf.Map.create("own", table.shape)) for name, table in tables.items()}
+        ids = {name: own.map.id for name, own in self.maps.items()}
+        self.description = Description(_source_digest(source), tables, ids)
 
-    def _fill(self, policy: Policy, path: str) -> dict[str, dict[bytes, bytes]]:
-        filled: dict[str, dict[bytes, bytes]] = {}
-        for name, key_text, value_text, rule in policy.sets:
-            if name not in self.tables:
-                raise Error(f"{rule}: {path} has no map {name}; it has {', '.join(self.tables) or 'none'}")
-            try:
-                key, value = _entry(self.tables[name], key_text, value_text)
-                known = filled.setdefault(name, {}).setdefault(key, value)
-                if known != value and c_values.type_name(self.tables[name].value_type) != "index":
-                    raise ValueError("this key is set twice; keep one")
-                self.maps[name].put(key, value)
-            except ValueError as error:
-                raise Error(f"{rule}: {error}") from None
-            except OSError as error:
-                full = error.errno in (errno.E2BIG, errno.ENOSPC)
-                cause = (
-                    f"{name} holds {self.tables[name].shape.entries} entries; enlarge it" if full else error.strerror
-                )
-                raise Error(f"{rule}: {cause}") from None
-        for name, entries in filled.items():
-            if any(self.maps[name].get(key) is None for key in entries):  # An LRU map makes room without a word.
-                raise Error(f"{path}: {name} has no room for {len(entries)} entries; enlarge it")
-        return filled
+    def fill(self, owner: int, pause: bpf.Map) -> dict[str, bpf.Map]:
+        """Put the Set= entries into the maps. Returns the record of them, by its role."""
+        record = bpf.Map.create(kernel_name(owner, "own_sets"), own_maps.RECORD_SHAPE)
+        entries = ((name, key, entry) for name, keys in self._entries.items() for key, entry in keys.items())
+        own_maps.apply([own_maps.Change(self.maps[name], key, entry) for name, key, entry in entries], record)
+        own_maps.write_pause(pause, False, self.digest)
+        return {"own_sets": record}
 
     def code(self, variant: str) -> tuple[Compiled, bytes]:
         compiled = self.compiled[variant]
-        return compiled, compiled.patched({name: held.fd for name, held in self.maps.items()})
+        return compiled, compiled.patched({name: own.map.fd for name, own in self.maps.items()})
+
+
+@contextmanager
+def _signals_deferred() -> Iterator[None]:
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextmanager
+def reloading(loaded: KernelFilter, policy: Policy) -> Iterator[None]:
+    """Bring a running filter's maps in line with the policy's Set=. Swap the stock rules inside the block.
+
+    What a mix of old and new entries would admit is up to the user's code. So while they change, the C filter is
+    paused, and drops everything. If the change or the block fails, the old entries are put back.
+    """
+    if not (policy.filter or loaded.label.own_filter):
+        yield
+        return
+    name, description = loaded.label.name, Description.read(loaded)
+    if policy.filter and description is None and digest(policy) == loaded.label.own_filter:
+        yield
+        return
+    if not policy.filter or description is None:
+        raise Error(f"{name}: the socket must be restarted for a change to Filter=, its source or Set=")
+    source, new_digest = _source(policy), digest(policy)
+    if _source_digest(source) != description.source_digest:
+        raise Error(f"{name}: the socket must be restarted for a change to Filter= or its source")
+    was_paused, old_digest = own_maps.read_pause(loaded["pause"])
+    if new_digest == old_digest and not was_paused:
+        yield
+        return
+    entries = set_entries.parse(policy, source, description.tables)
+    record, pause = loaded["own_sets"], loaded["pause"]
+    changes = own_maps.plan(description.open(loaded), record, entries, rewrite_all=was_paused)
+    with _signals_deferred():
+        own_maps.write_pause(pause, True, old_digest)
+        sockets.wait_for_packets_in_flight()
+        try:
+            own_maps.apply(changes, record)
+            yield
+        except BaseException:
+            own_maps.undo(changes, record)
+            own_maps.write_pause(pause, was_paused, old_digest)
+            raise
+        own_maps.write_pause(pause, False, new_digest)

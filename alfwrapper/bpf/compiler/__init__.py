@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import json
-from typing import Any, NamedTuple
+import os
+from functools import lru_cache, partial
+from typing import Any, Callable, NamedTuple
 
+from ... import shipped
 from ...kernel.bpf import Shape
 from . import cache
 from .source import Source
@@ -19,7 +22,7 @@ class Table(NamedTuple):
 
 
 class Compiled(NamedTuple):
-    source: Source
+    source: Callable[[], Source]  # It is joined only when an error must be placed.
     code: bytes
     tables: dict[str, Table]
     uses: list[tuple[int, str]]  # The byte offset of each instruction that names a map.
@@ -31,23 +34,46 @@ class Compiled(NamedTuple):
         return bytes(code)
 
 
-def compile_filter(
-    path: str, defines: dict[str, int], store: cache.Cache = cache.SYSTEM, layouts: str = "", entry: str = "filter"
-) -> Compiled:
+@lru_cache(maxsize=1)
+def _stock_files() -> str:
+    """A digest of all C that we ship. Reading it is much quicker than joining a source."""
+    files = []
+    for folder in (shipped.folder("filters"), os.path.join(shipped.folder("filters"), "stock")):
+        for name in sorted(name for name in os.listdir(folder) if name.endswith((".c", ".h"))):
+            with open(os.path.join(folder, name), encoding="utf-8") as file:
+                files.append(f"{name}\0{file.read()}")
+    return cache.key("\0".join(files))
+
+
+def compile_entries(
+    path: str, defines: dict[str, int], store: cache.Cache = cache.SYSTEM, layouts: str = ""
+) -> dict[str, Compiled]:
     """Compile a file, or take it from the cache. `layouts` is the text of the header "layouts.h".
 
-    One compile links `filter` and every function alf_entry_*, and `entry` picks one of them.
+    Returns a program for the function `filter`, and one for each function whose name starts with alf_entry_.
     """
-    source = Source(path, defines, layouts)
-    key = cache.key(source.text) if source.self_contained else None
+    source = lru_cache(maxsize=1)(partial(Source, path, defines, layouts))
+    is_shipped = os.path.dirname(path) == shipped.folder("filters")
+    if is_shipped and layouts:
+        key = cache.key(f"{_stock_files()} {os.path.basename(path)} {defines}\n{layouts}")
+    else:
+        key = cache.key(source().text) if source().self_contained else ""
     result = store.read(key) if key else None
     if result is None:
         from .driver import run_bcc
 
-        result = run_bcc(source)
+        result = run_bcc(source())
         if key:
-            store.write(key, result, public=source.is_shipped)
+            store.write(key, result, public=is_shipped)
     fields = json.loads(result)
     tables = {name: Table(Shape(*shape), *types) for name, (shape, *types) in fields["maps"].items()}
-    program = fields["programs"][entry]
-    return Compiled(source, bytes.fromhex(program["code"]), tables, program["uses"])
+    return {
+        entry: Compiled(source, bytes.fromhex(program["code"]), tables, program["uses"])
+        for entry, program in fields["programs"].items()
+    }
+
+
+def compile_filter(
+    path: str, defines: dict[str, int], store: cache.Cache = cache.SYSTEM, layouts: str = ""
+) -> Compiled:
+    return compile_entries(path, defines, store, layouts)["filter"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from contextlib import suppress
+from functools import cache
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -14,13 +15,18 @@ _MAX_FILES = 256
 _DRAFT_SECONDS = 60  # An older draft was left by a writer that was killed.
 
 
-def key(text: str) -> str:
-    """Covers the source, and the files of ours that decide how it is compiled."""
-    digest = blake2b(f"{__version__} {os.uname().machine}\n{text}".encode(), digest_size=20)
+@cache
+def _toolchain() -> bytes:
+    """Covers the files of ours that decide how a source is compiled."""
+    digest = blake2b(f"{__version__} {os.uname().machine}".encode())
     for name in ("child.py", "headers.py", "../linker.py"):
         with open(os.path.join(os.path.dirname(__file__), name), "rb") as file:
             digest.update(file.read())
-    return digest.hexdigest()
+    return digest.digest()
+
+
+def key(text: str) -> str:
+    return blake2b(_toolchain() + text.encode(), digest_size=20).hexdigest()
 
 
 def _seal(name: str, content: bytes) -> bytes:

@@ -38,10 +38,6 @@ class Source:
         self._join(path, ())
         self.text = "\n".join(self._lines) + "\n"
 
-    @property
-    def is_shipped(self) -> bool:
-        return os.path.dirname(self.path) == shipped.folder("filters")
-
     def _add(self, line: str, path: str, number: int) -> None:
         self._lines.append(line)
         self.origins.append((path, number))
@@ -62,7 +58,7 @@ class Source:
         text = data.decode(json.detect_encoding(data), "replace")
         if "\0" in text:
             raise Error(f"{path}: this is a binary file; give the filter's C source")
-        return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
+        return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
 
     def _join(self, path: str, including: tuple[str, ...]) -> None:
         lines = self._read(path)
@@ -83,7 +79,8 @@ class Source:
                 self._join(target, (*including, real))
             if target or directive == "#pragma once":
                 line = "/*" if commented else ""
-            self._add(line, path, number)
+            # What follows the last line break is not a line of the file, but the compiler may report it as one.
+            self._add(line, path, number - 1 if 1 < number == len(lines) and not line else number)
         if once:
             self._add("#endif", path, len(lines))
 
@@ -104,6 +101,11 @@ class Source:
         if not comes_with_compiler or ".." in name:
             self.self_contained = False
         return None
+
+    def users_lines(self) -> list[str]:
+        """The text without our own headers."""
+        ours = {os.path.join(shipped.folder("filters"), name) for name in _PUBLIC_HEADERS}
+        return [line for line, (path, _) in zip(self._lines, self.origins) if path not in ours]
 
     def numbered(self) -> str:
         """The same text with every line's number stated, which BCC's rewriting then cannot shift."""
