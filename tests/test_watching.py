@@ -3,6 +3,7 @@
 import json
 import time
 
+import pytest
 from lab import PORT, PYTHON, eventually, served, tap
 
 
@@ -57,3 +58,35 @@ def test_only_a_section_in_a_dry_run_says_would(lab):
     assert served("127.0.0.4", udp=True) and served("127.0.0.5", udp=True)
     said = [line.split(None, 3)[3] for line in watch.lines(3)]
     assert said == ["drop denied", "would drop denied", "drop denied (unless its port is in a dry run)"]
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_outgoing_refusals_have_their_direction_in_every_form(lab, dry_run):
+    path = lab.cgroup()
+    lab.ok(
+        "attach", "--cgroup", path, "--name", "web", "--connect-allow", "127.0.0.2", *(["--dry-run"] if dry_run else [])
+    )
+
+    def watched(*form):
+        watch = Watch(lab, *form)
+        send = "import socket\nfor n in '23': socket.socket(type=socket.SOCK_DGRAM).connect_ex(('127.0.0.' + n, 53))"
+        assert lab.popen(["sh", "-c", f'echo $$ >{path}/cgroup.procs; exec {PYTHON} -c "{send}"']).wait() == 0
+        (line,) = eventually(lambda: {" ".join(line.split()) for line in watch.lines(1) if "127.0.0." in line})
+        watch.stop()
+        return line
+
+    assert watched().endswith(f" 127.0.0.3 - {'would ' if dry_run else ''}refuse outgoing to port 53:udp")
+    assert watched("--top") == f"to 127.0.0.3 1 refused outgoing to port 53:udp{' (dry run)' if dry_run else ''}"
+    wanted = {"direction": "outgoing", "source": None, "destination": "127.0.0.3", "port": 53, "protocol": "udp"}
+    assert json.loads(watched("--json")).items() >= {**wanted, "dry_run": dry_run, "by": None}.items()
+
+
+def test_watch_follows_a_reload_that_replaces_a_cgroups_filter(lab):
+    path = lab.cgroup()
+    lab.ok("attach", "--cgroup", path, "--name", "web", "--rules", lab.write("rules", "Deny=127.0.0.3"))
+    watch = Watch(lab)
+    lab.write("rules", "ConnectDeny=127.0.0.3")
+    lab.ok("reload", "web")
+    send = "import socket, time\nfor _ in range(300): socket.socket().connect_ex(('127.0.0.3', 1)); time.sleep(0.05)"
+    lab.popen(["sh", "-c", f'echo $$ >{path}/cgroup.procs; exec {PYTHON} -c "{send}"'])
+    assert watch.lines(1)[0].endswith("refuse outgoing to port 1:tcp")

@@ -11,7 +11,7 @@ from ..bpf.kernel_filter import now
 from ..errors import Error
 from ..parsing.prefixes import BITS, Prefix
 from ..rules.model import ALLOW, DENY, NOT_LISTED, TRUST
-from ..state import claims, files, ledger, live, metadata
+from ..state import claims, files, kept, ledger, live, metadata
 from ..state.claims import Add, Claim, Edit, Release
 from ..state.judge import Judge
 from ..state.live import Target
@@ -70,16 +70,6 @@ def _trusted(target: RunningFilter, denied: list[Prefix]) -> Iterable[str]:
                     break
 
 
-def _current(target: RunningFilter) -> RunningFilter:
-    """While this process waited for the lock, a reload may have replaced the table, or a cgroup's whole filter."""
-    named = running.every(target.backend, target.loaded.label.name)
-    found = [each for each in named if each.loaded.owner == target.loaded.owner]
-    found = [each for each in found if each.loaded.id == target.loaded.id] or found
-    if len(found) != 1:
-        raise Error(f"{target.name} has just closed; start it again")
-    return found[0]
-
-
 def _require_possible(filters: Sequence[RunningFilter], targets: Collection[Target], edit: Edit) -> None:
     for each in filters:
         if not all(live.fits(each.loaded, target) for target in targets):
@@ -125,11 +115,13 @@ def change_entries(
     only_timed_denies: bool = False,
     kill: bool = False,
     force: bool = False,
+    look_up: bool = True,
 ) -> Outcome:
     """Change all of the filters, or raise Error and change none.
 
     `listing` is ALLOW, DENY, or NOT_LISTED to forget. `prefixes` may also hold the slots of ports, for XDP.
-    Without `force`, a change that would lock out this SSH connection is refused.
+    Without `force`, a change that would lock out this SSH connection is refused. With `look_up`, each filter is
+    found again once it is locked, because a reload may have replaced it meanwhile.
     """
     edit = edit_of(listing, duration_ns, tag, keep, only_timed_denies)
     targets = dict.fromkeys(prefixes)
@@ -143,7 +135,7 @@ def change_entries(
         by_name = {each.name: each for each in filters}
         for name in sorted(by_name):
             locks.enter_context(files.locked(by_name[name].loaded))
-        filters = list(map(_current, by_name.values()))
+        filters = [each.again() if look_up else each for each in by_name.values()]
         altered = _commit(filters, targets, edit, listing != ALLOW and not force, warnings)
         if isinstance(edit, Release) and edit.is_total:
             for each in filters:
@@ -158,7 +150,7 @@ def _is_running(name: str) -> bool:
     """Raises Error when this process cannot see filters."""
     for each in running.every():
         with suppress(Error):
-            if each.is_own and (each.name == name or metadata.read(each.loaded).unit == name):
+            if each.is_own and name in kept.identity(each.loaded).names:
                 return True
     return False
 

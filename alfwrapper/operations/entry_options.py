@@ -69,7 +69,7 @@ def execute(options: argparse.Namespace, listing: int) -> None:
     targets = _targets(options)
     how = {"tag": options.tag or "", "keep": options.keep, "only_timed_denies": options.timed_deny}
     try:
-        filters = [running.find(options.name)]
+        filters = running.find_all(options.name)
     except Error:
         edit = changing.edit_of(listing, options.time, **how)
         if (outcome := changing.change_stopped(options.name, targets, edit, options.force)) is None:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from ..bpf import layouts
 from ..errors import Error
 from ..state import kept, live
-from ..state.claims import Add, Edit, Release
+from ..state.claims import Add, Edit
 from ..state.database import DatabaseError
 from ..state.kept_store import Store
 from ..state.live import Target
@@ -34,12 +34,10 @@ def plan(
         return None, set()
     try:
         store = stack.enter_context(closing(Store(writing=True)))
-        # A socket unit may be stopped while its service runs, or the other way round.
-        stopped = [relative for member in members for relative in store.family(member)]
-        family = list({each.key: each for each in (*members, *stopped, *members)}.values())
-        if isinstance(edit, Add):
-            store.register(family)
-        return store, {target for owner in family for target in _apply(store, owner, targets, edit)}
+        for owner in members if isinstance(edit, Add) else ():
+            store.register(owner)
+        owners = {owner.key: owner for owner in members}.values()
+        return store, {target for owner in owners for target in _apply(store, owner, targets, edit)}
     except DatabaseError as error:
         if isinstance(edit, Add) or not error.is_damaged:
             raise
@@ -52,16 +50,13 @@ def change_stopped(name: str, targets: Collection[Target], edit: Edit) -> set[Ta
     if not os.path.exists(kept.path()):
         return None
     with closing(Store(writing=True)) as store:
-        families = {frozenset(store.family(each)) for each in store.named(name)}
-        if not families:
+        if not (owners := store.named(name)):
             return None
-        if len(families) > 1:
-            units = ", ".join(sorted({each.unit or "no unit" for family in families for each in family}))
+        if len(owners) > 1:
+            units = ", ".join(sorted(each.unit or "no unit" for each in owners))
             raise Error(f"{name}: several stopped filters had this name ({units}); give the unit, or start the filter")
-        altered: set[Target] = set()
-        for owner in families.pop():
-            altered |= _apply(store, owner, targets, edit)
-            if not isinstance(edit, Release) and store.count(owner) > layouts.MAX_LIVE:
-                raise Error(live.FULL)
+        altered = _apply(store, owners[0], targets, edit)
+        if isinstance(edit, Add) and store.count(owners[0]) > layouts.MAX_LIVE:
+            raise Error(live.FULL)
         store.commit()
         return altered

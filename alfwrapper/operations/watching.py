@@ -92,7 +92,7 @@ class _Describer:
 
 def _find_again(name: str) -> Sequence[RunningFilter]:
     with suppress(Error):
-        return [running.find(name)]
+        return running.find_all(name)
     return []
 
 
@@ -101,7 +101,7 @@ def follow(name: str) -> Generator[list[Record], None, None]:
 
     It goes by the name, because a reload can give a cgroup a new filter.
     """
-    filters: Sequence[RunningFilter] = [running.find(name)]
+    filters: Sequence[RunningFilter] = running.find_all(name)
     while filters:
         describers = {each.loaded.id: _Describer(each) for each in filters}
         with ExitStack() as stack:

@@ -21,14 +21,14 @@ _NAMED_NAMESPACES = "/run/netns"
 class Identity(NamedTuple):
     """What a filter has in common with the one that follows it after a restart. Each user has a separate store."""
 
-    name: str
     unit: str
+    name: str  # Empty if the rules are the unit's. Its filters share their entries, whichever names were free.
     namespace: str  # Empty in a unit, which may get a new network namespace at each start.
-    is_whole_unit: bool  # The unit has the rules, so it has this filter alone, whichever name was free.
+    names: frozenset[str] = frozenset()  # What a command may call the filter.
 
     @property
-    def key(self) -> str:
-        return f"{'' if self.is_whole_unit else self.name}/{self.unit}/{self.namespace}"
+    def key(self) -> tuple[str, str, str]:
+        return self.unit, self.name, self.namespace
 
 
 def path() -> str:
@@ -69,7 +69,10 @@ def namespace() -> str:
 def identity(loaded: KernelFilter, unit: str | None = None) -> Identity:
     known = metadata.read(loaded)
     unit = known.unit if unit is None else unit
-    return Identity(loaded.label.name, unit, "" if unit else namespace(), bool(unit and known.origin.unit))
+    names = frozenset(filter(None, (loaded.label.name, unit)))
+    if unit and (source := known.origin.unit):
+        return Identity(source, "", "", names | {source, source.removesuffix(".service")})
+    return Identity(unit, loaded.label.name, "" if unit else namespace(), names)
 
 
 def read(loaded: KernelFilter, unit: str | None = None) -> Claims:

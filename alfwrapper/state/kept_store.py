@@ -15,15 +15,15 @@ from .live import Target
 
 VERSION = 1
 _SCHEMA = [
-    # Filters that are changed together, such as those of a service and of its sockets, share a `family`.
-    "CREATE TABLE filters (id INTEGER PRIMARY KEY, key TEXT UNIQUE, name TEXT, unit TEXT, namespace TEXT,"
-    " is_whole_unit INT, family TEXT)",
+    "CREATE TABLE filters (id INTEGER PRIMARY KEY, unit TEXT, name TEXT, namespace TEXT,"
+    " UNIQUE (unit, name, namespace))",
+    "CREATE TABLE names (alias TEXT, filter INT, PRIMARY KEY (alias, filter)) WITHOUT ROWID",
     # Times are nanoseconds since 1970.
     "CREATE TABLE claims (filter INT, target BLOB, listing INT, tag TEXT, made INT, expires INT,"
     " PRIMARY KEY (filter, target, listing, tag)) WITHOUT ROWID",
     "CREATE INDEX by_expiry ON claims (expires)",
 ]
-_FILTER = "(SELECT id FROM filters WHERE key = ?)"
+_FILTER = "(SELECT id FROM filters WHERE (unit, name, namespace) = (?, ?, ?))"
 _SWEEP = 64  # Expired rows that one change removes, besides one for each row that it adds.
 
 
@@ -34,9 +34,9 @@ class Store(database.Transaction):
     def read(self, owner: Identity, targets: Iterable[Target] | None = None) -> Claims:
         query = f"SELECT target, listing, tag, made, expires FROM claims WHERE filter = {_FILTER}"
         if targets is None:
-            rows = self.rows(query, owner.key)
+            rows = self.rows(query, *owner.key)
         else:
-            rows = [row for each in targets for row in self.rows(f"{query} AND target = ?", owner.key, pack(each))]
+            rows = [row for each in targets for row in self.rows(f"{query} AND target = ?", *owner.key, pack(each))]
         wall, clock = time.time_ns(), now()
         found: Claims = {}
         try:
@@ -51,34 +51,27 @@ class Store(database.Transaction):
             raise database.DatabaseError(self.path, "an entry is damaged", True) from None
         return found
 
-    def _identities(self, condition: str, *values: object) -> list[Identity]:
-        rows = self.rows(f"SELECT name, unit, namespace, is_whole_unit FROM filters WHERE {condition}", *values)
-        return [Identity(name, unit, namespace, bool(whole)) for name, unit, namespace, whole in rows]
-
     def named(self, name: str) -> list[Identity]:
         """The filters that have had kept entries under this name or unit."""
-        if not name.isprintable() or not name:
+        if not name.isprintable():
             return []
-        return self._identities("? IN (name, unit) AND namespace IN ('', ?)", name, kept.namespace())
+        query = "SELECT unit, name, namespace FROM names JOIN filters ON id = filter WHERE alias = ?"
+        return [Identity(*row) for row in self.rows(f"{query} AND namespace IN ('', ?)", name, kept.namespace())]
 
-    def family(self, member: Identity) -> list[Identity]:
-        return self._identities("family = (SELECT family FROM filters WHERE key = ?)", member.key)
-
-    def register(self, members: list[Identity]) -> None:
+    def register(self, owner: Identity) -> None:
+        self.rows("INSERT OR IGNORE INTO filters VALUES (NULL, ?, ?, ?)", *owner.key)
         self.for_each(
-            "INSERT INTO filters VALUES (NULL, ?, ?, ?, ?, ?, ?)"
-            " ON CONFLICT (key) DO UPDATE SET name = excluded.name, family = excluded.family",
-            ((member.key, *member, members[0].key) for member in members),
+            f"INSERT OR IGNORE INTO names VALUES (?, {_FILTER})", ((each, *owner.key) for each in owner.names)
         )
 
     def write(self, owner: Identity, changed: Claims) -> None:
         """Replace the claims on these targets."""
         wall, clock, key = time.time_ns(), now(), owner.key
-        self.for_each(f"DELETE FROM claims WHERE filter = {_FILTER} AND target = ?", ((key, pack(t)) for t in changed))
+        self.for_each(f"DELETE FROM claims WHERE filter = {_FILTER} AND target = ?", ((*key, pack(t)) for t in changed))
         self.for_each(
             f"INSERT INTO claims VALUES ({_FILTER}, ?, ?, ?, ?, ?)",
             (
-                (key, pack(target), listing, tag, wall, PERMANENT if until == PERMANENT else wall + until - clock)
+                (*key, pack(target), listing, tag, wall, PERMANENT if until == PERMANENT else wall + until - clock)
                 for target, claims in changed.items()
                 for listing, tag, _, until in claims
             ),
@@ -90,4 +83,4 @@ class Store(database.Transaction):
     def count(self, owner: Identity) -> int:
         """The prefixes that have an unexpired claim."""
         query = f"SELECT count(DISTINCT target) FROM claims WHERE filter = {_FILTER} AND target > ? AND expires > ?"
-        return int(self.rows(query, owner.key, pack(SLOTS), time.time_ns())[0][0])
+        return int(self.rows(query, *owner.key, pack(SLOTS), time.time_ns())[0][0])

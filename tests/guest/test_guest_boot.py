@@ -32,6 +32,8 @@ def booted(shared_scene):
     scene.run(f"systemctl enable {enabled}")
     make_key(scene)
     scene.protect_ssh(RULES)
+    scene.afterwards("rm -f /var/lib/alfwrapper/kept-entries.sqlite")
+    scene.run("alfwrapper deny ssh.socket 198.51.100.7 --keep --for 2h --tag jail")
     scene.guest.reboot()
     return scene
 
@@ -43,6 +45,11 @@ def test_filter_holds_from_boot(booted):
     assert booted.witnessed() == []
     booted.assert_filtered()
     assert booted.witnessed() == ["start", ALLOWED]
+
+
+def test_kept_entry_returns_after_a_reboot_with_less_time(booted):
+    (row,) = booted.status()["ssh"]["live"]
+    assert (row["prefix"], row["tags"]) == ("198.51.100.7", ["jail"]) and 3600 < row["seconds_left"] < 7200
 
 
 @pytest.mark.parametrize("kind", LOGINS)

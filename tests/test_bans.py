@@ -1,0 +1,410 @@
+"""Tags, kept entries, lists of bans, and fail2ban."""
+
+import contextlib
+import json
+import os
+import socket
+import sqlite3
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from lab import PORT, PYTHON, connect, dropped, echoes, eventually, served, sh
+
+from alfwrapper.bpf import layouts
+from alfwrapper.bpf.kernel_filter import now
+from alfwrapper.errors import Error
+from alfwrapper.kernel import bpf
+from alfwrapper.operations.changing import change_entries
+from alfwrapper.parsing.prefixes import Prefix, parse_prefix
+from alfwrapper.rules.model import ALLOW, DENY, NOT_LISTED
+from alfwrapper.state import ledger, live
+from alfwrapper.targets import running
+
+STORE = Path("/var/lib/alfwrapper/kept-entries.sqlite")
+IPPROTO_MPTCP = 262
+HOUR = 3600 * 10**9
+BANNED, OTHER, INNOCENT = "127.0.0.2", "127.0.0.3", "127.0.0.9"
+
+
+@pytest.fixture(autouse=True)
+def empty_store(public_copy):
+    yield
+    STORE.unlink(missing_ok=True)
+
+
+def restart(lab, service, *rules, **how):
+    service.stop()
+    return lab.serve(*(rules or ("--allow", "any")), **how)
+
+
+def hours_left(lab, name="web", **how):
+    rows = lab.status(name, **how)["live"]
+    return {row["prefix"]: row["seconds_left"] and round(row["seconds_left"] / 3600) for row in rows}
+
+
+def edit_store(statement):
+    with contextlib.closing(sqlite3.connect(STORE)) as store, store:
+        store.execute(statement)
+
+
+def test_entry_lasts_until_every_tag_has_released_it(lab):
+    lab.serve("--allow", "any")
+    lab.ok("deny", "web", BANNED, "--tag", "long", "--for", "9h")
+    lab.ok("deny", "web", BANNED, "--tag", 'it\'s "short"', "--for", "1h")
+    lab.ok("deny", "web", BANNED, "--for", "2h")
+    lab.ok("deny", "web", BANNED, "--tag", "expired", "--for", "1ms")
+    assert "no live entry with the tag expired" in lab.run("forget", "web", BANNED, "--tag", "expired").stderr
+    for release, left in ((("--tag", "long"), 2), (("--timed-deny",), 1), (("--timed-deny",), 1)):
+        lab.ok("forget", "web", BANNED, *release)
+        assert hours_left(lab) == {BANNED: left} and dropped(BANNED)
+    lab.ok("forget", "web", BANNED, "--tag", 'it\'s "short"')
+    assert served(BANNED) and live.stamp(running.find("web").loaded) == live.EMPTY
+
+
+def test_status_shows_tags_and_a_plain_forget_removes_them_all(lab):
+    lab.serve("--allow", "any")
+    lab.ok("deny", "web", BANNED, "--tag", "b", "--keep")
+    lab.ok("deny", "web", BANNED, OTHER, "--tag", "a")
+    lab.ok("reload", "web")
+    assert [(row["tags"], row["keep"]) for row in lab.status()["live"]] == [(["a", "b"], True), (["a"], False)]
+    lab.ok("forget", "web", BANNED)
+    assert served(BANNED) and dropped(OTHER)
+
+
+def test_kept_entries_return_with_their_tags_and_times(lab):
+    service = lab.serve("--allow", "127.0.0.0/24")
+    lab.ok("deny", "web", BANNED, "--keep", "--tag", "long", "--for", "9h")
+    lab.ok("deny", "web", BANNED, "--keep", "--tag", "short", "--for", "3h")
+    lab.ok("deny", "web", BANNED, OTHER)
+    lab.ok("allow", "web", "2001:db8::/64", "--keep")
+    service = restart(lab, service, "--allow", "127.0.0.0/24")
+    assert dropped(BANNED) and served(OTHER) and served("2001:db8::1")
+    assert hours_left(lab) == {BANNED: 9, "2001:db8::/64": None}
+    lab.ok("forget", "web", BANNED, "--tag", "long")
+    lab.ok("forget", "web", "2001:db8::/64")
+    assert hours_left(lab) == {BANNED: 3}
+    restart(lab, service)
+    assert hours_left(lab) == {BANNED: 3}
+
+
+@pytest.mark.parametrize(("hours_later", "left"), [(2, {BANNED: 7}), (-1000, {BANNED: 9, OTHER: 1})])
+def test_time_passes_while_stopped_and_a_wrong_clock_never_lengthens_an_entry(lab, hours_later, left):
+    service = lab.serve("--allow", "any")
+    lab.ok("deny", "web", BANNED, "--keep", "--for", "9h")
+    lab.ok("deny", "web", OTHER, "--keep", "--for", "1h")
+    edit_store(f"UPDATE claims SET made = made - {hours_later * HOUR}, expires = expires - {hours_later * HOUR}")
+    restart(lab, service)
+    assert hours_left(lab) == left
+
+
+def test_kept_entries_of_a_stopped_filter_can_be_changed(lab):
+    service = lab.serve("--allow", "any")
+    lab.ok("deny", "web", BANNED, "--keep", "--tag", "jail")
+    service.stop()
+    done = lab.run("forget", "web", BANNED, "--tag", "jail")
+    assert done.returncode == 0 and "web is not running" in done.stderr
+    lab.ok("deny", "web", OTHER, "--keep", "--kill")
+    assert "no such filter" in lab.fails("deny", "web", INNOCENT)
+    assert "no such filter" in lab.fails("deny", "wbe", INNOCENT, "--keep")
+    assert "lock out" in lab.fails("deny", "web", INNOCENT, "--keep", env={"SSH_CONNECTION": f"{INNOCENT} 1 ::1 22"})
+    lab.serve("--allow", "any")
+    assert served(BANNED) and dropped(OTHER) and served(INNOCENT)
+
+
+def test_kept_entries_go_to_no_other_name_namespace_or_user(lab):
+    service = lab.serve("--allow", "any")
+    lab.ok("deny", "web", BANNED, "--keep")
+    service.stop()
+    lab.serve("--allow", "any", name="other", port=8081)
+    lab.serve("--allow", "any", port=8082, user=1234, caps=["bpf"])
+    assert served(BANNED, 8081) and served(BANNED, 8082)
+    assert "run this as that user" in lab.fails("deny", "1234/web", BANNED, "--keep")
+    with lab.namespace().entered():
+        lab.serve("--allow", "any")
+        assert served(BANNED)
+    lab.serve("--allow", "any")
+    assert dropped(BANNED) and served(INNOCENT)
+
+
+def test_user_keeps_entries_and_tags_beside_roots_changes(lab):
+    user = {"user": 1234, "caps": ["bpf", "sys_admin"]}
+    service = lab.serve("--allow", "any", **user)
+    lab.ok("deny", "web", BANNED, OTHER, "--keep", "--tag", "mine", "--for", "1h", **user)
+    lab.ok("deny", "1234/web", BANNED, "--for", "5h")
+    lab.ok("forget", "web", BANNED, "--tag", "mine", **user)
+    assert hours_left(lab, **user) == {BANNED: 5, OTHER: 1}
+    restart(lab, service, **user, env={"STATE_DIRECTORY": str(lab.folder / "state/service")})
+    assert served(BANNED) and dropped(OTHER)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda: STORE.write_text("<html>" * 100),
+        lambda: os.truncate(STORE, 5000),
+        lambda: edit_store("UPDATE claims SET target = x'09'"),
+        lambda: edit_store("PRAGMA user_version = 2"),
+    ],
+    ids=["text", "cut", "row", "newer"],
+)
+def test_damaged_store_is_reported_and_stops_neither_the_service_nor_a_ban(lab, damage):
+    service = lab.serve("--allow", "any")
+    lab.ok("deny", "web", BANNED, "--keep")
+    damage()
+    assert f"kept entries: {STORE}" in restart(lab, service).said()
+    assert any(
+        str(STORE) in problem for problem in json.loads(lab.run("status", "--json").stdout)["filters"][0]["problems"]
+    )
+    lab.ok("deny", "web", OTHER)
+    assert dropped(OTHER) and served(INNOCENT)
+    lab.ok("forget", "web", OTHER)
+    assert served(OTHER)
+
+
+def test_keep_that_cannot_be_stored_changes_nothing(lab):
+    lab.serve("--allow", "any")
+    STORE.write_text("<html>" * 100)
+    assert "move the file away" in lab.fails("deny", "web", BANNED, "--keep")
+    assert served(BANNED)
+
+
+def test_damaged_ledger_is_rebuilt_from_the_kernel(lab):
+    lab.serve("--allow", "any", name="fragile")
+    lab.ok("deny", "fragile", BANNED, "--tag", "jail")
+    (path,) = Path("/run/alfwrapper").glob("*-fragile.*.ledger")
+    path.write_text("x" * 999)
+    assert "rebuilt" in lab.run("deny", "fragile", OTHER).stderr
+    assert dropped(BANNED) and dropped(OTHER) and served(INNOCENT)
+
+
+def test_filter_of_the_first_release_takes_tags_beside_that_releases_changes(lab, first_release):
+    old = {"env": {"PYTHONPATH": str(first_release)}}
+    service = lab.serve("--allow", "any", **old)
+    lab.ok("deny", "web", BANNED, "--for", "2h", **old)
+    lab.ok("deny", "web", BANNED, OTHER, "--tag", "jail", "--for", "5h", "--keep")
+    lab.ok("deny", "web", "127.0.0.4", **old)
+    lab.ok("forget", "web", BANNED, "--tag", "jail")
+    assert hours_left(lab) == {BANNED: 2, OTHER: 5, "127.0.0.4": None}
+    restart(lab, service)
+    assert dropped(OTHER) and served(BANNED)
+
+
+def test_from_reads_a_file_or_standard_input_and_a_bad_line_changes_nothing(lab):
+    lab.serve("--allow", "any")
+    many = "".join(f"127.1.{n >> 8}.{n & 255}\n" for n in range(3000))
+    assert "bad.txt:3001" in lab.fails("deny", "web", "--from", lab.write("bad.txt", many + "127.0.0.1/33\n"))
+    assert served("127.1.0.1")
+    lab.ok("deny", "web", "--from", lab.write("bans.txt", f"# bans\n{many}2001:db8::/64\n"), "--tag", "feed")
+    assert dropped("127.1.11.183") and dropped("2001:db8::7") and served("127.1.11.184")
+    with lab.write("some.txt", many).open() as file:
+        lab.ok("forget", "web", "--from", "-", "--tag", "feed", stdin=file)
+    lab.ok("forget", "web", "--from", "-")
+    assert hours_left(lab) == {"2001:db8::/64": None}
+    assert len(lab.run("forget", "web", "--from", "some.txt").stderr.splitlines()) == 11
+
+
+def test_full_filter_refuses_more_makes_room_from_expired_entries_and_is_never_read_whole(lab, monkeypatch):
+    lab.serve("--allow", "127.0.0.0/8", "--knock-source-ports", "7000")
+    filters = [running.find("web")]
+    hosts = [Prefix(4, 0x7F100000 + number, 32) for number in range(layouts.MAX_LIVE + 1)]
+    change_entries(filters, hosts[:-201], DENY, HOUR)
+    change_entries(filters, hosts[-201:-1], DENY, 10**9)
+    eventually(lambda: not dropped(str(hosts[-2])))
+    monkeypatch.setattr(bpf.Map, "items", None)
+    monkeypatch.setenv("SSH_CONNECTION", f"{INNOCENT} 1 127.0.0.1 {PORT}")
+    others = [Prefix(4, 0x7F200000 + number, 32) for number in range(201)]
+    with pytest.raises(Error, match="holds 65536 live entries"):
+        change_entries(filters, others, DENY)
+    assert served(str(others[0]))
+    change_entries(filters, others[:200], DENY, kill=True)
+    change_entries(filters, hosts[:1], NOT_LISTED)
+    assert dropped(str(others[199])) and dropped(str(hosts[1])) and served(str(hosts[0]))
+
+
+def test_nesting_is_limited_when_the_outer_entry_comes_last(lab):
+    lab.serve("--allow", "any")
+    lab.ok("deny", "web", *(f"127.1.0.0/{length}" for length in range(21, 29)), "--for", "1h")
+    lab.ok("deny", "web", "127.2.0.0/16", "--for", "1h")
+    for refused in ("127.1.0.0/16", "127.1.0.1"):
+        assert "at most 8" in lab.fails("deny", "web", refused, "--for", "1h")
+    assert served("127.1.99.1") and dropped("127.2.0.1")
+
+
+def test_kernel_has_the_longest_claim_after_any_changes(lab):
+    lab.serve("--allow", "any")
+    filters = [running.find("web")]
+    prefixes = [parse_prefix(text)[0] for text in ("127.0.0.0/24", "127.0.0.0", "2001:db8::/64")]
+    change = st.tuples(
+        st.sampled_from(prefixes),
+        st.sampled_from([ALLOW, DENY, NOT_LISTED]),
+        st.sampled_from(["", "a", "b"]),
+        st.sampled_from([1, 2, 3]),
+        st.booleans(),
+    )
+
+    @settings(max_examples=25)
+    @given(st.lists(change, min_size=4, max_size=10))
+    def check(changes):
+        change_entries(filters, prefixes, NOT_LISTED)
+        model = set()
+        for prefix, listing, tag, hours, is_stale in changes:
+            if is_stale and model:
+                live.set_stamp(filters[0].loaded, live.UNRECORDED)
+            is_refused = listing == ALLOW and any(claim[:2] == (prefix, DENY) for claim in model)
+            with pytest.raises(Error) if is_refused else contextlib.nullcontext():
+                change_entries(filters, [prefix], listing, hours * HOUR, tag=tag)
+            if listing == NOT_LISTED:
+                model = {claim for claim in model if claim[0] != prefix or tag not in ("", claim[2])}
+            elif not is_refused:
+                model.add((prefix, listing, tag, hours))
+            entries = live.read(filters[0].loaded)
+            for each in prefixes:
+                left = [max(0, round((until - now()) / HOUR)) for until in entries.get(each, live.Entry())]
+                assert left == [
+                    max((c[3] for c in model if c[:2] == (each, side)), default=0) for side in (ALLOW, DENY)
+                ]
+
+    check()
+
+
+def test_threads_lose_no_claim(lab):
+    lab.serve("--allow", "any")
+    filters, banned = [running.find("web")], parse_prefix(BANNED)[0]
+    tags = [f"thread-{number}" for number in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda tag: change_entries(filters, [banned], DENY, tag=tag, keep=True), tags))
+    assert sorted(claim.tag for claim in ledger.read(filters[0].loaded)[banned]) == tags
+
+
+def test_deny_of_a_trusted_address_warns_and_kill_spares_it(lab):
+    lab.serve("--trust", OTHER)
+    with connect(BANNED) as doomed, connect(OTHER) as trusted:
+        assert echoes(doomed) and echoes(trusted)
+        done = lab.run("deny", "web", BANNED, OTHER, "--kill")
+        assert done.stdout == "connections ended: 1\n" and echoes(trusted)
+    (warning,) = done.stderr.splitlines()
+    assert f"{OTHER} is trusted by --trust {OTHER}" in warning and "no effect" in warning
+    assert served(OTHER) and dropped(BANNED)
+
+
+def test_kill_spares_a_trusted_interface(lab):
+    other = lab.neighbour()
+    lab.serve("--trust-interface", "veth0")
+    with other.entered():
+        trusted = connect("10.1.0.2", to="10.1.0.1")
+    with trusted, connect(BANNED):
+        assert lab.ok("deny", "web", BANNED, "10.1.0.2", "--kill") == "connections ended: 1\n" and echoes(trusted)
+
+
+MPTCP_SERVER = f"""
+import socket, sys, threading
+listener = socket.socket(socket.AF_INET6, socket.SOCK_STREAM, {IPPROTO_MPTCP})
+listener.bind(("::", {PORT}))
+listener.listen()
+def echo(connection):
+    while data := connection.recv(99):
+        connection.send(data)
+print("ready", flush=True)
+while True:
+    threading.Thread(target=echo, args=listener.accept()[:1]).start()
+"""
+
+
+def serve_in_cgroup(lab, *rules):
+    path = lab.cgroup()
+    lab.ok("attach", "--cgroup", path, "--name", "web", *rules)
+    enter = ["sh", "-c", f'echo $$ >{path}/cgroup.procs; exec "$@"', "sh"]
+    server = lab.popen([*enter, PYTHON, "-c", MPTCP_SERVER], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    assert server.stdout.readline() == "ready\n"
+
+
+@pytest.mark.parametrize("protocol", [socket.IPPROTO_TCP, IPPROTO_MPTCP], ids=["tcp", "mptcp"])
+def test_kill_ends_connections_of_a_cgroup(lab, protocol):
+    serve_in_cgroup(lab, "--trust", OTHER)
+    clients = {}
+    for source in (BANNED, OTHER, INNOCENT):
+        clients[source] = sock = lab.enter_context(socket.socket(socket.AF_INET, socket.SOCK_STREAM, protocol))
+        sock.bind((source, 0))
+        sock.settimeout(5)
+        sock.connect(("127.0.0.1", PORT))
+        assert echoes(sock)
+    assert lab.ok("deny", "web", BANNED, OTHER, "--kill") == "connections ended: 1\n"
+    clients[BANNED].settimeout(0.5)
+    with pytest.raises(OSError):
+        echoes(clients[BANNED])
+    assert echoes(clients[OTHER]) and echoes(clients[INNOCENT]) and dropped(BANNED)
+
+
+def test_tags_survive_a_reload_that_replaces_a_cgroups_filter(lab):
+    serve_in_cgroup(lab, "--rules", lab.write("rules", "Allow=any"))
+    lab.ok("deny", "web", BANNED, "--tag", "a")
+    lab.ok("deny", "web", BANNED, "--tag", "b", "--keep")
+    earlier = [running.find("web")]
+    lab.write("rules", "Allow=any\nRate=999/s")
+    lab.ok("reload", "web")
+    assert running.find("web").loaded.id != earlier[0].loaded.id
+    lab.ok("forget", "web", BANNED, "--tag", "b")
+    assert dropped(BANNED) and lab.status()["live"][0]["tags"] == ["a"]
+    change_entries(earlier, [parse_prefix(BANNED)[0]], NOT_LISTED, tag="a")
+    assert served(BANNED)
+
+
+class Fail2ban:
+    """A real server with the given jails, which all ban on the filter `web`."""
+
+    def __init__(self, lab, action, **jails):
+        here = self._folder = lab.folder
+        command = lab.write(
+            "alfwrapper", f'#!/bin/sh\nPYTHONPATH={lab.product} exec {PYTHON} -m alfwrapper "$@"', 0o755
+        )
+        lab.write("f2b/action.d/alfwrapper.conf", action.read_text().replace("/usr/bin/alfwrapper", str(command)))
+        lab.write("f2b/filter.d/login.conf", "[Definition]\nfailregex = failed from <ADDR>\ndatepattern = {NONE}\n")
+        paths = f"socket = {here}/f2b.sock\npidfile = {here}/f2b.pid\nlogtarget = {lab.write('f2b.log', '')}"
+        lab.write("f2b/fail2ban.conf", f"[Definition]\n{paths}\nloglevel = INFO\ndbfile = None\nsyslogsocket = auto\n")
+        common = f"enabled = true\nfilter = login\nlogpath = {lab.write('auth.log', '')}\nbackend = polling\n"
+        common += "maxretry = 1\nusedns = no\nignoreself = false\naction = alfwrapper[target=web]\n"
+        lab.write("f2b/jail.conf", "".join(f"[{name}]\n{common}bantime = {time}\n" for name, time in jails.items()))
+        lab.popen(["fail2ban-server", "-c", here / "f2b", "-f", "start"], os.environ, stdout=subprocess.DEVNULL)
+        eventually(lambda: self.log().count("' started") == len(jails), 60)
+
+    def log(self):
+        return (self._folder / "f2b.log").read_text()
+
+    def notice(self, source):
+        with (self._folder / "auth.log").open("a") as file:
+            file.write(f"failed from {source}\n")
+
+    def unban(self, jail, source):
+        sh(f"fail2ban-client -c {self._folder}/f2b set {jail} unbanip {source}")
+
+
+def test_fail2ban_keeps_the_long_ban_through_the_short_ones_end_and_a_restart(lab):
+    def tags():
+        return [claim.tag for claims in ledger.read(running.find("web").loaded).values() for claim in claims]
+
+    service = lab.serve("--allow", "any")
+    server = Fail2ban(lab, lab.product / "units/fail2ban/alfwrapper.conf", short=3, long="5h", permanent=-1)
+    server.notice(BANNED)
+    eventually(lambda: len(tags()) == 3, 60)
+    server.unban("permanent", BANNED)
+    eventually(lambda: tags() == ["fail2ban-long"], 60)
+    assert dropped(BANNED) and served(INNOCENT)
+    service = restart(lab, service)
+    assert dropped(BANNED) and served(INNOCENT) and hours_left(lab) == {BANNED: 5}
+    service.stop()
+    server.unban("long", BANNED)
+    lab.serve("--allow", "any")
+    assert served(BANNED) and "ERROR" not in server.log()
+
+
+def test_action_file_of_the_first_release_still_bans_and_unbans(lab, first_release):
+    lab.serve("--allow", "any")
+    server = Fail2ban(lab, first_release / "units/fail2ban/alfwrapper.conf", login="1h")
+    server.notice(BANNED)
+    eventually(lambda: dropped(BANNED), 60)
+    server.unban("login", BANNED)
+    assert served(BANNED) and "ERROR" not in server.log()
