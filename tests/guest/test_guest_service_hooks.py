@@ -1,0 +1,85 @@
+"""Rules in a service's own unit, a service with a socket unit, and a user's service."""
+
+from guest_scene import ALLOWED, DENIED, INSIDE, PORT, PYTHON, SERVED, UNITS
+
+GREETER = f"{PYTHON} {INSIDE}/greeter.py"
+ALICE = "/home/alice/.config/systemd/user"
+OTHER = "127.0.0.3"
+
+
+def test_sandboxed_service_ships_rules_for_each_of_its_ports(scene):
+    scene.unit(
+        "app.service",
+        f"""
+        [Service]
+        Type=notify
+        DynamicUser=yes
+        ProtectControlGroups=yes
+        ExecStartPre=+alfwrapper attach --unit %n
+        ExecStart={GREETER} 8081 8082
+        [X-Alfwrapper]
+        Allow={ALLOWED}
+        [X-Alfwrapper 8082]
+        Allow={OTHER}
+        """,
+    )
+    scene.run("systemctl daemon-reload; systemctl start app.service", timeout=300)
+    assert scene.ask(ALLOWED, OTHER, port=8081) == [SERVED, "dropped"]
+    assert scene.ask(ALLOWED, OTHER, port=8082) == ["dropped", f"hello, {OTHER}"]
+    scene.run(f"sed -i s/{OTHER}/{DENIED}/ {UNITS}/app.service; systemctl daemon-reload; alfwrapper reload app")
+    assert scene.ask(DENIED, OTHER, port=8082) == [f"hello, {DENIED}", "dropped"]
+    scene.run(f"sed -i s/{DENIED}/nonsense/ {UNITS}/app.service; systemctl daemon-reload")
+    assert scene.run("systemctl restart app.service", check=False).returncode
+    assert scene.ask(ALLOWED, port=8081) == ["refused"]
+
+
+def test_protect_covers_a_service_s_socket_unit_and_a_socket_s_port_cannot_be_retaken(scene):
+    scene.unit("app.socket", f"[Socket]\nListenStream=127.0.0.1:{PORT}\n")
+    scene.unit("app.service", f"[Service]\nType=notify\nExecStart={GREETER} 8081 127.0.0.4:{PORT}\n")
+    scene.afterwards("alfwrapper protect --undo --all")
+    scene.run("systemctl daemon-reload; systemctl start app.socket app.service")
+    pid = scene.show("app.service", "MainPID")
+    assert f"tcp:127.0.0.1:{PORT}" in scene.output(f"alfwrapper protect app.service --allow {ALLOWED}", timeout=400)
+    assert scene.show("app.service", "MainPID") == pid
+    for script in ("true", "systemctl stop app.service; systemctl restart app.socket"):
+        scene.run(script)
+        assert scene.ask(DENIED, ALLOWED) == ["dropped", SERVED]
+        assert scene.ask(DENIED, ALLOWED, port=8081) == ["dropped", SERVED]
+    scene.run(f"alfwrapper allow app {DENIED}")
+    assert scene.ask(DENIED) == scene.ask(DENIED, port=8081) == [f"hello, {DENIED}"]
+
+    scene.run(f"alfwrapper protect --undo app.service; alfwrapper protect app.socket --allow {ALLOWED}", timeout=400)
+    retaken = f"import socket; print(socket.create_connection(('127.0.0.4', {PORT}), 2, ('%s', 0)).recv(99).decode())"
+    assert scene.output(f'{PYTHON} -c "{retaken % ALLOWED}"') == SERVED
+    assert "timed out" in scene.run(f'{PYTHON} -c "{retaken % DENIED}"', check=False).stderr
+    assert scene.ask(DENIED, port=8081) == [f"hello, {DENIED}"]
+
+
+def test_user_s_service_gets_both_directions_through_the_broker(scene):
+    scene.unit("upstream.service", f"[Service]\nExecStart={PYTHON} {INSIDE}/upstream.py\n")
+    scene.afterwards(f"systemctl stop user@$(id -u alice).service; rm -r {ALICE}")
+    scene.run("systemctl daemon-reload; systemctl start upstream.service user@$(id -u alice).service")
+    scene.as_alice(f"mkdir -p {ALICE}")
+    rules = f"Allow={ALLOWED}\nConnectAllow=127.0.0.5 port 9001"
+    start = f"ExecStart={GREETER} 8081 to=127.0.0.5:9001 to=127.0.0.5:9002 to=127.0.0.6:9001"
+    unit = f"[Service]\nType=notify\nExecStartPre=alfwrapper attach --unit %n\n{start}\n[X-Alfwrapper]\n{rules}\n"
+    scene.guest.put(f"{ALICE}/app.service", unit)
+    assert scene.as_alice("systemctl --user daemon-reload; systemctl --user start app.service", check=False).returncode
+    assert "systemctl enable --now alfwrapper-broker.socket" in scene.said()
+
+    scene.broker()
+    scene.as_alice("systemctl --user start app.service", timeout=300)
+    assert scene.ask(DENIED, ALLOWED, port=8081) == ["dropped", f"{SERVED} reached refused refused"]
+    # From a shell, whose cgroup is root's, and with every kind of rule that the verifier must accept.
+    scene.afterwards("rm /home/alice/all.key")
+    rules = f"--trust {ALLOWED} --deny {DENIED} --trust-interface wg0 --interface lo --mac 00:00:00:00:00:00 --rate 9/s"
+    rules += " --knock-key all.key --knock-source-ports 7000 --connect-deny 127.0.0.6"
+    scene.as_alice(
+        f"""
+        alfwrapper keygen all.key
+        alfwrapper run --port 8082 {rules} -- {GREETER} 8082 to=127.0.0.5:9002 to=127.0.0.6:9001 &
+        until ss -Hltn sport = :8082 | grep -q .; do kill -0 $!; sleep 1; done
+        """,
+        timeout=400,
+    )
+    assert scene.ask(DENIED, OTHER, ALLOWED, port=8082) == ["dropped", "dropped", f"{SERVED} reached refused"]
