@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
-from ..errors import Error, warn
+from ..errors import Error, collected_warnings, warn
 from ..kernel import cgroups, namespaces, sockets
 from ..parsing import values
 from ..state import metadata
@@ -74,7 +74,9 @@ def _lend_rules(job: Job, unit: UnitProperties) -> None:
 def attach_service(service: UnitProperties, name: str | None = None, is_hook: bool = True) -> None:
     """Filter whatever is up of a service: its socket units and its cgroup."""
     origin = service.origin()
-    policy = starting.read(origin, service.name) if is_hook else origin.read()
+    # `protect` has judged its new rules strictly, and going back to earlier ones must forgive as a start does.
+    with nullcontext() if is_hook else collected_warnings():
+        policy = starting.read(origin, service.name)
     cgroup.require_supported(policy)
     job = Job(policy, origin, name or values.as_name(service.name.removesuffix(".service")), bool(name), service.name)
     units = [unit for unit in socket_units(service) if unit.active]

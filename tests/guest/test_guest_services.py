@@ -147,11 +147,11 @@ def test_signed_knock_opens_sshd_also_after_a_restart_with_a_session_open(daemon
     scene.file("/etc/ssh/sshd_config.d/no-pam.conf", "UsePAM no\n")
     scene.run("systemctl reload ssh.service")
     script = f"""
-        {login} 'systemctl restart ssh.service; echo restarted; until [ -e /run/second ]; do sleep 1; done' >/run/first &
-        until [ -s /run/first ]; do sleep 1; done
+        {login} 'systemctl restart ssh.service; echo restarted; until [ -e /run/two ]; do sleep 1; done' >/run/one &
+        until [ -s /run/one ]; do sleep 1; done
         alfwrapper knock {SERVER} 2222 --key {KEY} --udp 2>/dev/null
-        {login} 'touch /run/second; echo in'
-        wait $!; rm /run/first /run/second
+        {login} 'touch /run/two; echo in'
+        wait $!; rm /run/one /run/two
     """
     assert scene.far(21, script, timeout=400).stdout == "in\n"
     assert scene.far(22, f"timeout 1 bash -c ': </dev/tcp/{SERVER}/2222'", check=False).returncode == 124
