@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..errors import Error
-from ..kernel import bpf
+from ..kernel import bpf, clock
 from . import layouts
 
 
@@ -63,7 +63,7 @@ def role_of(item: bpf.Map | bpf.Program) -> str:
 
 def now() -> int:
     """The clock of the filters."""
-    return time.clock_gettime_ns(time.CLOCK_BOOTTIME)
+    return time.clock_gettime_ns(time.CLOCK_BOOTTIME) - clock.boot_offset()
 
 
 class KernelFilter:

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import socket
 import struct
+from collections.abc import Collection
 from typing import NamedTuple
 
 from . import netlink
-from .sockets import Endpoint
+from .sockets import Endpoint, with_scope
 
 _BY_FAMILY, _DESTROY = 20, 21
 _ESTABLISHED, _TIME_WAIT, _CLOSE, _CLOSE_WAIT, _LISTEN = 1, 6, 7, 8, 10
 _CGROUP_ID = 21
+_BYTECODE, _JUMP, _IN_CGROUP = 1, 1, 13
+_OPERATION = struct.Struct("=BBH")  # A code, and how far to jump if it holds and if it does not.
+_MAX_CGROUPS = 4000  # A netlink attribute holds 64 KiB.
 _REQUEST = struct.Struct("=BBxxI48s")
 
 
@@ -56,15 +60,27 @@ class Entry(NamedTuple):
 
     @property
     def endpoint(self) -> Endpoint:
-        return Endpoint(self.protocol == socket.IPPROTO_TCP, socket.inet_ntop(self.family, self.local), self.port)
+        is_link_local = self.family == socket.AF_INET6 and self.local[0] == 0xFE and self.local[1] >> 6 == 2
+        scope = int.from_bytes(self.identity[36:40], "little") if is_link_local else 0
+        host = with_scope(socket.inet_ntop(self.family, self.local), scope)
+        return Endpoint(self.protocol == socket.IPPROTO_TCP, host, self.port)
 
     @property
     def cookie(self) -> int:
         return int.from_bytes(self.identity[40:], "little")
 
 
-def _dump(family: int, protocol: int, states: int, port: int = 0) -> list[Entry]:
-    body = _REQUEST.pack(family, protocol, states, port.to_bytes(2, "big"))
+def _in_any(cgroups: Collection[int]) -> bytes:
+    """A test that the kernel runs on each socket. Jumping to its end accepts, and jumping past the end rejects."""
+    code = b""
+    for number in cgroups:
+        accept = _OPERATION.pack(_JUMP, 4, len(code) + 4) if code else b""
+        code = _OPERATION.pack(_IN_CGROUP, 12, 16) + number.to_bytes(8, "little") + accept + code
+    return netlink.attribute(_BYTECODE, code)
+
+
+def _dump(family: int, protocol: int, states: int, port: int = 0, test: bytes = b"") -> list[Entry]:
+    body = _REQUEST.pack(family, protocol, states, port.to_bytes(2, "big")) + test
     replies = netlink.request(netlink.SOCK_DIAG, _BY_FAMILY, body, dump=True)
     return [
         Entry(family, protocol, reply[4:52], int.from_bytes(reply[68:72], "little"), reply[1], reply[72:])
@@ -72,14 +88,19 @@ def _dump(family: int, protocol: int, states: int, port: int = 0) -> list[Entry]
     ]
 
 
-def listeners(protocols: tuple[int, ...] = (socket.IPPROTO_TCP, socket.IPPROTO_UDP)) -> list[Entry]:
-    """Listening TCP sockets and bound UDP ones."""
+def listeners(
+    protocols: tuple[int, ...] = (socket.IPPROTO_TCP, socket.IPPROTO_UDP),
+    port: int = 0,
+    cgroups: Collection[int] | None = None,
+) -> list[Entry]:
+    """Listening TCP sockets and bound UDP ones: all, or those on a port, or those in the cgroups with these ids."""
+    test = _in_any(cgroups) if cgroups and len(cgroups) <= _MAX_CGROUPS else b""
     found = []
     for protocol in protocols:
         states = 1 << _LISTEN if protocol == socket.IPPROTO_TCP else 1 << _CLOSE | 1 << _ESTABLISHED
         for family in (socket.AF_INET, socket.AF_INET6)[: 1 + socket.has_ipv6]:
-            found += _dump(family, protocol, states)
-    return found
+            found += _dump(family, protocol, states, port, test)
+    return found if cgroups is None else [entry for entry in found if entry.cgroup in cgroups]
 
 
 def connections(family: int, local: bytes, port: int) -> list[Entry]:

@@ -10,13 +10,16 @@ from ..errors import Error
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
 
-_GENERIC = {"bpf": 280, "membarrier": 283, "capget": 90, "capset": 91, "prctl": 167, "fstatfs": 44, "setns": 268}
+_GENERIC = {
+    "bpf": 280, "membarrier": 283, "capget": 90, "capset": 91, "prctl": 167, "fstatfs": 44, "setns": 268,
+    "connect": 203, "fallocate": 47,
+}  # fmt: skip
+_X86_64 = {
+    "bpf": 321, "membarrier": 324, "capget": 125, "capset": 126, "prctl": 157, "fstatfs": 138, "setns": 308,
+    "connect": 42, "fallocate": 285,
+}  # fmt: skip
 _EVERYWHERE = {"close_range": 436, "pidfd_getfd": 438}
-_NUMBERS = {
-    "x86_64": {"bpf": 321, "membarrier": 324, "capget": 125, "capset": 126, "prctl": 157, "fstatfs": 138, "setns": 308},
-    "aarch64": _GENERIC,
-    "riscv64": _GENERIC,
-}.get(os.uname().machine)
+_NUMBERS = {"x86_64": _X86_64, "aarch64": _GENERIC, "riscv64": _GENERIC}.get(os.uname().machine)
 
 
 def syscall(name: str, *arguments: int | ctypes.Array[ctypes.c_char]) -> int:

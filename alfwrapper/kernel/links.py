@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import socket
 import struct
+from collections.abc import Collection
 from typing import NamedTuple
 
 from . import netlink
@@ -12,6 +13,7 @@ from . import netlink
 ETHERNET = 1
 XDP_MODES = {"native": 4, "generic": 2}
 _GET_LINK, _SET_LINK, _GET_ROUTE = 18, 19, 26
+_PROPERTIES, _ALTERNATIVE_NAME = 52, 53
 _NAME, _XDP, _NESTED, _DESTINATION, _OUTPUT = 3, 43, 0x8000, 1, 4
 _PARENT, _MASTER, _PARENT_ELSEWHERE = 5, 10, 37
 _XDP_FD, _XDP_FLAGS, _XDP_EXPECTED_FD = 1, 3, 8
@@ -27,19 +29,56 @@ class Link(NamedTuple):
     xdp: dict[int, str]  # The mode of each attached program, by its id.
     master: int
     parent: int
+    alternative_names: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.alternative_names)
+
+
+def _text(value: bytes) -> str:
+    return value.rstrip(b"\0").decode(errors="surrogateescape")
+
+
+def _link(reply: bytes) -> Link:
+    _, kind, ifindex, _, _ = _LINK.unpack_from(reply)
+    found = netlink.attributes(reply[_LINK.size :])
+    xdp = netlink.attributes(found.get(_XDP, b""))
+    programs = {int.from_bytes(xdp[key], "little"): mode for key, mode in _XDP_IDS.items() if key in xdp}
+    master, parent = (int.from_bytes(found.get(key, b""), "little") for key in (_MASTER, _PARENT))
+    properties = netlink.each_attribute(found.get(_PROPERTIES, b""))
+    others = tuple(_text(value) for key, value in properties if key == _ALTERNATIVE_NAME)
+    return Link(
+        ifindex, _text(found[_NAME]), kind, programs, master, 0 if _PARENT_ELSEWHERE in found else parent, others
+    )
 
 
 def every() -> list[Link]:
-    links = []
-    for reply in netlink.request(netlink.ROUTE, _GET_LINK, bytes(_LINK.size), dump=True):
-        _, kind, ifindex, _, _ = _LINK.unpack_from(reply)
-        found = netlink.attributes(reply[_LINK.size :])
-        xdp = netlink.attributes(found.get(_XDP, b""))
-        programs = {int.from_bytes(xdp[key], "little"): mode for key, mode in _XDP_IDS.items() if key in xdp}
-        name = found[_NAME].rstrip(b"\0").decode(errors="surrogateescape")
-        master, parent = (int.from_bytes(found.get(key, b""), "little") for key in (_MASTER, _PARENT))
-        links.append(Link(ifindex, name, kind, programs, master, 0 if _PARENT_ELSEWHERE in found else parent))
-    return links
+    return list(map(_link, netlink.request(netlink.ROUTE, _GET_LINK, bytes(_LINK.size), dump=True)))
+
+
+def _one(ifindex: int, selector: bytes = b"") -> Link | None:
+    try:
+        return _link(netlink.request(netlink.ROUTE, _GET_LINK, _LINK.pack(0, 0, ifindex, 0, 0) + selector)[0])
+    except OSError as error:
+        if error.errno not in (errno.ENODEV, errno.ERANGE):  # The second is for a name that is too long.
+            raise
+        return None
+
+
+def by_index(ifindex: int) -> Link | None:
+    return _one(ifindex)
+
+
+def by_name(name: str) -> Link | None:
+    """By its name, or by an alternative one."""
+    return _one(0, netlink.attribute(_ALTERNATIVE_NAME, name.encode(errors="surrogateescape") + b"\0"))
+
+
+def spelled_as_in(name: str, names: Collection[str]) -> str:
+    """The one of `names` that stands for the same interface as `name`, or else `name`."""
+    link = by_name(name) if name and names and name not in names else None
+    return next((each for each in link.names if each in names), name) if link else name
 
 
 def changes() -> socket.socket:
@@ -49,18 +88,18 @@ def changes() -> socket.socket:
     return channel
 
 
-def drain(channel: socket.socket) -> bool:
-    """Whether anything has changed. An overrun counts, since news was lost."""
-    changed = False
+def drain(channel: socket.socket) -> set[int] | None:
+    """The indexes of the interfaces that have changed, or None if the socket overran and news was lost."""
+    changed, is_complete = set(), True
     while True:
         try:
-            channel.recv(1)
+            changed.add(_LINK.unpack_from(channel.recv(netlink.HEADER.size + _LINK.size), netlink.HEADER.size)[2])
         except BlockingIOError:
-            return changed
+            return changed if is_complete else None
         except OSError as error:
             if error.errno != errno.ENOBUFS:
                 raise
-        changed = True
+            is_complete = False
 
 
 def above(link: Link) -> set[str]:

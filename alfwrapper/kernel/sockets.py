@@ -9,7 +9,7 @@ import struct
 import time
 from typing import NamedTuple
 
-from .libc import syscall
+from .libc import buffer, syscall
 
 SO_ATTACH_FILTER, SO_LOCK_FILTER, SO_ATTACH_BPF = 26, 44, 50
 _SO_MEMINFO, _SO_COOKIE, _SO_NETNS_COOKIE = 55, 57, 71
@@ -67,8 +67,19 @@ def is_connection(sock: socket.socket) -> bool:
     return is_tcp(sock) and not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
 
 
+def with_scope(host: str, ifindex: int) -> str:
+    """A link-local address means nothing without its interface."""
+    if not ifindex:
+        return host
+    try:
+        return f"{host}%{socket.if_indextoname(ifindex)}"
+    except OSError:
+        return f"{host}%{ifindex}"
+
+
 def endpoint(sock: socket.socket) -> Endpoint:
-    return Endpoint(is_tcp(sock), *sock.getsockname()[:2])
+    host, port, *ipv6 = sock.getsockname()
+    return Endpoint(is_tcp(sock), with_scope(host, ipv6[1] if ipv6 else 0), port)
 
 
 def versions(sock: socket.socket) -> tuple[int, ...]:
@@ -119,6 +130,12 @@ def set_mark(sock: socket.socket, mark: int) -> None:
 
 def mark(sock: socket.socket) -> int:
     return int.from_bytes(sock.getsockopt(socket.SOL_SOCKET, socket.SO_LINGER, 8)[4:], "little")
+
+
+def disconnect(sock: socket.socket) -> None:
+    """Reset a TCP connection, and discard what it has received, for everyone who holds the socket."""
+    unspecified = buffer(16)
+    syscall("connect", sock.fileno(), unspecified, len(unspecified))
 
 
 def wait_for_packets_in_flight() -> None:

@@ -87,8 +87,11 @@ def rate(text: str) -> Rate:
 def interface(text: str) -> str:
     if "=" in text:
         raise ValueError(f"{text.partition('=')[0]}= is no interface name; give each rule a line of its own")
-    if not 0 < len(text.encode(errors="replace")) < 16 or not text.isprintable() or set(text) & set("/:*?!\\"):
-        raise ValueError("not an interface name: those have up to 15 bytes and no patterns; see `ip link`")
+    if set(text) & set("*?![]{}^$|") or text.startswith("~") or text.endswith("+"):
+        raise ValueError("patterns and negation are not supported; list each interface name, as `ip link` shows it")
+    # A name has up to 15 bytes, and an alternative name up to 127.
+    if not 0 < len(text.encode(errors="replace")) < 128 or not text.isprintable() or set(text) & set("/:\\"):
+        raise ValueError("not an interface name; see `ip link`")
     return text
 
 
