@@ -6,17 +6,15 @@ is left is known to be allowed, and no further.
 
 from __future__ import annotations
 
-import os
-import signal
 import socket
-import struct
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from ..bpf.image import TableImage
 from ..kernel import diag, sockets
 from ..knock import token
 from ..parsing import prefixes
+from ..process.resetter import Resetter, backlog
 from ..rules.model import ALLOW, NOT_LISTED, TRUST, Policy, Reads
 from ..rules.ranges import Ranges
 
@@ -55,64 +53,42 @@ class Admission:
         return found
 
 
-def reset(connection: socket.socket) -> None:
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("=ii", 1, 0))
-    connection.close()
-
-
-def _backlog(sock: socket.socket) -> int:
-    """A listener's tcpi_unacked."""
-    return int.from_bytes(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 28)[24:], "little")
-
-
-def _give_up(*_: object) -> None:
-    raise BlockingIOError
-
-
-def _reset_head(sock: socket.socket) -> None:
-    """A running program may take the connection first, and its socket may be a blocking one."""
-    previous = signal.signal(signal.SIGALRM, _give_up)
-    signal.setitimer(signal.ITIMER_REAL, 1 if os.get_blocking(sock.fileno()) else 0)
-    try:
-        connection, _ = sock.accept()
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)
-    reset(connection)
-
-
 def _queued_peers(sock: socket.socket) -> list[prefixes.Prefix] | None:
     """None unless the whole queue is accounted for. A client that has reset is queued, but not listed."""
-    where, before = sockets.endpoint(sock), _backlog(sock)
+    where, before = sockets.endpoint(sock), backlog(sock)
     try:
         if sock.getsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT) or not sockets.in_this_namespace(sock):
             return None
         waiting = [entry for entry in diag.connections(sock.family, where.packed, where.port) if entry.is_queued]
         rivals = [
             entry
-            for entry in diag.listeners((socket.IPPROTO_TCP,))
+            for entry in diag.listeners((socket.IPPROTO_TCP,), where.port)
             if (entry.family, entry.port) == (sock.family, where.port)
         ]
     except OSError:
         return None
     if sum(entry.local == where.packed or not any(where.packed) for entry in rivals) != 1:
         return None
-    return [prefixes.from_packed(entry.peer) for entry in waiting] if len(waiting) == before == _backlog(sock) else None
+    return [prefixes.from_packed(entry.peer) for entry in waiting] if len(waiting) == before == backlog(sock) else None
 
 
 def _clear_tcp(sock: socket.socket, admission: Admission) -> None:
-    left = _backlog(sock)  # Whoever comes later has passed the filter.
-    with suppress(BlockingIOError):
-        while left:
+    left = backlog(sock)  # Whoever comes later has passed the filter.
+    with closing(Resetter(sock)) as resetter:
+        while left := min(left, backlog(sock)):
             peers = _queued_peers(sock)
-            # Their order is unknown, but at least this many must go.
-            count = max(1, left // 8) if peers is None else sum(admission.unwanted(peers))
+            unwanted = [peer for peer, flag in zip(peers or (), admission.unwanted(peers or [])) if flag]
+            sources, count = set(unwanted), max(1, left // 8) if peers is None else len(unwanted)
             if not count:
                 return
-            for _ in range(min(count, left)):
+            # Their order is unknown, so take connections until the unwanted ones have come out. If the
+            # queue shrinks by itself, the program is accepting too, and the list must be fetched again.
+            while count and 0 < left <= backlog(sock):
                 left -= 1
-                with suppress(ConnectionAbortedError):
-                    _reset_head(sock)
+                if (host := resetter.reset_first()) is None:
+                    return
+                if peers is None or prefixes.parse_address(host) in sources:
+                    count -= 1
 
 
 def _clear_udp(sock: socket.socket, admission: Admission, interrupted: bool) -> None:
