@@ -9,103 +9,74 @@ from __future__ import annotations
 import json
 import os
 import select
-import socket
+import signal
 import sys
 import time
 from contextlib import suppress
-from typing import Any
 
 from ..bpf import layouts
-from ..bpf.image import interface_hash
 from ..errors import Error
-from ..kernel import cgroups, diag, links, privileges
+from ..kernel import clock, privileges
 from ..kernel.bpf import Map
 from ..kernel.ring import Ring
-from ..parsing.ports import Ports
-from . import record, spent
-from .token_ports import TokenPorts
+from . import interfaces, lifetime, record, spent
+from .record import Record
 
-_NOBODY = 65534
 NAP = 0.5
+READY = b"ready"
+_NOBODY = 65534
+_DAMAGE_IS_REPORTED_FOR = 3600  # Seconds.
 
 
-def copy_links(known: Map) -> None:
-    wanted = {
-        link.ifindex.to_bytes(4, "little"): interface_hash(link.name).to_bytes(8, "little") for link in links.every()
-    }
-    present = known.items()
-    for key in present.keys() - wanted.keys():
-        known.delete(key)
-    for key, name in wanted.items():
-        if present.get(key) != name:
-            known.put(key, name)
-
-
-def tai_ahead_ms() -> int:
-    """The filter's only wall clock is TAI, and an NTP daemon may set its offset at any time."""
-    return round(time.clock_gettime(time.CLOCK_TAI) - time.time()) * 1000
-
-
-def _follow_clock(clock: Map) -> None:
-    fields = layouts.Clock.from_buffer_copy(clock.get(layouts.FIRST))
-    if fields.tai_ahead_ms != tai_ahead_ms():
-        fields.tai_ahead_ms = tai_ahead_ms()
-        clock.put(layouts.FIRST, bytes(fields))
+def _follow_clock(clock_map: Map) -> None:
+    fields = layouts.Clock.from_buffer_copy(clock_map.get(layouts.FIRST))
+    if fields.tai_ahead_ms != clock.tai_ahead_ms():
+        fields.tai_ahead_ms = clock.tai_ahead_ms()
+        clock_map.put(layouts.FIRST, bytes(fields))
 
 
 class _Keeper:
     def __init__(self, fds: dict[str, int]) -> None:
-        self._names = Map(fds["links"]) if "links" in fds else None
+        self._record_map = Map(fds["keeper"])
+        self._interfaces = interfaces.Follower(Map(fds["links"])) if "links" in fds else None
         self._clock = Map(fds["clock"]) if "clock" in fds else None
         self._ring = Ring(Map(fds["spent"])) if "spent" in fds else None
-        self._journal = fds.get("journal", -1)
-        self._changes = links.changes() if self._names else None
-        self._stale = True
+        self._journal = spent.Journal(fds["journal"]) if "journal" in fds else None
+        self._record = Record(os.getpid(), Record.read(self._record_map).trouble, record.birth(os.getpid()))
+        self._started, self._is_saved = time.monotonic(), False
+        self._poller = select.poll()
+        if self._ring:
+            self._poller.register(self._ring, select.POLLIN)
+        if self._interfaces:
+            self._poller.register(self._interfaces.changes, select.POLLIN)
+
+    def take_office(self) -> None:
+        self._record.write(self._record_map)
+
+    def is_in_office(self) -> bool:
+        """False once it has been retired, or another keeper has taken its place."""
+        return Record.read(self._record_map).pid == self._record.pid
 
     def wait(self) -> None:
-        sources: list[Ring | socket.socket] = [source for source in (self._ring, self._changes) if source]
-        poller = select.poll()
-        for source in sources:
-            poller.register(source, select.POLLIN)
-        poller.poll(NAP * 1000)
+        self._poller.poll(NAP * 1000)
+
+    def _save_tokens(self, ring: Ring) -> None:
+        tokens = list(ring.read())
+        if self._journal and (tokens or not self._is_saved):
+            self._is_saved = self._journal.save(tokens)
+        trouble = 0 if self._is_saved else record.UNWRITTEN
+        if time.monotonic() < self._started + _DAMAGE_IS_REPORTED_FOR:
+            trouble |= self._record.trouble & record.DAMAGED
+        if trouble != self._record.trouble and self.is_in_office():
+            self._record = self._record._replace(trouble=trouble)
+            self._record.write(self._record_map)
 
     def work(self) -> None:
-        if self._names and self._changes:
-            self._stale |= links.drain(self._changes)
-            if self._stale:
-                copy_links(self._names)
-                self._stale = False
         if self._clock and self._ring:
             _follow_clock(self._clock)
-            if records := list(self._ring.read()):
-                spent.update(self._journal, records)
-
-
-class _Service:
-    """Whether the filter is still at work, and for a cgroup the ports on which tokens arrive."""
-
-    def __init__(self, orders: dict[str, Any]) -> None:
-        self._cookies, self._protocols, self._cgroup = set(orders["cookies"]), orders["protocols"], orders["cgroup"]
-        self._record, self._token_ports = Map(orders["fds"]["keeper"]), None
-        self.capabilities = 0
-        if "tokens" in (fds := orders["fds"]):
-            ports = Ports(tuple(map(tuple, self._cgroup["ports"])))
-            opened = [socket.socket(fileno=fd) for role, fd in fds.items() if role.startswith("socket ")]
-            self._token_ports = TokenPorts(fds["tokens"], ports, opened)
-            if ports.overlaps(Ports.parse("1-1023")):
-                self.capabilities = privileges.NET_BIND_SERVICE
-
-    def is_at_work(self) -> bool:
-        if self._record.get(layouts.FIRST) == record.RETIRED:
-            return False
-        if not (self._cgroup and cgroups.exists(self._cgroup["path"], self._cgroup["id"])):
-            return any(entry.cookie in self._cookies for entry in diag.listeners(tuple(self._protocols)))
-        if self._token_ports:
-            ids = cgroups.ids(self._cgroup["path"])
-            self._token_ports.follow(
-                [each for each in diag.listeners() if each.cookie in self._cookies or each.cgroup in ids]
-            )
-        return True
+            self._save_tokens(self._ring)
+        if self._interfaces:
+            self._interfaces.catch_up()
 
 
 def _drop_privileges(kept: int) -> None:
@@ -119,24 +90,26 @@ def _drop_privileges(kept: int) -> None:
 
 
 def main() -> int:
+    if os.fork():
+        os._exit(0)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # The thread that started it may have blocked some.
     orders = json.loads(sys.argv[1])
+    keeper, service = _Keeper(orders["fds"]), lifetime.Service(orders)
     privileges.hide_memory()
-    keeper, service = _Keeper(orders["fds"]), _Service(orders)
     keeper.work()
-    _drop_privileges(service.capabilities)
-    if orders["cgroup"]:
-        service.is_at_work()
-    os.write(orders["ready"], b"%d" % os.getpid())
-    os.close(orders["ready"])
+    _drop_privileges(privileges.NET_BIND_SERVICE if service.may_bind_low_ports else 0)
+    service.is_at_work()
+    keeper.take_office()
+    os.write(1, READY)
+    os.dup2(2, 1)  # The starter reads until the pipe closes.
 
-    is_at_work, check_at = True, 0.0
-    while is_at_work:
+    check_at = 0.0
+    while True:
         keeper.wait()
-        with suppress(OSError, Error):  # A full disk must not end the knocking.
-            try:
-                keeper.work()
-            finally:
-                if time.monotonic() >= check_at:
-                    check_at = time.monotonic() + NAP / 2
-                    is_at_work = service.is_at_work()
-    return 0
+        with suppress(OSError, Error):  # A passing failure, such as a lack of memory, must not end the knocking.
+            keeper.work()
+        if time.monotonic() >= check_at:
+            check_at = time.monotonic() + NAP / 2
+            with suppress(OSError, Error):
+                if not (keeper.is_in_office() and service.is_at_work()):
+                    return 0

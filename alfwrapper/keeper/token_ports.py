@@ -1,4 +1,4 @@
-"""The UDP sockets that hear signed knocks for a cgroup, whose TCP ports come and go."""
+"""The UDP sockets that hear signed knocks for TCP listeners, which may come and go."""
 
 from __future__ import annotations
 
@@ -9,6 +9,22 @@ from ..kernel import diag, sockets
 from ..kernel.sockets import Endpoint
 from ..parsing.ports import Ports
 from ..process import listening
+
+_IP_FREEBIND = 15  # It holds for IPv6 too.
+
+
+def open_socket(where: Endpoint, together: list[Endpoint], program: int) -> socket.socket:
+    """The address need not be up, because that of a listener with FreeBind= may not be either."""
+    sock = listening.create(where, together)
+    try:
+        sock.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)
+        sock.setsockopt(socket.SOL_SOCKET, sockets.SO_ATTACH_BPF, program)
+        sockets.lock(sock)
+        listening.bind_address(sock, where)
+    except OSError:
+        sock.close()
+        raise
+    return sock
 
 
 class TokenPorts:
@@ -32,8 +48,5 @@ class TokenPorts:
             self._sockets.pop(where).close()
         for where in (wanted if self._seen is None else wanted & self._seen) - self._sockets.keys():
             with suppress(OSError):  # Another program may have the port. A token in a SYN is heard all the same.
-                sock = listening.create(where, list(wanted))
-                sock.setsockopt(socket.SOL_SOCKET, sockets.SO_ATTACH_BPF, self._program)
-                listening.bind_address(sock, where)
-                self._sockets[where] = sock
+                self._sockets[where] = open_socket(where, list(wanted), self._program)
         self._seen = wanted

@@ -70,10 +70,11 @@ def prepare_keeper(
     unit: str,
     cgroup: str = "",
     token_ports: Ports | None = None,
+    on: Sequence[socket.socket] = (),
 ) -> KeeperStarter | None:
     """None for a filter whose rules need no keeper. KeeperStarter explains the arguments."""
     if "keeper" not in loaded:
         return None
     from ..keeper.starter import KeeperStarter
 
-    return KeeperStarter(backend, loaded, served, unit, cgroup, token_ports)
+    return KeeperStarter(backend, loaded, served, unit, cgroup, token_ports, on)

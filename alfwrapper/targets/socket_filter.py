@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import socket
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ..bpf.image import TableImage
@@ -31,7 +32,7 @@ class Sockets(NamedTuple):
             listening.open_up(sock, where)
 
 
-def _attach_and_lock(loaded: KernelFilter, sock: socket.socket) -> None:
+def attach_and_lock(loaded: KernelFilter, sock: socket.socket) -> None:
     program = loaded.programs["tcp" if sockets.is_tcp(sock) else "udp"]
     try:
         sock.setsockopt(socket.SOL_SOCKET, sockets.SO_ATTACH_BPF, program.fd)
@@ -58,16 +59,15 @@ class SocketTarget(Target):
         variants = variants_for(where.sockets)
         backend = backends.for_loading(job.policy, backends.privilege(), variants)
         with creation.new_filter(backend, job, where.image, variants, served[0].port, where.sockets) as loaded:
-            # A lock cannot be taken back, so on sockets that are open already, whatever can fail comes before it.
-            keeper = (
-                None
-                if where.addresses
-                else creation.prepare_keeper(backend, loaded, served, job.origin.unit, where.cgroup)
+            prepare = partial(
+                creation.prepare_keeper, backend, loaded, served, job.origin.unit, where.cgroup, on=where.sockets
             )
+            # A lock cannot be taken back, so on sockets that are open already, whatever can fail comes before it.
+            keeper = None if where.addresses else prepare()
             for sock in where.sockets:
-                _attach_and_lock(loaded, sock)
+                attach_and_lock(loaded, sock)
             where.bind()
-            if keeper := keeper or creation.prepare_keeper(backend, loaded, served, job.origin.unit, where.cgroup):
+            if keeper := keeper or prepare():
                 keeper.start()
         return loaded
 
