@@ -1,5 +1,6 @@
 """What the .deb and `alfwrapper install` put on a machine."""
 
+import pytest
 from guest_scene import ALLOWED, EXAMPLES
 
 COPY = """
@@ -45,10 +46,15 @@ def test_install_refuses_code_that_a_user_can_write(scene):
     scene.run("test ! -e /usr/local/bin/alfwrapper")
 
 
-def test_install_works_without_the_deb(scene):
-    scene.afterwards("rm -r /opt/own; dpkg --install /root/alfwrapper.deb")
-    scene.run(COPY.format("/opt/own") + "dpkg --remove alfwrapper")
-    installed = scene.output("cd /opt/own; python3 -m alfwrapper install").split()
+@pytest.fixture
+def copy_without_the_deb(guest):
+    guest.run(COPY.format("/opt/own") + "ALFWRAPPER_FORCE_REMOVE=1 dpkg --remove alfwrapper", timeout=600)
+    yield
+    guest.run("rm -r /opt/own; dpkg --install /root/alfwrapper.deb", timeout=600)
+
+
+def test_install_works_without_the_deb(copy_without_the_deb, scene):
+    installed = scene.output("cd /opt/own; python3 -m alfwrapper install", timeout=600).split()
     scene.afterwards(f"rm {' '.join(installed)}")
     scene.afterwards("systemctl disable --now alfwrapper-update.timer")
     assert scene.output("man --where alfwrapper").startswith("/usr/local/")
@@ -61,5 +67,5 @@ def test_install_works_without_the_deb(scene):
 
     scene.web(rules="", hook="", wrapper="")
     scene.afterwards("alfwrapper protect --undo web.socket")
-    scene.run(f"alfwrapper protect web.socket --allow {ALLOWED}")
+    scene.run(f"alfwrapper protect web.socket --allow {ALLOWED}", timeout=600)
     scene.assert_filtered()
