@@ -1,0 +1,1 @@
+"""Plays a packet capture through a real filter, in a private network namespace."""
