@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import select
 import socket
 import sqlite3
 import subprocess
@@ -271,6 +272,21 @@ def test_kernel_has_the_longest_claim_after_any_changes(lab):
     check()
 
 
+def test_xdp_keeps_ports_and_prefixes(lab):
+    other = lab.neighbour()
+    for name, port in (("web", PORT), ("closed", 23)):
+        lab.serve("--allow", "any", name=name, port=port)
+    attach = ("xdp", "attach", "veth0", "--mode", "generic", "--deny", "192.0.2.1")
+    lab.ok(*attach)
+    lab.ok("deny", "veth0", "10.1.0.3", "--port", "23:tcp", "--keep", "--tag", "scan")
+    lab.ok("xdp", "detach", "veth0")
+    lab.ok(*attach)
+    assert [row["tags"] for row in lab.status("veth0")["live"]] == [["scan"], ["scan"]]
+    with other.entered():
+        assert served("10.1.0.2", to="10.1.0.1") and dropped("10.1.0.3", to="10.1.0.1")
+        assert dropped("10.1.0.2", 23, to="10.1.0.1")
+
+
 def test_threads_lose_no_claim(lab):
     lab.serve("--allow", "any")
     filters, banned = [running.find("web")], parse_prefix(BANNED)[0]
@@ -306,8 +322,11 @@ listener = socket.socket(socket.AF_INET6, socket.SOCK_STREAM, {IPPROTO_MPTCP})
 listener.bind(("::", {PORT}))
 listener.listen()
 def echo(connection):
-    while data := connection.recv(99):
-        connection.send(data)
+    try:
+        while data := connection.recv(99):
+            connection.send(data)
+    finally:
+        print("ended", flush=True)
 print("ready", flush=True)
 while True:
     threading.Thread(target=echo, args=listener.accept()[:1]).start()
@@ -320,11 +339,12 @@ def serve_in_cgroup(lab, *rules):
     enter = ["sh", "-c", f'echo $$ >{path}/cgroup.procs; exec "$@"', "sh"]
     server = lab.popen([*enter, PYTHON, "-c", MPTCP_SERVER], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     assert server.stdout.readline() == "ready\n"
+    return server
 
 
 @pytest.mark.parametrize("protocol", [socket.IPPROTO_TCP, IPPROTO_MPTCP], ids=["tcp", "mptcp"])
 def test_kill_ends_connections_of_a_cgroup(lab, protocol):
-    serve_in_cgroup(lab, "--trust", OTHER)
+    server = serve_in_cgroup(lab, "--trust", OTHER)
     clients = {}
     for source in (BANNED, OTHER, INNOCENT):
         clients[source] = sock = lab.enter_context(socket.socket(socket.AF_INET, socket.SOCK_STREAM, protocol))
@@ -333,9 +353,9 @@ def test_kill_ends_connections_of_a_cgroup(lab, protocol):
         sock.connect(("127.0.0.1", PORT))
         assert echoes(sock)
     assert lab.ok("deny", "web", BANNED, OTHER, "--kill") == "connections ended: 1\n"
-    clients[BANNED].settimeout(0.5)
-    with pytest.raises(OSError):
-        echoes(clients[BANNED])
+    assert select.select([server.stdout], [], [], 15)[0] and server.stdout.readline() == "ended\n"
+    with contextlib.suppress(ConnectionError):
+        assert clients[BANNED].recv(1) == b""
     assert echoes(clients[OTHER]) and echoes(clients[INNOCENT]) and dropped(BANNED)
 
 
