@@ -173,6 +173,16 @@ def test_keep_that_cannot_be_stored_changes_nothing(lab):
     assert served(BANNED)
 
 
+def test_full_disk_refuses_to_keep_but_lets_a_ban_be_lifted(lab):
+    lab.serve("--allow", "any")
+    sh(f"mount -t tmpfs -o size=256k tmpfs {STORE.parent}")
+    lab.callback(sh, f"umount {STORE.parent}")
+    lab.ok("deny", "web", BANNED, "--keep")
+    sh(f"cat /dev/zero >{STORE.parent}/filler 2>/dev/null || true")
+    assert "free space" in lab.fails("deny", "web", OTHER, "--keep") and served(OTHER) and dropped(BANNED)
+    assert "a kept entry may return" in lab.run("forget", "web", BANNED).stderr and served(BANNED)
+
+
 def test_damaged_ledger_is_rebuilt_from_the_kernel(lab):
     lab.serve("--allow", "any", name="fragile")
     lab.ok("deny", "fragile", BANNED, "--tag", "jail")
@@ -419,6 +429,15 @@ def test_fail2ban_keeps_the_long_ban_through_the_short_ones_end_and_a_restart(la
     server.unban("long", BANNED)
     lab.serve("--allow", "any")
     assert served(BANNED) and "ERROR" not in server.log()
+
+
+def test_fail2ban_bans_and_logs_an_error_when_the_ban_cannot_be_kept(lab):
+    lab.serve("--allow", "any")
+    STORE.write_text("<html>" * 100)
+    server = Fail2ban(lab, lab.product / "units/fail2ban/alfwrapper.conf", login="1h")
+    server.notice(BANNED)
+    eventually(lambda: "move the file away" in server.log(), 60)
+    assert dropped(BANNED) and served(INNOCENT)
 
 
 def test_action_file_of_the_first_release_still_bans_and_unbans(lab, first_release):

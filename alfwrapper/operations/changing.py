@@ -146,7 +146,7 @@ def change_entries(
     return Outcome(warnings, end_connections(filters, addresses) if kill else None)
 
 
-def _is_running(name: str) -> bool:
+def is_running(name: str) -> bool:
     """Raises Error when this process cannot see filters."""
     for each in running.every():
         with suppress(Error):
@@ -157,7 +157,7 @@ def _is_running(name: str) -> bool:
 
 def change_stopped(name: str, targets: Collection[Target], edit: Edit, force: bool) -> Outcome | None:
     """Change what a stopped filter will start with. None if this is no such change, or no such filter."""
-    if (isinstance(edit, Add) and not edit.claim.is_kept) or _is_running(name):
+    if (isinstance(edit, Add) and not edit.claim.is_kept) or is_running(name):
         return None
     if isinstance(edit, Add) and edit.claim.listing == DENY and not force and (session := lockout.session()):
         for target in targets:

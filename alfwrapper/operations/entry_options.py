@@ -68,16 +68,22 @@ def _targets(options: argparse.Namespace) -> list[Target]:
 def execute(options: argparse.Namespace, listing: int) -> None:
     targets = _targets(options)
     how = {"tag": options.tag or "", "keep": options.keep, "only_timed_denies": options.timed_deny}
+
+    def change(filters: list[running.RunningFilter]) -> changing.Outcome:
+        return changing.change_entries(
+            filters, targets, listing, options.time, **how, kill=options.kill, force=options.force
+        )
+
     try:
         filters = running.find_all(options.name)
     except Error:
         edit = changing.edit_of(listing, options.time, **how)
         if (outcome := changing.change_stopped(options.name, targets, edit, options.force)) is None:
             raise
+        if changing.is_running(options.name):  # It has just started, perhaps with the earlier entries.
+            outcome = change(running.find_all(options.name))
     else:
-        outcome = changing.change_entries(
-            filters, targets, listing, options.time, **how, kill=options.kill, force=options.force
-        )
+        outcome = change(filters)
     for warning in outcome.warnings:
         warn(warning)
     if outcome.connections_ended is not None:

@@ -39,9 +39,10 @@ def plan(
         owners = {owner.key: owner for owner in members}.values()
         return store, {target for owner in owners for target in _apply(store, owner, targets, edit)}
     except DatabaseError as error:
-        if isinstance(edit, Add) or not error.is_damaged:
+        if isinstance(edit, Add):
             raise
-        warnings.append(f"only the running filter was changed: {error}")
+        # A full disk must not keep an admin from lifting a ban.
+        warnings.append(f"only the running filter was changed, so a kept entry may return: {error}")
         return None, set()
 
 
