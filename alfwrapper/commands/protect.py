@@ -78,7 +78,7 @@ def execute(options: argparse.Namespace) -> int:
     with trials.locked():
         if options.all:
             return _undo_all()
-        name = finding.unit_name(options.name)
+        name = finding.unit_name(options.name, is_protected=options.undo or options.confirm)
         if options.undo:
             _undo(name)
         elif options.confirm:

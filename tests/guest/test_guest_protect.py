@@ -76,8 +76,9 @@ def test_it_refuses_to_move_sshd_from_its_own_port(scene):
     scene.run("systemctl restart ssh.service")
     result = scene.far(FRIEND, f"ssh -p 2222 {SERVER} alfwrapper protect ssh.socket {RULES}", check=False)
     assert result.returncode == 2 and "ListenStream=2222" in result.stderr
-    from_a_console = scene.run(f"alfwrapper protect ssh.socket {RULES}", check=False)
-    assert from_a_console.returncode == 2 and "would leave port 2222" in from_a_console.stderr
+    for first in ("true", "systemctl stop ssh.service"):
+        from_a_console = scene.run(f"{first}; alfwrapper protect ssh.socket {RULES}", check=False)
+        assert from_a_console.returncode == 2 and "would leave port 2222" in from_a_console.stderr
 
 
 def test_forced_it_locks_out_the_next_login_and_keeps_this_one(scene):

@@ -25,7 +25,7 @@ def test_an_allowed_login_stays_possible(scene):
     scene.file(LIST, f"192.0.2.{FRIEND}\n")
     scene.run(f"alfwrapper keygen {KEY}")
     scene.protect_ssh(f"--try 1h --allow-file {LIST} --knock-key {KEY}", "ssh.service")
-    scene.far(FRIEND, f"ssh {SERVER} alfwrapper protect --confirm ssh.service")
+    scene.far(FRIEND, f"ssh {SERVER} alfwrapper protect --confirm ssh")
     assert admitted(scene) == [FRIEND]
     assert scene.status()["ssh"]["problems"] == []
 

@@ -7,20 +7,24 @@ from contextlib import suppress
 from ...errors import Error
 from ..manager import UnitProperties
 from ..units import full_name
+from . import drop_ins, storage
 from .base import Protected
 from .service_unit import ProtectedService
 from .socket_unit import ProtectedSocket
 
 
-def unit_name(text: str) -> str:
-    """systemd's own name for a unit. A bare name means the socket if there is one, or else the service."""
-    names = [full_name(text)]
-    if names[0] != text:
-        names.append(f"{text}.service")
-    for name in names:
+def unit_name(text: str, is_protected: bool = False) -> str:
+    """systemd's own name for a unit. A bare name means the socket if there is one, or else the service.
+
+    With `is_protected`, it means the one of them that has drop-ins from `protect`.
+    """
+    candidates = [text] if full_name(text) == text else [f"{text}.socket", f"{text}.service"]
+    loaded = []
+    for name in candidates:
         with suppress(Error):
-            return UnitProperties(name).name
-    return names[0]
+            loaded.append(UnitProperties(name).name)
+    owners = set(map(drop_ins.owner, storage.every())) if is_protected else set()
+    return next((name for name in (*loaded, *candidates) if name in owners), (loaded or candidates)[0])
 
 
 def by_name(name: str) -> Protected:

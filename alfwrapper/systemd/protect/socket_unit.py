@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import socket
 import time
 from contextlib import suppress
+from glob import glob
 from typing import NamedTuple
 
 from ...errors import Error, warn
@@ -31,6 +33,15 @@ def precompile(policy: Policy, addresses: list[Listen], is_guarded: bool) -> Non
     if is_guarded:
         with suppress(Error):  # Where a guard is impossible, the service's hook says so and goes on.
             creation.precompile(policy, [*variants, "cgroup"])
+
+
+def _configured_sshd_ports() -> set[int]:
+    """For an sshd that is stopped. `sshd -T` fails then, because its folder under /run is gone."""
+    ports: set[int] = set()
+    for path in glob("/etc/ssh/sshd_config") + glob("/etc/ssh/sshd_config.d/*.conf"):
+        with suppress(OSError), open(path, errors="replace") as file:
+            ports.update(map(int, re.findall(r"(?im)^[ \t]*Port[ \t=]+([0-9]+)", file.read())))
+    return ports
 
 
 class _Running(NamedTuple):
@@ -134,12 +145,13 @@ class ProtectedSocket(base.Protected):
 
     def _check_move(self, ports: set[int], policy: Policy) -> None:
         """Given a socket, sshd ignores its own Port= and ListenAddress=."""
-        if not self._service or not self._before.service or self._before.socket:
+        if not self._service or self._before.socket:
             return
-        inodes = sockets.open_in(int(self._service.value("MainPID")))
+        pid = int(self._service.value("MainPID"))
+        inodes = sockets.open_in(pid) if pid else {}
         now = [entry for entry in diag.listeners((socket.IPPROTO_TCP,)) if entry.inode in inodes]
         instead = f"run `alfwrapper protect {self._service_name}` instead"
-        for port in sorted({entry.port for entry in now} - ports):
+        for port in sorted(({entry.port for entry in now} or _configured_sshd_ports()) - ports):
             raise Error(
                 f"sshd would leave port {port}, because {self.name} does not listen there; "
                 f"{instead}, add ListenStream={port} with `systemctl edit {self.name}`, or add --force"
