@@ -77,13 +77,15 @@ def test_only_the_update_timer_is_enabled_and_an_upgrade_respects_the_admins_cho
     assert machine.run(enabled).stdout == ""
 
 
-def test_upgrade_migrates_drop_ins_and_only_warns_when_that_fails(machine):
+def test_upgrade_migrates_drop_ins_and_compiles_their_filters_and_only_warns_when_that_fails(machine):
     drop_in = "etc/systemd/system/web.socket.d/alfwrapper.conf"
     notice = "# Written by `alfwrapper protect`. `alfwrapper protect --undo` removes it.\n"
     machine.write("etc/systemd/system/web.socket", "[Socket]\nListenStream=8080\n")
     machine.write(drop_in, f"{notice}{HOOK}\n[X-Alfwrapper]\nAllow=::1\n")
+    machine.run("rm -rf /var/cache/alfwrapper")
     assert "warning" not in machine.run("dpkg -i /run/alfwrapper.deb").stdout
     assert "# Format 2" in (machine.root / drop_in).read_text()
+    assert list(machine.root.glob("var/cache/alfwrapper/*"))
 
     machine.write("usr/lib/python3/dist-packages/alfwrapper/systemd/upgrade.py", "raise SystemExit(1)\n")
     assert "alfwrapper: warning" in machine.run("/var/lib/dpkg/info/alfwrapper.postinst configure 0.1.0").stdout
@@ -128,6 +130,7 @@ def test_removal_names_the_units_that_need_it_and_upgrades_go_through(machine):
 
 def test_purge_removes_our_folders_but_not_the_admins_keys_and_lists(machine):
     ours = ["var/cache/alfwrapper/a", "var/cache/private/alfwrapper-broker/a", "run/alfwrapper/a"]
+    ours += ["run/systemd/system/alfwrapper-trial@.service"]
     ours += ["var/lib/alfwrapper/spent-tokens", "var/lib/alfwrapper/sets/office"]
     lists = ["var/lib/alfwrapper/feeds/web/bad.txt", "etc/alfwrapper/sets/office.set"]
     keys = ["etc/alfwrapper/laptop.key", "var/lib/alfwrapper/keys/phone"]
