@@ -1,6 +1,7 @@
 """The manual, held against the product."""
 
 import ast
+import importlib.util
 import re
 import shlex
 import subprocess
@@ -40,7 +41,7 @@ def test_transcripts_are_what_happens(lab, page):
 
 def test_commands_that_need_systemd_parse():
     """The guests run their like."""
-    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
+    lines = [line.removeprefix("sudo ") for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
     commands = [shlex.split(line)[1:] for line in lines if line.startswith("alfwrapper ")]
     assert len(commands) > 3
     for verb, *words in commands:
@@ -62,12 +63,42 @@ def test_links_lead_somewhere(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
+def test_commands_in_tables_parse():
+    commands = re.findall(r"`alfwrapper ([^`]*--[^`]*)`", PAGES["migrating.md"].read_text())
+    assert len(commands) > 10
+    for verb, *words in map(shlex.split, commands):
+        cli.parser_for(verb).parse_args(words)
+
+
+def imported_by(source, package):
+    """The modules that a file in this package imports, however it spells them."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize(
+    "line", ["import alfwrapper.state", "from alfwrapper import state", "from .. import state", "from ..state import x"]
+)
+def test_every_spelling_of_an_import_is_seen(line):
+    assert [name.split(".")[1] for name in imported_by(line, "alfwrapper.kernel")] == ["state"]
+
+
 def test_imports_go_one_way():
-    order = re.findall(r"^\| `(\w+)` \|", PAGES["architecture.md"].read_text(), re.MULTILINE)
-    assert set(order) == {path.parent.name for path in ROOT.glob("alfwrapper/*/__init__.py")}
-    for place, folder in enumerate(order):
-        for path in (ROOT / "alfwrapper" / folder).rglob("*.py"):
-            depth = len(path.relative_to(ROOT / "alfwrapper").parts)
-            for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, ast.ImportFrom) and node.level == depth and node.module:
-                    assert node.module.split(".")[0] not in order[place + 1 :], path
+    section = PAGES["architecture.md"].read_text().partition("## Folders")[2].partition("\n## ")[0]
+    order = [name.replace("/", ".") for name in re.findall(r"^\| `([\w/]+)` \|", section, re.MULTILINE)]
+    assert {name for name in order if "." not in name} == {p.parent.name for p in ROOT.glob("alfwrapper/*/__init__.py")}
+
+    def layer(module):
+        """None for what is not in one of the folders."""
+        folders = [name for name in order if f"{module}.".startswith(f"alfwrapper.{name}.")]
+        return order.index(max(folders, key=len)) if folders else None
+
+    wrong = []
+    for path in ROOT.glob("alfwrapper/*/**/*.py"):
+        package = ".".join(path.parent.relative_to(ROOT).parts)
+        wrong += [(path.name, name) for name in imported_by(path.read_text(), package) if (layer(name) or 0) > layer(package)]
+    assert wrong == []

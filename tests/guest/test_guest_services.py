@@ -1,7 +1,8 @@
-"""Debian's own daemons, each protected by one command. The tests share them, and run in this order."""
+"""Debian's own daemons, each protected by its recipe in the manual. The tests share them, and run in this order."""
 
 import pytest
-from guest_knocks import KEY, PROXY, make_key
+from recipes import recipe
+from guest_knocks import KEY, PROXY
 from guest_scene import ALLOWED, DENIED, INSIDE, PYTHON, SERVER
 
 LOG = "/var/log/prowler"
@@ -72,7 +73,7 @@ def daemons(shared_scene):
     others = "nginx.service redis-server.service unbound.service prowler.service upstream.service"
     scene.stop_afterwards(*others.split(), made.postgres)
     scene.afterwards(f"systemctl disable {others} {made.postgres}; alfwrapper protect --undo --all")
-    make_key(scene)
+    scene.afterwards(f"rm {KEY}")
     scene.run(f"systemctl enable {others} {made.postgres}; systemctl restart {made.units} {others}", timeout=400)
     return made
 
@@ -89,9 +90,9 @@ def test_one_command_protects_each_running_daemon(daemons):
     assert refusal.returncode == 2 and f"protect {daemons.postgres} instead" in refusal.stderr
     scene.run(f"""{PYTHON} -c 'import socket, time
 c = socket.create_connection(("127.0.0.1", 6379), source_address=("127.0.0.9", 0)); time.sleep(300)' &""")
-    for unit in daemons.units.split():
-        knock = f"--knock-key {KEY}" if unit == "ssh.service" else ""
-        daemons.said[unit] = scene.run(f"alfwrapper protect {unit} --allow {ALLOWED} {knock}", timeout=600)
+    for unit, title in zip(daemons.units.split(), ("nginx", "PostgreSQL", "Redis", "unbound", "sshd")):
+        script = recipe(title).replace("localhost", ALLOWED).replace("postgresql@15-main.service", daemons.postgres)
+        daemons.said[unit] = scene.run(script, timeout=600)
     assert "tcp:0.0.0.0:80" in daemons.said["nginx.service"].stdout
     assert "udp:127.0.0.1:53" in daemons.said["unbound.service"].stdout
     assert "127.0.0.9" in daemons.said["redis-server.service"].stderr
