@@ -41,7 +41,9 @@ def test_transcripts_are_what_happens(lab, page):
 
 def test_commands_that_need_systemd_parse():
     """The guests run their like."""
-    lines = [line.removeprefix("sudo ") for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
+    lines = [
+        line.removeprefix("sudo ") for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()
+    ]
     commands = [shlex.split(line)[1:] for line in lines if line.startswith("alfwrapper ")]
     assert len(commands) > 3
     for verb, *words in commands:
@@ -100,5 +102,7 @@ def test_imports_go_one_way():
     wrong = []
     for path in ROOT.glob("alfwrapper/*/**/*.py"):
         package = ".".join(path.parent.relative_to(ROOT).parts)
-        wrong += [(path.name, name) for name in imported_by(path.read_text(), package) if (layer(name) or 0) > layer(package)]
+        wrong += [
+            (path.name, name) for name in imported_by(path.read_text(), package) if (layer(name) or 0) > layer(package)
+        ]
     assert wrong == []

@@ -1,9 +1,9 @@
 """Debian's own daemons, each protected by its recipe in the manual. The tests share them, and run in this order."""
 
 import pytest
-from recipes import recipe
 from guest_knocks import KEY, PROXY
 from guest_scene import ALLOWED, DENIED, INSIDE, PYTHON, SERVER
+from recipes import recipe
 
 LOG = "/var/log/prowler"
 PORTS = "80 5432 6379 53 2222"
