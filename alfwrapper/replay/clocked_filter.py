@@ -10,7 +10,7 @@ from ..bpf import layouts, rewriting
 from ..bpf.loader import Loader
 from ..bpf.own_filter import OwnFilter
 from ..errors import Error
-from ..keeper.daemon import copy_links
+from ..keeper import interfaces
 from ..kernel import bpf, sockets
 from ..operations import report
 from ..parsing.values import SECOND
@@ -48,7 +48,7 @@ class ClockedFilter:
         self._loaded = self._loader.create("replay", policy.kinds, variants, (), image.pages)
         image.write(self._loaded["table"])
         if "links" in self._loaded:
-            copy_links(self._loaded["links"])
+            interfaces.copy_all(self._loaded["links"])
         self._programs = dict(self._loaded.programs)
         if "keys" in policy.kinds:
             self._programs["tokens"] = self._loader.program(self._loaded, "tokens")
