@@ -45,6 +45,14 @@ def test_man_pages_have_the_usual_sections(manuals):
         assert {"NAME", "SYNOPSIS", "EXIT STATUS", "FILES", "EXAMPLES", "SEE ALSO"} <= set(page.splitlines())
 
 
+def test_example_commands_parse(manuals):
+    examples = manuals[0].partition("\nEXAMPLES\n")[2].replace("\\\n", "")
+    commands = re.findall(r"^ {8,}alfwrapper (.*)", examples, re.MULTILINE)
+    assert len(commands) > 10
+    for verb, *words in map(shlex.split, commands):
+        cli.parser_for(verb).parse_args(words)
+
+
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
