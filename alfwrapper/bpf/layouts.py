@@ -11,6 +11,7 @@ from ctypes import c_int64 as s64
 from ctypes import c_uint8 as u8
 from ctypes import c_uint32 as u32
 from ctypes import c_uint64 as u64
+from functools import cache
 from typing import Any
 
 from ..knock import token
@@ -147,6 +148,7 @@ def _declaration(name: str, kind: Any) -> str:
     return f"{'s' if kind._type_.islower() else 'u'}{8 * ctypes.sizeof(kind)} {name};"
 
 
+@cache
 def c_header() -> str:
     """The text of "layouts.h"."""
     lines = ["#pragma once", *(f"#define {name} {value}" for name, value in _CONSTANTS.items())]
