@@ -268,7 +268,7 @@ def test_real_fail2ban_bans_and_unbans(lab):
     eventually(lambda: not dropped("127.0.0.2"))
 
 
-def test_doctor_finds_what_is_there_and_gives_mends(lab):
+def test_doctor_finds_what_is_there_and_says_how_to_fix_the_rest(lab):
     assert "ok     all stock rules at once" in lab.ok("doctor")
     rows = [row for row in lab.ok("doctor", user=1234).splitlines() if row.startswith("lacks")]
     assert "CAP_BPF" in rows[0] and any("systemctl enable --now alfwrapper-broker.socket" in row for row in rows)

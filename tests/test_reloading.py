@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from lab import PORT, dropped, served
+from lab import PORT, dropped, served, sh
 
 LOGIN = {"env": {"SSH_CONNECTION": f"127.0.0.2 1 127.0.0.1 {PORT}"}}
 LOOPBACK_MAC = "00:00:00:00:00:00"
@@ -50,6 +50,23 @@ def test_reload_refuses_exactly_the_rules_that_lock_out_its_ssh_connection(lab, 
     else:
         lab.ok("reload", "web", **LOGIN)
         assert served("127.0.0.2")
+
+
+def test_guard_and_explain_know_an_interface_by_its_alternative_name(lab):
+    sh("ip link property add dev lo altname inner")
+    lab.serve("--rules", lab.write("rules", "Interface=lo"))
+    lab.write("rules", "Interface=inner")
+    lab.ok("reload", "web", **LOGIN)
+    assert served("127.0.0.2") and lab.ok("explain", "127.0.0.2", "--via", "lo", "--name", "web").startswith("pass")
+
+
+def test_changed_set_entries_need_force_over_ssh(lab):
+    lab.serve("--rules", lab.write("rules", "Filter=subnets.c\nSet=allow4,0,127.0.0.2/32").name)
+    lab.ok("reload", "web", **LOGIN)
+    lab.write("rules", "Filter=subnets.c\nSet=allow4,0,127.0.0.3/32")
+    assert "lock out" in lab.fails("reload", "web", **LOGIN) and served("127.0.0.2")
+    lab.ok("reload", "web", "--force", **LOGIN)
+    assert dropped("127.0.0.2") and served("127.0.0.3")
 
 
 def test_live_allow_does_not_excuse_removing_the_rule_that_admits_the_ssh_connection(lab):

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import Error
+from ..kernel import links
 from ..parsing.ports import Ports
 from ..parsing.prefixes import Prefix
 from ..rules import verdict
@@ -43,6 +44,7 @@ def by_rules(policy: Policy, question: Question) -> Verdict:
         return verdict.outgoing(policy, address, slot)
     _require_port(question, [section.ports for section in policy.sections])
     section = policy.section(slot)
+    via = links.spelled_as_in(via, [*section.trusted_interfaces, *section.interfaces])
     port = None if slot is None else verdict.configured_port(section, slot)
     result = verdict.decide(verdict.RuleFacts.of(section), verdict.configured(section, address), via, port=port)
     return _in_section(result, section.ports, section.filters_incoming)
@@ -68,8 +70,9 @@ def by_filter(running: RunningFilter, question: Question) -> Verdict:
         policy = _loaded_rules(running, known) if known.sets and "@" in result.why else None
         return verdict.outgoing(policy, address, slot) if policy else result
     _require_port(question, [section.ports for section in known.sections])
+    section = known.section(slot)
+    via = links.spelled_as_in(via, [*section.facts.trusted_interfaces, *section.facts.interfaces])
     result, rule = judge(address, slot, via), judge.listed(address, slot).rule
     if known.sets and "@" in rule and rule in result.why and (policy := _loaded_rules(running, known)):
         result = result._replace(why=result.why.replace(rule, verdict.configured(policy.section(slot), address).rule))
-    section = known.section(slot)
     return _in_section(result, section.ports, section.filters_incoming)

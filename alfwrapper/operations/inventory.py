@@ -107,9 +107,8 @@ class Inventory:
     def holders(self, entry: diag.Entry) -> list[Holder]:
         return self._holders.get(entry.cookie, [])
 
-    def held_by(self, pids: Iterable[int]) -> list[diag.Entry]:
-        found = {entry.cookie: entry for pid in pids for entry in self._by_process.get(pid, {}).values()}
-        return list(found.values())
+    def held_by(self, pid: int) -> Iterable[diag.Entry]:
+        return self._by_process.get(pid, {}).values()
 
     @cached_property
     def _by_cgroup(self) -> dict[str, list[int]]:
@@ -167,7 +166,7 @@ class Inventory:
                 yield entry, Coverage(OPEN, each.name, known.unit, "no rule is for this port")
         if "keys" in each.loaded.label.kinds and (keeper := record.pid(each.loaded)):
             # The keeper's sockets have a filter that drops everything. A user can name any process as the keeper.
-            for entry in self.held_by([keeper]):
+            for entry in self.held_by(keeper):
                 if not entry.endpoint.tcp and self._option_memory.get(entry.cookie):
                     yield entry, Coverage(FILTERED, each.name, known.unit, _KNOCKS)
 

@@ -29,8 +29,14 @@ class Session(NamedTuple):
     port: int
 
     @property
-    def interface(self) -> str:
-        return links.towards(self.client.packed) or "an unknown interface"
+    def interface_names(self) -> tuple[str, ...]:
+        """A rule may use any of the names of the interface that it arrives on."""
+        link = links.by_name(links.towards(self.client.packed) or "")
+        return link.names if link else ("an unknown interface",)
+
+    def best_verdict(self, judge: Callable[[str], Verdict]) -> Verdict:
+        """`judge` takes an interface's name."""
+        return max(map(judge, self.interface_names), key=lambda result: (result.passes, result.may_knock))
 
     def refusal(self, why: str) -> Error:
         return Error(f"this would lock out your SSH connection from {self.client}: {why}; allow it, or add --force")
@@ -59,14 +65,14 @@ def session() -> Session | None:
 def _check_rules(current: Session, section: Policy, is_proven: Callable[[Rule], bool]) -> Verdict:
     """`is_proven` picks the rules that this connection is known to have passed."""
     listed = verdict.configured(section, current.client)
-    is_trusted = listed.listing == TRUST or current.interface in section.trusted_interfaces
+    is_trusted = listed.listing == TRUST or not set(current.interface_names).isdisjoint(section.trusted_interfaces)
     for key, rule in section.rules.items():
         needs_the_packet = rule.is_condition and rule.reads == Reads.PACKET
         applies = not section.dry_run and (key == "Filter" or not is_trusted)
         if needs_the_packet and applies and not is_proven(rule):
             fix = f"add Trust={current.client}" if key != "Filter" else "try --dry-run"
             raise Error(f"{section.quoted[key]}: this may lock out your SSH connection; {fix}, or add --force")
-    return verdict.decide(verdict.RuleFacts.of(section), listed, current.interface)
+    return current.best_verdict(partial(verdict.decide, verdict.RuleFacts.of(section), listed))
 
 
 def _require_passage(current: Session, result: Verdict) -> None:
@@ -92,13 +98,22 @@ def check_socket(policy: Policy, ports: set[int]) -> None:
 def check_change(current: Session, targets: Sequence[Target], judge: Judge) -> None:
     """Where only new connections are judged, this one would stay open, but it could be the last."""
     if any(target.affects(Connection(*current)) for target in targets):
-        _require_passage(current, judge(current.client, current.port, current.interface))
+        _require_passage(current, current.best_verdict(partial(judge, current.client, current.port)))
 
 
 def _macs(summary: list[str], ports: Ports | None) -> set[bytes]:
     start = f"[{ports}] MAC=" if ports else "MAC="
     lines = (line.removeprefix(start) for line in summary if line.startswith(start))
     return {values.mac(word) for line in lines for word in values.words(line)}
+
+
+def _has_same_own_filter(running: RunningFilter, policy: Policy) -> bool:
+    """With the same Set= entries too, since those may be what admits the client."""
+    from ..bpf import own_filter, own_maps
+
+    loaded = running.loaded
+    in_force = own_maps.read_pause(loaded["pause"])[1] if "pause" in loaded else loaded.label.own_filter
+    return own_filter.digest(policy) == in_force
 
 
 def check_reload(current: Session, running: RunningFilter, policy: Policy) -> None:
@@ -110,18 +125,18 @@ def check_reload(current: Session, running: RunningFilter, policy: Policy) -> No
     old_rules, section = judge.Judge(running.loaded, {}), policy.section(current.port)
     old = old_rules.metadata.section(current.port)
     was_trusted = old_rules.listed(current.client, current.port).listing == TRUST
-    was_trusted = was_trusted or current.interface in old.facts.trusted_interfaces
+    was_trusted = was_trusted or not set(current.interface_names).isdisjoint(old.facts.trusted_interfaces)
 
     def is_proven(rule: Rule) -> bool:
         if old.facts.dry_run or rule.key not in old.facts.quoted:
             return False
         if rule.key == "MAC":
             return not was_trusted and _macs(old_rules.metadata.summary, old.ports) <= set(section.macs)
-        return rule.key == "Filter"  # A reload cannot change it.
+        return rule.key == "Filter" and _has_same_own_filter(running, policy)
 
     configured = _check_rules(current, section, is_proven)
     check_change(current, running.targets, partial(judge.under, policy, live.View(running.loaded)))
-    before = old_rules(current.client, current.port, current.interface)
+    before = current.best_verdict(partial(old_rules, current.client, current.port))
     if before.passes or before.may_knock:  # A live allow may end, so it does not replace a rule that is removed.
         _require_passage(current, configured)
     if configured.may_knock and not old.facts.knocks:

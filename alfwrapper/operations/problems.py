@@ -22,6 +22,10 @@ class Checker:
     def __init__(self) -> None:
         self.inventory = Inventory()
         self._stamp = cache(stamp_of)
+        self._uncovered = cache(self._find_uncovered)
+
+    def _find_uncovered(self, pid: int) -> list[diag.Entry]:
+        return [entry for entry in self.inventory.held_by(pid) if self.inventory.coverage(entry) == Coverage(OPEN)]
 
     def _processes(self, running: RunningFilter) -> set[int]:
         pids = {holder.pid for entry in running.listeners for holder in self.inventory.holders(entry)}
@@ -45,21 +49,25 @@ class Checker:
         filtered = [entry for entry in running.listeners if known.section(entry.slot).filters_incoming]
         for entry in new([other for own in filtered for other in inventory.sharing(own)]):
             yield f"another socket shares {entry.endpoint}, and this filter is not on it; use `attach --pid`"
-        for entry in new(inventory.held_by(self._processes(running))):
-            is_whole = running.target.covers_future_ports
-            if is_whole and not known.section(entry.slot).filters_incoming:
-                continue  # The rules leave this port open, wherever its socket was created.
-            if inventory.coverage(entry) == Coverage(OPEN):
-                program = process_name(inventory.holders(entry)[-1].pid)
-                advice = "close it, bind it to loopback, or protect the whole service"
-                if is_whole:
-                    advice = "it was created outside the cgroup, so restart the program, or use `attach --pid`"
-                yield f"{program} also listens on {entry.endpoint}, which has no filter; {advice}"
+        is_whole = running.target.covers_future_ports
+        advice = "close it, bind it to loopback, or protect the whole service"
+        if is_whole:
+            advice = "it was created outside the cgroup, so restart the program, or use `attach --pid`"
+        for pid in sorted(self._processes(running)):
+            if all(entry.cookie in seen for entry in inventory.held_by(pid)):
+                continue  # The usual case, which needs no look at the other filters.
+            for entry in new(self._uncovered(pid)):
+                # A whole service's rules may leave a port open, wherever its socket was created.
+                if not is_whole or known.section(entry.slot).filters_incoming:
+                    yield f"{process_name(pid)} also listens on {entry.endpoint}, which has no filter; {advice}"
 
     def problems(self, running: RunningFilter, known: Metadata) -> list[str]:
-        found = [*known.problems, *kept.problems(running.loaded)]
-        if record.is_missing(running.loaded):
-            found.append("its keeper is gone, so new interfaces and some knocks go unheard; `reload` starts another")
+        found = [*known.problems, *kept.problems(running.loaded), *record.problems(running.loaded)]
+        if "pause" in running.loaded:
+            from ..bpf import own_maps
+
+            if own_maps.is_paused(running.loaded):
+                found.append("a reload was killed while it changed Set=, so everything is dropped; run `reload` again")
         found += self._unfiltered_sockets(running, known)
         if running.is_own:
             found += staleness.problems(running.loaded, known, self._stamp)

@@ -24,11 +24,6 @@ def require_no_restart(running: RunningFilter, policy: Policy) -> None:
     if "outgoing" in missing and metadata.read(running.loaded).origin.unit.endswith(".service") and label.cookies:
         missing.remove("outgoing")  # The filter on that service's cgroup enforces those.
     needs = [f"the first {_title(policy, kind)}" for kind in missing]
-    if policy.filter or label.own_filter:
-        from ..bpf.own_filter import digest
-
-        if not policy.filter or digest(policy) != label.own_filter:
-            needs.append("a change to Filter=, its source or Set=")
     if needs:
         raise Error(f"{running.name}: the socket must be restarted for {' and '.join(needs)}")
 
@@ -49,6 +44,12 @@ def replace(running: RunningFilter, policy: Policy, image: TableImage) -> Runnin
         ):
             keeper.start()
     live.drop_void_grants(loaded, metadata.read(loaded))  # In case the last writer died before it got this far.
-    loaded.swap(table)
+    if policy.filter or loaded.label.own_filter:
+        from ..bpf.own_filter import reloading
+
+        with reloading(loaded, policy):
+            loaded.swap(table)
+    else:
+        loaded.swap(table)
     live.drop_void_grants(loaded, metadata.read(loaded))
     return running
