@@ -31,7 +31,8 @@ def _options() -> argparse.Namespace:
     add("--lists", type=Path, metavar="DIR", help="published address lists (*.txt, *.json); no packet is sent for them")
     options = parser.parse_args()
     missing = [package for tool, package in _PACKAGES.items() if not shutil.which(tool)]
-    missing += ["python3-matplotlib"] * (not plots.available())
+    if not plots.available():
+        missing.append("python3-matplotlib")
     if os.geteuid():
         parser.error("namespaces and BPF need root; run this with sudo")
     if missing:

@@ -35,10 +35,10 @@ class Cost(NamedTuple):
     megabytes: float
 
 
-def launcher(bench: Bench, *rules: object) -> list[object]:
+def launcher(bench: Bench, *rules: object, listen: bool = True) -> list[object]:
     """`alfwrapper run` on byte-compiled modules, with a program that ends at once."""
     script = bench.lab.write("bin/alfwrapper", _ENTRY_SCRIPT, 0o755)
-    return [script, "run", "--listen", PORT, *rules, "--", "/bin/true"]
+    return [script, "run", *(("--listen", PORT) if listen else ()), *rules, "--", "/bin/true"]
 
 
 def cost(bench: Bench, command: Sequence[object]) -> Cost:

@@ -35,9 +35,9 @@ def wrapped(flags: list[tuple[str, str]], tcp: bool) -> socket.socket:
     """What `alfwrapper run` hands to its program."""
     origin = Origin(flags)
     with redirect_stderr(io.StringIO()):  # It warns of each interface that does not exist yet.
-        return socket_filter.listen(Job(origin.read(), origin, "bench"), [Endpoint(tcp=tcp, host="::", port=PORT)])[0][
-            0
-        ]
+        job = Job(origin.read(), origin, "bench")
+        created, _ = socket_filter.listen(job, [Endpoint(tcp=tcp, host="::", port=PORT)])
+    return created[0]
 
 
 def unfiltered(listing: Listing, tcp: bool) -> socket.socket:
@@ -46,6 +46,11 @@ def unfiltered(listing: Listing, tcp: bool) -> socket.socket:
 
 def alfwrapper(listing: Listing, tcp: bool) -> socket.socket:
     return wrapped(listing.flags, tcp)
+
+
+def alfwrapper_hardened(listing: Listing, tcp: bool) -> socket.socket:
+    with programs.as_the_broker():
+        return alfwrapper(listing, tcp)
 
 
 def linear(listing: Listing, tcp: bool) -> socket.socket:

@@ -16,7 +16,7 @@ from .lists import LOCAL_SUBNETS, NEIGHBOUR_PREFIXES, Listing
 
 LINK, SERVER, GATEWAY = "veth0", "10.1.0.1", "10.1.0.2"  # As Lab.neighbour makes them.
 _ETHERNET = bytes.fromhex("020000000101 020000000102 0800")
-_SILENCE, _PATIENCE = 0.03, 2.0
+_SILENCE, PATIENCE = 0.03, 2.0
 
 
 class Host:
@@ -30,25 +30,25 @@ class Host:
             self._wire(bench)
             self.service = bench.enter_context(serve())
         self.service.setblocking(True)
-        self.service.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(_PATIENCE), 0))
+        self.service.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(PATIENCE), 0))
 
     def _wire(self, bench: Bench) -> None:
         self.address = "::1"
         lab.sh(f"ip -6 route add local {LOCAL_SUBNETS.within} dev lo; echo 1 >/proc/sys/net/ipv6/ip_nonlocal_bind")
         tool("ethtool", "-K", "lo", "tso", "off", "gso", "off")
 
-    def connect(self, source: object, wait: float = _PATIENCE) -> tuple[socket.socket, socket.socket]:
+    def connect(self, peer: object, wait: float = PATIENCE) -> tuple[socket.socket, socket.socket]:
         """The client's end, and the server's."""
         with self.clients.entered():
-            client = lab.connect(str(source), to=self.address, wait=wait)
+            client = lab.connect(str(peer), to=self.address, wait=wait)
         client.setblocking(True)
         client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         return client, self.service.accept()[0]
 
-    def reaches(self, source: Prefix, wait: float = _PATIENCE) -> bool:
+    def reaches(self, peer: Prefix, wait: float = PATIENCE) -> bool:
         """False only for silence. A refusal is an error, so that a dead service cannot pass for a drop."""
         try:
-            for end in self.connect(source, wait):
+            for end in self.connect(peer, wait):
                 end.close()
         except socket.timeout:
             return False
@@ -75,10 +75,10 @@ class LinkedHost(Host):
     def _heard(self, wait: float) -> bool:
         return bool(select.select([self.service], [], [], wait)[0] and self.service.recv(100))
 
-    def reaches(self, source: Prefix, wait: float = _PATIENCE) -> bool:
+    def reaches(self, peer: Prefix, wait: float = PATIENCE) -> bool:
         if self.service.type == socket.SOCK_STREAM:
-            return super().reaches(source, wait)
-        loops.inject(self.wire, [datagram(source)])
+            return super().reaches(peer, wait)
+        loops.inject(self.wire, [datagram(peer)])
         return self._heard(wait)
 
     def drop(self, frames: Sequence[bytes]) -> float:

@@ -36,8 +36,8 @@ def stream(sender: socket.socket, receiver: socket.socket, size: int) -> float:
     return _call("stream", sender.fileno(), receiver.fileno(), size) / size
 
 
-def handshakes(listener: socket.socket, sources: Sequence[bytes]) -> float:
-    return _call("handshakes", listener.fileno(), PORT, b"".join(sources), len(sources)) / len(sources)
+def handshakes(listener: socket.socket, peers: Sequence[bytes], outgoing: bool = False) -> float:
+    return _call("handshakes", listener.fileno(), PORT, b"".join(peers), len(peers), outgoing) / len(peers)
 
 
 def inject(sock: socket.socket, frames: Sequence[bytes]) -> float:

@@ -12,6 +12,10 @@ from .sections import NAMES
 
 BEGIN, END = "<!-- benchmarks:begin -->", "<!-- benchmarks:end -->"
 _PART = re.compile(r"<!-- section:(\w+) -->\n")
+_LEGEND = (
+    "A figure is the median of its rounds. Square brackets hold its 95% confidence interval, and round brackets the "
+    "quartiles. ≈ 0 and ≈ 1 mark a difference or a ratio that cannot be told from no effect."
+)
 
 
 def machine() -> str:
@@ -34,7 +38,7 @@ def _table(head: Sequence[str], rows: list[str]) -> str:
 
 def target_rows(name: str, section: Section) -> list[str]:
     return [
-        _row([name, each.measure, f"{each.relation} {each.bound:.4g}", each.measured, "met" if each.met else "missed"])
+        _row([name, each.measure, f"{each.relation} {each.bound:.4g}", each.measured, each.result])
         for each in section.targets
     ]
 
@@ -66,7 +70,7 @@ def update(path: Path, name: str, section: Section) -> None:
     rows[name] = target_rows(name, section)
     parts = [
         "### Targets",
-        "A figure is the median of its rounds, with the quartiles in brackets.",
+        _LEGEND,
         targets([row for each in NAMES for row in rows[each]]),
         *(f"<!-- section:{each} -->\n{bodies[each].strip()}" for each in NAMES if each in bodies),
     ]

@@ -17,18 +17,33 @@ def number(value: float) -> str:
     return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2 if abs(value) >= 2 else 3}f}"
 
 
-class Samples:
-    """One value a round. Arithmetic pairs the rounds, so a slow spell of the machine cancels out."""
+def _outliers(rounds: int) -> int | None:
+    """How many values at each end lie outside the median's 95% confidence interval. None for under six rounds.
 
-    def __init__(self, values: Iterable[float] = ()) -> None:
-        self.values = list(values)
+    Each value is below the true median with a chance of one half, so the count below it is binomial.
+    """
+    skipped, ways, total = None, 1, 0
+    for count in range(rounds // 2):
+        total += ways
+        if total * 40 > 2**rounds:
+            break
+        skipped, ways = count, ways * (rounds - count) // (count + 1)
+    return skipped
+
+
+class Samples:
+    """One value per round. Arithmetic pairs the rounds, so a slow spell of the machine cancels out."""
+
+    def __init__(self, values: Iterable[float] = (), neutral: int | None = None) -> None:
+        """`neutral` is the value that means no difference: 0 for an added cost, and 1 for a ratio."""
+        self.values, self._neutral = list(values), neutral
 
     def __sub__(self, other: Samples) -> Samples:
-        return Samples(map(operator.sub, self.values, other.values))
+        return Samples(map(operator.sub, self.values, other.values), neutral=0)
 
     def __truediv__(self, other: Samples) -> Samples:
-        """A cost lost in the noise can be zero or less. Nothing is a small multiple of that."""
-        return Samples(a / b if b > 0 else math.inf for a, b in zip(self.values, other.values))
+        """A cost that is lost in the noise can be zero or less. The ratio to such a cost counts as infinite."""
+        return Samples((a / b if b > 0 else math.inf for a, b in zip(self.values, other.values)), neutral=1)
 
     def __mul__(self, factor: float) -> Samples:
         return Samples(value * factor for value in self.values)
@@ -45,9 +60,20 @@ class Samples:
         ordered, skipped = sorted(self.values), len(self.values) // 4
         return ordered[skipped], ordered[-1 - skipped]
 
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """The 95% confidence interval of the median, if there are enough rounds for one."""
+        ordered, skipped = sorted(self.values), _outliers(len(self.values))
+        return None if skipped is None else (ordered[skipped], ordered[-1 - skipped])
+
     def __str__(self) -> str:
-        low, high = self.quartiles
-        return number(self.median) + (f" ({number(low)} to {number(high)})" if low != high else "")
+        low, high = self.interval or self.quartiles
+        if low == high:
+            return number(self.median)
+        if not self.interval:
+            return f"{number(self.median)} ({number(low)} to {number(high)})"
+        is_noise = self._neutral is not None and low <= self._neutral <= high
+        return f"{f'≈ {self._neutral}' if is_noise else number(self.median)} [{number(low)}, {number(high)}]"
 
 
 class Table(NamedTuple):
@@ -76,8 +102,11 @@ class Target(NamedTuple):
     bound: float
 
     @property
-    def met(self) -> bool:
-        return bool(_RELATIONS[self.relation](self.measured.median, self.bound))
+    def result(self) -> str:
+        """Both ends of the confidence interval must agree, or with few rounds both quartiles."""
+        ends = self.measured.interval or self.measured.quartiles
+        met = [_RELATIONS[self.relation](end, self.bound) for end in ends]
+        return "met" if all(met) else "too close to tell" if any(met) else "missed"
 
 
 class Section(NamedTuple):

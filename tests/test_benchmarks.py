@@ -4,7 +4,8 @@ from functools import partial
 
 import pytest
 
-from benchmarks import contenders, judging, page, programs
+from alfwrapper.kernel import bpf, privileges
+from benchmarks import contenders, judging, page, programs, services
 from benchmarks.bench import Bench, Invalid
 from benchmarks.hosts import Host, LinkedHost
 from benchmarks.lists import LOCAL_SUBNETS, NEIGHBOUR_PREFIXES, Listing
@@ -40,6 +41,36 @@ def test_only_a_contender_that_filters_passes_the_check(bench, monkeypatch, kind
         check(contenders.unfiltered)
     with pytest.raises(Invalid, match="which is allowed"):
         check(drops_everything)
+
+
+@pytest.mark.parametrize(("kind", "key"), [(services.ServerHost, "Allow"), (services.ClientHost, "ConnectAllow")])
+def test_only_the_service_is_in_the_filtered_cgroup(bench, kind, key):
+    listing = Listing.scattered(LOCAL_SUBNETS, 23, True, bench.lab.folder)
+    kind(bench, "it", partial(services.alfwrapper, [(key, " ".join(listing.words))])).check(listing)
+    kind(bench, "it", partial(services.trie, listing)).check(listing)
+    with pytest.raises(Invalid, match="which is denied"):
+        kind(bench, "it", partial(services.empty_programs, [bpf.INGRESS, bpf.CONNECT6])).check(listing)
+
+
+def test_hardened_filters_are_loaded_with_the_brokers_capabilities():
+    before = privileges.capabilities()
+    with programs.as_the_broker():
+        assert privileges.capabilities()[0] == privileges.BPF | privileges.NET_ADMIN
+    assert privileges.capabilities() == before
+
+
+@pytest.mark.parametrize(("rounds", "interval"), [(5, None), (6, (1, 6)), (10, (2, 9)), (100, (40, 61))])
+def test_confidence_interval_has_the_ranks_of_the_sign_test(rounds, interval):
+    assert Samples(range(rounds, 0, -1)).interval == interval
+
+
+def test_noise_is_not_reported_as_a_result():
+    base, noisy = Samples([100] * 10), Samples([96, 96, 96, 96, 96, 96, 99, 101, 102, 103])
+    assert str(noisy - base) == "≈ 0 [-4.00, 2.00]"
+    assert str(noisy / base) == "≈ 1 [0.960, 1.020]"
+    assert str(noisy * 2 - base) == "92.0 [92.0, 104]"
+    results = [Target("cost", noisy - base, "under", bound).result for bound in (-5, 0, 5)]
+    assert results == ["missed", "too close to tell", "met"]
 
 
 def test_a_wrong_verdict_is_never_timed(bench):

@@ -50,14 +50,16 @@ long stream(long from, long to, long total)
     return (double)spent * total / sent;
 }
 
-/* From each source: connects to ::1, accepts, and resets, which leaves nothing in TIME_WAIT. */
-long handshakes(long listener, long port, const struct in6_addr *sources, long count)
+/* Connects from each peer to ::1, or with `outgoing` from ::1 to each peer.
+ * Then accepts and resets, which leaves nothing in TIME_WAIT. */
+long handshakes(long listener, long port, const struct in6_addr *peers, long count, long outgoing)
 {
-    struct sockaddr_in6 to = {.sin6_family = AF_INET6, .sin6_port = htons(port), .sin6_addr = in6addr_loopback};
     long start = cpu_time();
 
     for (long i = 0; i < count; i++) {
-        struct sockaddr_in6 from = {.sin6_family = AF_INET6, .sin6_addr = sources[i]};
+        struct sockaddr_in6 from = {.sin6_family = AF_INET6, .sin6_addr = outgoing ? in6addr_loopback : peers[i]};
+        struct sockaddr_in6 to = {
+            .sin6_family = AF_INET6, .sin6_port = htons(port), .sin6_addr = outgoing ? peers[i] : in6addr_loopback};
         int client = socket(AF_INET6, SOCK_STREAM | SOCK_NONBLOCK, 0), server = -1;
 
         setsockopt(client, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));

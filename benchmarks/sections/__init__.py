@@ -6,6 +6,8 @@ NAMES = (
     "verdict",
     "denied",
     "connections",
+    "service",
+    "outgoing",
     "flood",
     "xdp",
     "launch",

@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
+import subprocess
 from pathlib import Path
 
 from .. import commands
-from ..bench import Bench, lab
+from ..bench import PORT, Bench, lab, require
 from ..results import Section, Table, Target
 
 _RULES = ("--allow", f"{commands.ALLOWED} 192.0.2.0/24 2001:db8::/32")
-_BARE, _WARM = "`python3 -c pass`", "alfwrapper, short list, warm cache"
+_BARE, _WARM = "`python3 -c pass`", "`run --listen`, short list, warm cache"
+_WHOLE = "`run RULES -- PROGRAM`, which filters a cgroup"
 _CACHE = Path("/var/cache/alfwrapper")  # A tmpfs in the benchmark's own mount namespace.
+
+
+def _check_whole_program(bench: Bench) -> None:
+    script = f"import socket, sys; listener = socket.create_server(('', {PORT})); print('ready', flush=True); sys.stdin.read()"
+    process = bench.lab.spawn("run", *_RULES, "--", lab.PYTHON, "-c", script, stdin=subprocess.PIPE)
+    require(process.stdout.readline() == "ready\n", "the program does not start in a filtered cgroup")
+    commands.check_port("alfwrapper on a cgroup")
+    process.communicate()
 
 
 def run(bench: Bench) -> Section:
     service = bench.lab.serve(*_RULES)
     commands.check_port("alfwrapper")
     service.stop()
+    _check_whole_program(bench)
+    whole = commands.launcher(bench, *_RULES, listen=False)
     bare, short = [lab.PYTHON, "-c", "pass"], commands.launcher(bench, *_RULES)
     kept = commands.launcher(bench, *_RULES, "--interface", "lo")
 
@@ -33,11 +45,14 @@ def run(bench: Bench) -> Section:
         _BARE: lambda _: start(bare),
         _WARM: lambda _: start(short),
         "the same with `--interface`, which starts a keeper": lambda _: start(kept),
+        _WHOLE: lambda _: start(whole),
     }
     times = bench.interleave("warm cache", cases, bench.pick(41, 3))
     first = bench.interleave("empty cache", {"bare": cases[_BARE], "cold": cold}, bench.pick(5, 1), warm=False)
     rows = [[name, spent, spent / times[_BARE]] for name, spent in times.items()]
-    rows.append(["alfwrapper, short list, empty cache", first["cold"], first["cold"] / first["bare"]])
+    rows.append(["`run --listen`, short list, empty cache", first["cold"], first["cold"] / first["bare"]])
     table = Table("Wall time through an installed entry script", ["command", "ms", "starts of bare Python"], rows)
-    target = Target("launch, short list, warm cache: starts of bare Python", times[_WARM] / times[_BARE], "at most", 6)
-    return Section("Launch", [table], [target])
+    targets = [
+        Target(f"{name}: starts of bare Python", times[name] / times[_BARE], "at most", 6) for name in (_WARM, _WHOLE)
+    ]
+    return Section("Launch", [table], targets)

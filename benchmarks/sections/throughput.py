@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from alfwrapper.parsing.prefixes import Prefix
 
-from .. import contenders, loops, programs
+from .. import contenders, programs, streams
 from ..bench import Bench, require, tool
 from ..hosts import Host
 from ..lists import LOCAL_SUBNETS, Listing, host_in
@@ -32,8 +32,6 @@ _SUBNETS: dict[str, tuple[contenders.Contender, tuple[int, ...], bool]] = {
     "tc u32": (contenders.tc_u32, _RULES, True),
 }
 _INTERFACES = {_OURS: (1, 23, 106, 4096), _LINEAR: (1, 23, 106)}
-_IPV6_MTU = 24
-_WARM_UP, _TIMED = 1 << 18, 1 << 20
 
 Curves = dict[str, dict[int, Samples]]
 
@@ -83,15 +81,8 @@ def _interface_hosts(bench: Bench) -> Setups:
 
 
 def _transfer(host: Host, subnets: list[Prefix], mtu: int, number: int) -> float:
-    """A new connection each round, so that no case keeps a lucky place in memory."""
     chance = random.Random(number)
-    client, server = host.connect(host_in(chance.choice(subnets), chance))
-    with server, client:
-        require(client.getsockopt(socket.IPPROTO_IPV6, _IPV6_MTU) == mtu, f"{host.name} does not have MTU {mtu}")
-        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")  # It sets no pacing timers.
-        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        loops.stream(client, server, _WARM_UP)
-        return loops.stream(client, server, _TIMED)
+    return streams.transfer(*host.connect(host_in(chance.choice(subnets), chance)), mtu)
 
 
 def _measure(bench: Bench, setups: Setups, mtu: int, rounds: int) -> dict[Point, Samples]:
@@ -121,8 +112,9 @@ def _close_up(bench: Bench, setups: Setups) -> tuple[Table, Samples]:
     shares = _shares(times, "subnets")[_OURS]
     rows = [*shares.items(), ("none, as a control", times[_PLAIN] / times[_CONTROL])]
     rows.append((_FLOOR.name, times[_PLAIN] / times[_FLOOR]))
+    worst = lowest(times[_FLOOR] / spent for point, spent in times.items() if point.against)
     caption = f"A closer look at {_OURS}, in {len(times[_PLAIN].values)} rounds"
-    return Table(caption, ["subnets", "share of unfiltered"], rows), lowest(shares.values())
+    return Table(caption, ["subnets", "share of unfiltered"], rows), worst
 
 
 def run(bench: Bench) -> Section:
@@ -149,14 +141,14 @@ def run(bench: Bench) -> Section:
     tables.append(
         Table(
             "The unfiltered socket, and a second one as a control, whose distance from 1 is the method's error",
-            ["MTU", "Gbit for a second of CPU", "control's share"],
+            ["MTU", "Gbit per second of CPU", "control's share"],
             [[str(mtu), 8 / each[_PLAIN], each[_PLAIN] / each[_CONTROL]] for mtu, each in times.items()],
         )
     )
     ours = peers[_OURS]
     leads = [ours[size] / peer for name in peers if name != _OURS for size, peer in peers[name].items() if size in ours]
     targets = [
-        Target("established TCP at MTU 1280, worst list size: share of unfiltered", worst, "at least", 0.98),
+        Target("established TCP at MTU 1280, worst list size: share of an empty filter", worst, "at least", 0.99),
         Target("the same, over the closest peer at any size", lowest(leads), "above", 1),
     ]
     return Section("Established TCP", tables, targets, plots)

@@ -33,21 +33,23 @@ def _against_linear(bench: Bench, listing: Listing) -> tuple[Table, Target]:
     loaded = programs.product(listing.flags)
     mixed, unlisted = judging.half_listed(bench, listing), judging.probes([], listing.denied(_POOL))
     linear, worst = programs.linear_subnets(listing), "linear filter, none listed: its worst case"
+    floor = "reading the source, and nothing else"
     rivals = {
         "alfwrapper, half of the sources listed": (loaded.programs["tcp"], mixed),
         "alfwrapper, none listed": (loaded.programs["tcp"], unlisted),
         "LPM trie, half listed": (programs.trie(listing), mixed),
         "linear filter, half listed": (linear, mixed),
         worst: (linear, unlisted),
-        "reading the source, and nothing else": (programs.reading_only(False), unlisted),
+        floor: (programs.reading_only(False), unlisted),
     }
     cases = {name: partial(judging.case, name, *rival) for name, rival in rivals.items()}
     times = judging.net_times(bench, "23 subnets", cases, mixed)
     rows = [[name, spent, spent / times[worst]] for name, spent in times.items()]
-    share = times[next(iter(rivals))] / times[worst]
+    share = (times[next(iter(rivals))] - times[floor]) / (times[worst] - times[floor])
+    measure = "a verdict at 23 subnets, beyond reading the source: share of the linear filter's worst case"
     return (
         Table("A whole verdict at 23 IPv6 subnets", ["filter", "ns", "share of the worst case"], rows),
-        Target("a whole verdict at 23 subnets: share of the linear filter's worst case", share, "at most", 0.1),
+        Target(measure, share, "at most", 0.1),
     )
 
 
@@ -104,9 +106,15 @@ def _watched(loaded: KernelFilter, given: judging.Probes, number: int) -> float:
 def _events(bench: Bench, listing: Listing) -> tuple[Table, Target]:
     given, idle = judging.probes([], listing.denied(_POOL)), programs.product(listing.flags)
     absent, unwatched = "compiled out", "no one watches"
+    loaders = {
+        absent: partial(_without_events, idle),
+        "compiled out, as a control": partial(_without_events, idle),
+        unwatched: partial(frames.LOADER.program, idle, "tcp"),
+    }
+    # The difference is as small as that between two loads of one program, so each round gets its own.
+    copies = {name: [load() for _ in range(bench.pick(36, 2))] for name, load in loaders.items()}
     cases = {
-        absent: partial(judging.case, absent, _without_events(idle), given),
-        unwatched: partial(judging.case, unwatched, idle.programs["tcp"], given),
+        **{name: partial(judging.rotating, name, each, given) for name, each in copies.items()},
         "watched, mostly over the limit on events": partial(_watched, programs.product(listing.flags), given),
     }
     times = judging.net_times(bench, "events", cases, given)

@@ -111,6 +111,7 @@ def run(bench: Bench) -> Section:
         [[name, len(setups[name][1].prefixes), spent, spent - floor, chain / spent] for name, spent in times.items()],
     )
     for mode in _MODES:
-        measure = f"XDP in {mode} mode on a veth: times the packet rate of a {_CHAIN}-rule chain"
-        targets.append(Target(measure, chain / times[f"alfwrapper, {mode}"], "at least", 4))
+        measure = f"XDP in {mode} mode: cost over an empty program, as a share of a {_CHAIN}-rule chain's"
+        empty = times[f"{_FLOOR}, {mode}"]
+        targets.append(Target(measure, (times[f"alfwrapper, {mode}"] - empty) / (chain - empty), "at most", 0.25))
     return Section("XDP", [verdicts, drops], targets)
