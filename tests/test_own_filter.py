@@ -1,7 +1,12 @@
 """Users' C, and the form of the command line that starts with it."""
 
+import os
+from pathlib import Path
+
 import pytest
-from lab import PORT, client, connect, dropped, echoes, served, sh, tap
+from lab import PORT, client, connect, dropped, echoes, eventually, served, sh, tap
+
+from alfwrapper.bpf.compiler.cache import Cache
 
 EVEN_PORTS = """
 #include "alfwrapper.h"
@@ -138,7 +143,7 @@ def test_verifier_error_names_the_file_and_line(lab):
     assert "own.c:6: " in done.stderr and "against NULL" in done.stderr
 
 
-def test_filter_too_large_to_attach_gets_its_mend(lab):
+def test_filter_too_large_to_attach_gets_a_fix_that_works(lab):
     steps = "".join(f"x = x * {2 * n + 3} ^ x >> 7;" for n in range(900))
     lab.write("own.c", f"int filter(struct __sk_buff *skb) {{ u64 x = skb->len; {steps} return x | 1 << 30; }}")
     sh(lab.fails("own.c", "echo", "started").split("`")[1])
@@ -170,3 +175,116 @@ def test_filter_can_use_the_documented_stack_behind_stock_rules(lab, how):
         sock.sendto(bytes(1000), ("127.0.0.1", PORT))
     assert served("127.0.0.2", udp=True)
     assert lab.status("1234/web" if how else "web")["dropped"]["filter"] == 1
+
+
+def counts(lab, name="web"):
+    status = lab.status(name)
+    return {"passed": status["passed"], **{reason: count for reason, count in status["dropped"].items() if count}}
+
+
+@pytest.mark.parametrize("dry_run", [False, True], ids=["enforced", "dry run"])
+def test_each_packet_is_counted_once_even_after_a_read_past_its_end(lab, dry_run):
+    text = "int filter(struct __sk_buff *skb) { return load_byte(skb, 8 + 3) == '!' ? 0 : -1; }"
+    words = ["--dry-run"] if dry_run else []
+    service = lab.serve("--deny", "127.0.0.3", "--filter", lab.write("own.c", text), *words)
+    for source, data in (("127.0.0.2", b"abc"), ("127.0.0.2", b"abc!"), ("127.0.0.3", b"abc!"), ("127.0.0.3", b"abcd")):
+        tap(source, udp=True, data=data)
+    assert served("127.0.0.2", udp=True)
+    assert counts(lab) == {"passed": 1, "filter": 2, "denied": 2} and len(service.seen()) == (5 if dry_run else 1)
+
+
+@pytest.mark.parametrize("how", [{}, {"user": 1234, "caps": ["bpf"]}], ids=["root", "CAP_BPF"])
+def test_loads_and_safe_reads_agree_at_every_header(lab, how):
+    """The datagram names an offset, and the word that must be there."""
+    text = """
+    #include "alfwrapper_read.h"
+    int filter(struct __sk_buff *skb)
+    {
+        int at = load_word(skb, 8);
+        u64 word = load_word(skb, 12);
+
+        if (alf_read32(skb, at) < 0)
+            return word == 0xbad && alf_read8(skb, skb->len) == -1 ? ALF_PASS : ALF_DROP;
+        if (alf_read32(skb, at) != word || alf_read16(skb, at) != word >> 16 || alf_read8(skb, at) != word >> 24)
+            return ALF_DROP;
+        if (load_half(skb, ALF_LINK + 12) != 0x0800 || load_byte(skb, ALF_NETWORK) != 0x45)
+            return ALF_DROP;
+        return load_word(skb, at) == word && load_half(skb, at + 2) == (u16)word ? ALF_PASS : ALF_DROP;
+    }
+    """
+    service = lab.start("run", "--listen", f"udp:{PORT}", "--filter", lab.write("own.c", text), "--", **how)
+    network, link = -0x100000, -0x200000
+    good = [(8, 8), (network + 12, 0x7F000002), (link + 26, 0x7F000002), (13, 0xBAD), (network + 99, 0xBAD)]
+    sent = [at.to_bytes(4, "big", signed=True) + word.to_bytes(4, "big") for at, word in [(8, 9), (13, 0), *good]]
+    for data in sent:
+        tap("127.0.0.2", udp=True, data=data)
+    eventually(lambda: len(service.seen()) >= len(good))
+    assert [data for _, data in service.seen()] == sent[2:]
+
+
+def test_filter_may_use_the_names_of_the_safe_reads_and_cut_a_packet(lab):
+    text = """
+    #include "alfwrapper.h"
+    ALF_INLINE int alf_read(int alf_payload_offset) { return alf_payload_offset + 2; }
+    BPF_ARRAY(pause, u8, 1);
+    int filter(struct __sk_buff *skb) { return alf_read(8); }
+    """
+    service = lab.serve("--filter", lab.write("own.c", text))
+    tap("127.0.0.2", udp=True, data=b"abcd")
+    assert eventually(service.seen) == [("127.0.0.2", b"ab")]
+
+
+def test_filter_with_standard_headers_is_compiled_once(lab):
+    includes = "".join(f"#include <{name}.h>\n" for name in ("stdint", "stddef", "stdbool", "stdarg"))
+    lab.write("own.c", includes + f"int filter(struct __sk_buff *skb) {{ return UINT32_MAX; }} // {lab.folder}")
+    lab.ok("own.c", "true")
+    # The compiler does not fit into this limit, so the second start works only from the cache.
+    limit = ["prlimit", "--as=120000000"]
+    assert lab.ok("own.c", "echo", "started", before=limit) == "started\n"
+    lab.write("own.c", f"{EVEN_PORTS} // {lab.folder}")
+    assert "the compiler ran out of memory" in lab.fails("own.c", "true", before=limit)
+
+
+def test_errors_name_a_line_that_the_file_has(lab):
+    lab.write("own.c", "int filter(struct __sk_buff *skb)\n{\n    if (skb->len) {\n        return 0;\n}\n")
+    assert "own.c:5:" in lab.fails("own.c", "true")
+    lines = ["BPF_HASH(m, u32, u32);", "int filter(struct __sk_buff *skb) {", "u32 k = 0;", "m.update(&k,", "&k);"]
+    lab.write("own.c", "\n".join([*lines, "return nope;", "}", ""]))
+    assert "own.c:6:" in lab.fails("own.c", "true")
+
+
+def test_full_cache_keeps_no_drafts(lab):
+    folder = Path(lab.folder, "cache")
+    sh(f"mkdir {folder}; mount -t tmpfs -o size=16k,mode=755 tmpfs {folder}")
+    lab.callback(sh, f"umount {folder}")
+    (folder / ".abandoned").write_bytes(bytes(12000))
+    os.utime(folder / ".abandoned", (0, 0))
+    cache = Cache(str(folder), 0)
+    cache.write("small", bytes(8000), public=True)
+    cache.write("large", bytes(50000), public=True)
+    assert os.listdir(folder) == ["small"] and cache.read("small") == bytes(8000)
+
+
+def test_check_compiles_and_verifies_the_filter_and_its_entries(lab):
+    def check(text, *words, **how):
+        return lab.run("check", "--filter", lab.write("own.c", text), *words, **how)
+
+    with_map = "BPF_HASH(m, u32, u32);\nint filter(struct __sk_buff *skb) { u32 k = 0; return %s; }"
+    good, unsafe = with_map % "m.lookup(&k) ? -1 : 0", with_map % "*(u32 *)m.lookup(&k)"
+    assert check(good, "--set", "m,1,2").stdout.endswith("\nok\n")
+    for how in ({}, {"user": 1234}):
+        for text, words, cause in (
+            ("this is not C", [], "own.c:1:"),
+            ("BPF_HASH(m, u32, u32);", [], "no entry function"),
+            (good, ["--set", "nosuch,1,2"], "no map nosuch"),
+        ):
+            done = check(text, *words, **how)
+            assert (done.returncode, done.stdout) == (2, "") and cause in done.stderr
+    assert "32-bit" in check(good, "--set", "m,x,2").stderr and "verifier refused" in check(unsafe).stderr
+    assert "were not checked: the maps" in check(unsafe, user=1234).stdout
+    assert "works on UDP sockets only" in check(f"#if ALF_TCP\n#error datagrams\n#endif\n{good}").stdout
+
+
+def test_check_takes_ports_and_says_how_lists_were_read(lab):
+    lines = lab.ok("check", "--port", "80:tcp", "--deny-file", lab.write("bad.txt", "192.0.2.1\n")).splitlines()
+    assert lines[0].startswith("[80:tcp] DenyFile=") and lines[1].startswith(f"{lab.folder}/bad.txt: ")

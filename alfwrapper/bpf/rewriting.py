@@ -7,7 +7,7 @@ from ..kernel.bpf import CALL, INSTRUCTION, OWN_FUNCTION
 
 _EXIT, _JUMP, _IF_EQUAL, _IF_NEGATIVE32 = 0x95, 0x05, 0x15, 0xC6
 _MOVE, _MOVE32, _SET, _SET32, _ADD, _ADD32, _AND32, _SHIFT_RIGHT32 = 0xBF, 0xBC, 0xB7, 0xB4, 0x07, 0x04, 0x54, 0x74
-_LOAD, _STORE, _LOAD_WIDE, _TO_BIG_ENDIAN, _MAP_VALUE = 0x79, 0x7B, 0x18, 0xDC, 2
+_LOAD, _STORE, _STORE_VALUE, _LOAD_WIDE, _TO_BIG_ENDIAN, _MAP_VALUE = 0x79, 0x7B, 0x7A, 0x18, 0xDC, 2
 _FRAME = 10
 
 # The instructions behind load_byte(), load_half() and load_word(), with their sizes. The offset is a constant, to
@@ -113,6 +113,7 @@ def chain(stock: bytes, own: bytes, accepted: bytes, refused: bytes) -> tuple[by
     out.add(_IF_EQUAL, 0, offset=1, value=_RUN_OWN)
     out.add(_EXIT)
 
+    out.add(_STORE_VALUE, _FRAME, offset=_SCRATCH_SLOT)  # With CAP_BPF alone, a helper's buffer must be written first.
     out.add(_LOAD, 1, _FRAME, _PACKET_SLOT)
     start, loads = len(out.rows), {}
     for at, row in enumerate(INSTRUCTION.iter_unpack(own)):

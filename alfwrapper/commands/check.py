@@ -10,9 +10,10 @@ from ..systemd import checks
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s ([--xdp] RULES | --unit UNIT)"
-    parser.add_argument("--unit", type=shared.filled, metavar="UNIT", help="a socket unit's name, or its file's path")
+    parser.usage = "%(prog)s ([--xdp] [--port PORTS] RULES | --unit UNIT)"
+    parser.add_argument("--unit", type=shared.filled, metavar="UNIT", help="a unit's name, or its file's path")
     parser.add_argument("--xdp", action="store_true", help="the rules are for `xdp attach`")
+    shared.add_ports(parser)
     shared.add_rules(parser, Place.SOCKET | Place.CGROUP | Place.XDP)
 
 
@@ -21,13 +22,16 @@ def execute(options: argparse.Namespace) -> None:
         raise Error("give rules or --unit, not both")
     origin = shared.origin(options, options.xdp)
     policy = shared.read(origin)
+    variants: list[str] = []
     if options.unit:
-        checks.require_enforced(origin.read_unit())
+        checks.require_enforced(unit := origin.read_unit())
+        variants = sorted({"tcp" if address.tcp else "udp" for address in checks.addresses(unit)})
+    limits = ""
     if policy.filter:
-        from ..bpf.compiler.source import Source, locate
+        from ..operations.filter_check import check_filter
 
-        Source(locate(policy.filter), {})
+        limits = check_filter(policy, variants)
     for surprise in review.surprises(policy):
         warn(surprise)
-    print("\n".join(map(printable, policy.summary)))
-    print("ok" + "; the C filter and Set= are checked when they are loaded" * bool(policy.filter))
+    print("\n".join(map(printable, (*policy.summary, *policy.descriptions))))
+    print(f"ok; {limits}" if limits else "ok")

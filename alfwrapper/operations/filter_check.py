@@ -1,0 +1,61 @@
+"""Checks a user's C filter as far as this process's privilege allows, and leaves nothing running."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+
+from ..bpf import set_entries
+from ..bpf.compiler import compile_filter
+from ..bpf.compiler.driver import MapsNeedPrivilege
+from ..bpf.compiler.source import Source, locate
+from ..bpf.loader import Loader
+from ..bpf.own_filter import OwnFilter
+from ..errors import CompileError, Error, warn
+from ..kernel import privileges
+from ..rules.model import Policy
+from ..targets.socket_filter import attach_and_lock
+
+
+def _load(policy: Policy, variants: list[str]) -> str:
+    loaded = Loader(os.geteuid(), own=OwnFilter(policy, variants)).create("check", policy.kinds, variants, (), 1)
+    for variant in variants:  # Only attaching shows whether it is too large.
+        with socket.socket(type=socket.SOCK_STREAM if variant == "tcp" else socket.SOCK_DGRAM) as unbound:
+            attach_and_lock(loaded, unbound)
+    return ""
+
+
+def _compile(policy: Policy, variants: list[str]) -> str:
+    source = Source(locate(policy.filter), {})
+    left_out = "the kernel's verifier"
+    for variant in variants:
+        try:
+            set_entries.parse(policy, source, compile_filter(source.path, {"ALF_TCP": int(variant == "tcp")}).tables)
+        except MapsNeedPrivilege:
+            left_out = "the maps, the keys and values of Set=, and the kernel's verifier"
+            words = set(re.findall(r"\w+", "\n".join(source.users_lines())))
+            if "filter" not in words:
+                raise Error(
+                    f"{source.path}: there is no entry function; write `int filter(struct __sk_buff *skb)`"
+                ) from None
+            for name, _, _, rule in policy.sets:
+                if name not in words:
+                    raise Error(f"{rule}: {source.path} has no map {name}; check the spelling") from None
+    return f"the C filter compiles, but without root or CAP_BPF these were not checked: {left_out}"
+
+
+def check_filter(policy: Policy, variants: list[str]) -> str:
+    """Returns the limits of the result, if any. With no `variants`, the filter may be for TCP, UDP or both."""
+    check = _load if privileges.can_load() else _compile
+    try:
+        return check(policy, variants or ["tcp", "udp"])
+    except CompileError as error:
+        for variant in () if variants else ("tcp", "udp"):
+            try:
+                limits = check(policy, [variant])
+            except CompileError:
+                continue
+            warn(f"on {'UDP' if variant == 'tcp' else 'TCP'}: {str(error).splitlines()[0]}")
+            return "; ".join(filter(None, (f"the C filter works on {variant.upper()} sockets only", limits)))
+        raise
