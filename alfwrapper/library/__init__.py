@@ -1,0 +1,6 @@
+"""The Python interface."""
+
+from .attaching import attach
+from .firewall import Firewall
+
+__all__ = ["Firewall", "attach"]

@@ -1,0 +1,86 @@
+"""The result of attach()."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from ..bpf.kernel_filter import KernelFilter
+from ..bpf.loader import Loader
+from ..errors import Error, warn
+from ..operations import changing, report
+from ..operations.problems import Checker
+from ..parsing import values
+from ..parsing.prefixes import parse_prefixes
+from ..rules.model import ALLOW, DENY, NOT_LISTED
+from ..state import backends
+from ..targets.base import Survey
+from ..targets.running import RunningFilter
+from ..targets.socket_filter import SocketTarget
+from .calls import Addresses, quietly, texts
+from .late_keeper import LateKeeper
+
+
+def _nanoseconds(seconds: float | None) -> int | None:
+    if seconds is None:
+        return None
+    try:
+        return values.duration(" ".join(texts("seconds", [seconds])))
+    except ValueError:
+        raise Error(f"seconds={seconds!r}: give a number from 0.001 up to 100 years, or None for no limit") from None
+
+
+class Firewall:
+    """A socket's filter. Only attach() creates one, and any thread may use it. The rules stay when it is gone."""
+
+    def __init__(self, loaded: KernelFilter | None, keeper: LateKeeper | None = None) -> None:
+        self._loaded, self._keeper = loaded, keeper
+
+    def _running(self, targets: bool) -> RunningFilter:
+        """The maps stay open, so this also works before the socket listens and after privileges are dropped."""
+        if (loaded := self._loaded) is None:
+            raise Error(f"without privilege the rules are fixed, and nothing is counted; {backends.ENABLE_BROKER}")
+        backend = backends.for_finding()
+        if backend:  # A reload may have replaced the table.
+            with suppress(Error):
+                loaded = next((each for each in backend.every(loaded.label.name) if each.id == loaded.id), loaded)
+        found = SocketTarget.find(loaded, Survey()) if targets else []
+        return RunningFilter(backend or Loader(loaded.owner), loaded, found or [SocketTarget([])])
+
+    def _change(self, addresses: Addresses, listing: int, seconds: float | None) -> None:
+        with quietly():
+            prefixes = []
+            for text in texts("address", addresses):
+                try:
+                    prefixes += parse_prefixes(text, warn)
+                except ValueError as error:
+                    raise Error(f"{text[:200]!r}: {error}") from None
+            duration, target = _nanoseconds(seconds), self._running(targets=False)
+            outcome = changing.change_entries([target], prefixes, listing, duration, force=True, look_up=False)
+            for warning in outcome.warnings:
+                warn(warning)
+
+    def allow(self, addresses: Addresses, *, seconds: float | None = None) -> None:
+        """Let addresses or prefixes in, for so many seconds or until the socket is closed."""
+        self._change(addresses, ALLOW, seconds)
+
+    def deny(self, addresses: Addresses, *, seconds: float | None = None) -> None:
+        """Keep addresses or prefixes out, for so many seconds or until the socket is closed.
+
+        Open TCP connections continue, so close those yourself.
+        """
+        self._change(addresses, DENY, seconds)
+
+    def forget(self, addresses: Addresses) -> None:
+        """Remove what allow(), deny() or a knock added for these addresses or prefixes."""
+        self._change(addresses, NOT_LISTED, None)
+
+    def status(self) -> dict[str, Any]:
+        """This filter's object in `alfwrapper status --json`."""
+        with quietly():
+            if self._keeper:
+                self._keeper.wait()
+            found = report.of(self._running(targets=True), Checker())
+        if self._keeper and self._keeper.failure and not found["keeper_pid"]:
+            found["problems"].append(self._keeper.failure)
+        return found
