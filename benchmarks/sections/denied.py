@@ -22,7 +22,7 @@ _CONTENDERS: dict[str, contenders.Contender] = {
 # Each list's shape, what the peers store it in, and the targets. A hash waits for memory once, as alfwrapper does.
 _LISTS = {
     "prefixes": (NEIGHBOUR_PREFIXES, "hash:net and an interval set", {"ipset": 1 / 3, "nftables set": 1 / 5}),
-    "single addresses": (NEIGHBOUR_ADDRESSES, "hash:ip and a hash set", {"ipset": 1, "nftables set": 1}),
+    "single addresses": (NEIGHBOUR_ADDRESSES, "hash:ip and a hash set", {"ipset": 1.0, "nftables set": 1.0}),
 }
 
 

@@ -12,12 +12,12 @@ from ..results import Section, Table, Target
 _RULES = ("--allow", f"{commands.ALLOWED} 192.0.2.0/24 2001:db8::/32")
 _BARE, _WARM = "`python3 -c pass`", "`run --listen`, short list, warm cache"
 _WHOLE = "`run RULES -- PROGRAM`, which filters a cgroup"
+_SERVER = f"import socket; server = socket.create_server(('', {PORT})); print('ready', flush=True); open(0).read()"
 _CACHE = Path("/var/cache/alfwrapper")  # A tmpfs in the benchmark's own mount namespace.
 
 
 def _check_whole_program(bench: Bench) -> None:
-    script = f"import socket, sys; listener = socket.create_server(('', {PORT})); print('ready', flush=True); sys.stdin.read()"
-    process = bench.lab.spawn("run", *_RULES, "--", lab.PYTHON, "-c", script, stdin=subprocess.PIPE)
+    process = bench.lab.spawn("run", *_RULES, "--", lab.PYTHON, "-c", _SERVER, stdin=subprocess.PIPE)
     require(process.stdout.readline() == "ready\n", "the program does not start in a filtered cgroup")
     commands.check_port("alfwrapper on a cgroup")
     process.communicate()
