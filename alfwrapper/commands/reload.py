@@ -34,7 +34,7 @@ def _reload_all(force: bool) -> int:
             continue
         try:
             _reload([each], force, f"{each.name}: ")
-        except Error as error:
+        except (Error, OSError) as error:
             say(f"{each.name}: {str(error).removeprefix(f'{each.name}: ')}")
             status = 2
     if not count:

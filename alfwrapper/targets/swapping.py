@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..bpf.image import TableImage
 from ..errors import Error
 from ..keeper import record
+from ..kernel import links
 from ..rules.model import Policy
 from ..rules.table import RULES
 from ..state import live, metadata
@@ -17,6 +18,15 @@ def _title(policy: Policy, kind: str) -> str:
     return f"{key}=" if key in RULES else "section for ports"
 
 
+def _unmatchable_names(running: RunningFilter, policy: Policy) -> list[str]:
+    """An earlier version's filter knows only an interface's main name, so it would drop everything."""
+    from ..keeper.interfaces import capacity
+
+    named = {name for part in policy.parts for name in (*part.interfaces, *part.trusted_interfaces)}
+    is_old = capacity(running.loaded["links"]) == 1
+    return sorted(name for name in named if is_old and (link := links.by_name(name)) and link.name != name)
+
+
 def require_no_restart(running: RunningFilter, policy: Policy) -> None:
     """A socket's program is locked, so it cannot gain the code for another kind of rule."""
     label = running.loaded.label
@@ -24,6 +34,8 @@ def require_no_restart(running: RunningFilter, policy: Policy) -> None:
     if "outgoing" in missing and metadata.read(running.loaded).origin.unit.endswith(".service") and label.cookies:
         missing.remove("outgoing")  # The filter on that service's cgroup enforces those.
     needs = [f"the first {_title(policy, kind)}" for kind in missing]
+    if "links" in running.loaded:
+        needs += [f"the alternative interface name {name}" for name in _unmatchable_names(running, policy)]
     if needs:
         raise Error(f"{running.name}: the socket must be restarted for {' and '.join(needs)}")
 

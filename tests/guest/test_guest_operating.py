@@ -1,0 +1,71 @@
+"""Last good copies, reloads and `audit`, where they depend on systemd."""
+
+import json
+
+from guest_scene import ALLOWED, DENIED, PORT, UNITS
+
+SERVICE_PORT = PORT + 1
+
+
+def audit(scene):
+    done = scene.run("alfwrapper audit --json", check=False)
+    assert done.returncode == 1, done.stderr  # The guest's sshd is open.
+    result = json.loads(done.stdout)
+    listeners = {int(each["address"].rpartition(":")[2]): each for each in result["listeners"]}
+    return listeners, {each["unit"]: each["state"] for each in result["units"]}
+
+
+def test_units_survive_broken_files_follow_edits_and_are_audited(scene):
+    scene.file("/etc/web.list", ALLOWED)
+    scene.afterwards("rm -rf /etc/web.key /var/lib/alfwrapper/last-good/{web.socket,whole.service}")
+    scene.stop_afterwards("web.socket", "whole.socket")
+    scene.file("/usr/lib/systemd/system/whole.service", """
+        [Service]
+        ExecStartPre=+alfwrapper attach --unit %n
+        ExecStart=sleep infinity
+        [X-Alfwrapper]
+        AllowFile=/etc/web.list
+    """)  # fmt: skip
+    scene.stop_afterwards("whole.service")
+    scene.unit(
+        "whole.socket", f"[Socket]\nListenStream={SERVICE_PORT}\nExecStartPost=+alfwrapper attach --unit whole.service"
+    )
+    scene.unit("bare.socket", f"[Socket]\nListenStream={PORT + 2}\nService=whole-not.service")
+    scene.unit("whole-not.service", "[Service]\nExecStart=sleep infinity")
+    scene.web(rules="AllowFile=/etc/web.list\nKnockKeyFile=/etc/web.key")
+    scene.run(
+        "alfwrapper keygen /etc/web.key; systemctl start web.socket bare.socket whole.socket whole.service", timeout=600
+    )
+
+    scene.run("rm /etc/web.key; echo '<html>' >/etc/web.list; systemctl restart web.socket whole.service", timeout=300)
+    scene.assert_filtered()
+    filters = scene.status()
+    assert len(filters["web"]["problems"]) == 2 and "last good copy" in filters["whole"]["problems"][0]
+    listeners, units = audit(scene)
+    assert (listeners[PORT]["state"], listeners[PORT]["unit"]) == ("filtered", "web.socket")
+    assert (listeners[PORT + 2]["state"], listeners[PORT + 2]["unit"]) == ("open", "bare.socket")
+    assert (listeners[22]["state"], listeners[22]["unit"], listeners[22]["process"]) == ("open", "ssh.service", "sshd")
+    assert [units[name] for name in ("web.socket", "whole.socket", "whole.service")] == ["in force"] * 3
+
+    # `systemctl edit --full` puts a copy of the unit in /etc. The new rule needs other code on the cgroup only.
+    edit = f"s|AllowFile=.*|Allow={DENIED}\\\\nConnectDeny=192.0.2.7|"
+    editor = f'#!/bin/sh\nfor last; do :; done\nsed -i "{edit}" "$last"\n'
+    scene.file("/run/editor", editor, 0o755)
+    scene.afterwards(f"rm -f {UNITS}/whole.service")
+    scene.run("SYSTEMD_EDITOR='sh /run/editor' script -qec 'systemctl edit --full whole.service' /dev/null")
+    assert f"{UNITS}/whole.service has changed" in scene.output("alfwrapper status whole")
+    assert scene.output("alfwrapper reload whole.service", timeout=300).count("reloaded") == 2
+    assert scene.ask(ALLOWED, port=SERVICE_PORT) == ["dropped"]
+    filters = scene.status()
+    for name in ("whole", "whole.socket"):
+        assert filters[name]["rules"] == [f"Allow={DENIED}", "ConnectDeny=192.0.2.7"] and not filters[name]["problems"]
+
+    scene.run("alfwrapper detach whole; systemctl stop web.socket")
+    scene.unit(
+        "bare.socket.d/rules.conf", "[Socket]\nExecStartPost=+alfwrapper attach --unit %n\n[X-Alfwrapper]\nAllow=::1"
+    )
+    units = audit(scene)[1]
+    assert [units[name] for name in ("whole.service", "bare.socket", "web.socket")] == ["not in force"] * 2 + [
+        "stopped"
+    ]
+    assert "has no filter" in scene.run("alfwrapper reload whole.socket", check=False).stderr
