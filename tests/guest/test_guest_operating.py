@@ -2,13 +2,13 @@
 
 import json
 
-from guest_scene import ALLOWED, DENIED, PORT, UNITS
+from guest_scene import ALLOWED, DENIED, HOOK, PORT, UNITS
 
 SERVICE_PORT = PORT + 1
 
 
 def audit(scene):
-    done = scene.run("alfwrapper audit --json", check=False)
+    done = scene.run("alfwrapper audit --json", check=False, timeout=300)
     assert done.returncode == 1, done.stderr  # The guest's sshd is open.
     result = json.loads(done.stdout)
     listeners = {int(each["address"].rpartition(":")[2]): each for each in result["listeners"]}
@@ -17,30 +17,21 @@ def audit(scene):
 
 def test_units_survive_broken_files_follow_edits_and_are_audited(scene):
     scene.file("/etc/web.list", ALLOWED)
-    scene.afterwards("rm -rf /etc/web.key /var/lib/alfwrapper/last-good/{web.socket,whole.service}")
-    scene.stop_afterwards("web.socket", "whole.socket")
-    scene.file("/usr/lib/systemd/system/whole.service", """
-        [Service]
-        ExecStartPre=+alfwrapper attach --unit %n
-        ExecStart=sleep infinity
-        [X-Alfwrapper]
-        AllowFile=/etc/web.list
-    """)  # fmt: skip
+    scene.afterwards("rm -rf /var/lib/alfwrapper/last-good/{web.socket,whole.service}")
     scene.stop_afterwards("whole.service")
-    scene.unit(
-        "whole.socket", f"[Socket]\nListenStream={SERVICE_PORT}\nExecStartPost=+alfwrapper attach --unit whole.service"
-    )
-    scene.unit("bare.socket", f"[Socket]\nListenStream={PORT + 2}\nService=whole-not.service")
-    scene.unit("whole-not.service", "[Service]\nExecStart=sleep infinity")
-    scene.web(rules="AllowFile=/etc/web.list\nKnockKeyFile=/etc/web.key")
-    scene.run(
-        "alfwrapper keygen /etc/web.key; systemctl start web.socket bare.socket whole.socket whole.service", timeout=600
-    )
+    service = "[Service]\nExecStartPre=+alfwrapper attach --unit %n\nExecStart=sleep infinity\nTimeoutSec=600\n"
+    scene.file("/usr/lib/systemd/system/whole.service", f"{service}[X-Alfwrapper]\nAllowFile=/etc/web.list\n")
+    hook = f"{HOOK}\nTimeoutSec=600"  # An emulated guest compiles slowly.
+    scene.unit("whole.socket", f"[Socket]\nListenStream={SERVICE_PORT}\n{hook.replace('%n', 'whole.service')}")
+    scene.unit("bare.socket", f"[Socket]\nListenStream={PORT + 2}")
+    scene.unit("bare.service", "[Service]\nExecStart=sleep infinity")
+    scene.web(rules="AllowFile=/etc/web.list", hook=hook)
+    scene.run("systemctl start web.socket; systemctl start bare.socket whole.socket whole.service", timeout=900)
 
-    scene.run("rm /etc/web.key; echo '<html>' >/etc/web.list; systemctl restart web.socket whole.service", timeout=300)
+    scene.run("echo '<html>' >/etc/web.list; systemctl restart web.socket whole.service", timeout=600)
     scene.assert_filtered()
     filters = scene.status()
-    assert len(filters["web"]["problems"]) == 2 and "last good copy" in filters["whole"]["problems"][0]
+    assert all("last good copy" in filters[name]["problems"][0] for name in ("web", "whole", "whole.socket"))
     listeners, units = audit(scene)
     assert (listeners[PORT]["state"], listeners[PORT]["unit"]) == ("filtered", "web.socket")
     assert (listeners[PORT + 2]["state"], listeners[PORT + 2]["unit"]) == ("open", "bare.socket")
@@ -54,7 +45,7 @@ def test_units_survive_broken_files_follow_edits_and_are_audited(scene):
     scene.afterwards(f"rm -f {UNITS}/whole.service")
     scene.run("SYSTEMD_EDITOR='sh /run/editor' script -qec 'systemctl edit --full whole.service' /dev/null")
     assert f"{UNITS}/whole.service has changed" in scene.output("alfwrapper status whole")
-    assert scene.output("alfwrapper reload whole.service", timeout=300).count("reloaded") == 2
+    assert scene.output("alfwrapper reload whole.service", timeout=600).count("reloaded") == 2
     assert scene.ask(ALLOWED, port=SERVICE_PORT) == ["dropped"]
     filters = scene.status()
     for name in ("whole", "whole.socket"):
