@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..errors import Error
 from ..kernel import bpf, clock
-from . import layouts
+from . import layouts, membership
 
 
 class Label(NamedTuple):
@@ -17,7 +17,7 @@ class Label(NamedTuple):
 
     name: str
     kinds: list[str]
-    cookies: list[int]  # Of the sockets that it is attached to.
+    cookies: list[int]  # Of the sockets that it was made for. KernelFilter adds those that joined later.
     own_filter: str = ""  # A digest.
     format: int = layouts.FORMAT
 
@@ -78,6 +78,8 @@ class KernelFilter:
         self.id = self["label"].id
         self.owner = owner_of(self["label"]) or 0
         self.label = Label.read(self["label"])
+        if "sockets" in self:
+            self.label.cookies.extend(membership.read(self["sockets"]).keys() - self.label.cookies)
 
     def __getitem__(self, role: str) -> bpf.Map:
         return self.maps[role]
@@ -92,6 +94,12 @@ class KernelFilter:
     def require_known_format(self) -> None:
         if self.label.format != layouts.FORMAT:
             raise Error(f"{self.label.name} was loaded by another version of alfwrapper; it still filters; restart it")
+
+    def make_joinable(self) -> None:
+        """Give it the map that lists the sockets that join it later. This needs CAP_BPF."""
+        self.maps["sockets"] = bpf.Map.create(kernel_name(self.owner, "sockets"), membership.SHAPE)
+        for program in self.programs.values():
+            program.bind(self["sockets"])
 
     def swap(self, table: bpf.Map) -> None:
         """Every packet after this call sees the new table."""

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from ..bpf import membership
 from ..bpf.compiler.cache import Cache
 from ..bpf.kernel_filter import KernelFilter, owner_of, role_of
 from ..bpf.loader import Loader, table_shape, variants_for
@@ -48,6 +49,7 @@ class Session:
         data, fds, flags, _ = socket.recv_fds(self._channel, wire.REQUEST.size + 1, wire.MAX_FDS)
         if not data:
             return
+        self._channel.settimeout(None)  # A busy client may be slow to read. The session's own alarm still holds.
         try:
             request = wire.parse_request(data)
             if request.operation in wire.ON_CGROUP:
@@ -119,9 +121,11 @@ class Session:
         if not all(map(sockets.is_plain, on)):
             raise ValueError("only TCP and UDP sockets can be filtered")
         kinds, variants = list(request.kinds), variants_for(on) or ["cgroup"]
-        shapes = [*self._loader.shapes(kinds, variants).values(), table_shape(request.number)]
+        shapes = [*self._loader.shapes(kinds, variants).values(), table_shape(request.number), membership.SHAPE]
         with self._within_quota(1, sum(shape.memory for shape in shapes) + len(variants) * _PROGRAM_MEMORY):
             loaded = self._loader.create(request.name, kinds, variants, on, request.number)
+            if on:
+                loaded.make_joinable()
         self._send_filter(wire.DONE, loaded)
 
     @contextmanager

@@ -11,11 +11,8 @@ from ..rules.table import BUILT_IN_KINDS, KINDS
 PATH = "/run/alfwrapper-broker.sock"
 VERSION = 1
 CREATE, TABLE, TOKENS, LIST, CREATE_FOR_CGROUP, ATTACH, GUARD, DETACH = OPERATIONS = range(1, 9)
-ON_CGROUP = (
-    ATTACH,
-    GUARD,
-    DETACH,
-)  # These carry the cgroup's folder, and a socket from the client's network namespace.
+# These carry the cgroup's folder, and a socket from the client's network namespace.
+ON_CGROUP = (ATTACH, GUARD, DETACH)
 DONE, MORE, REFUSED = range(3)
 KIND_BITS = {kind: rule.broker_bit for kind, rule in KINDS.items() if rule.broker_bit is not None}
 MAX_FDS = 64

@@ -56,8 +56,11 @@ def _process(options: argparse.Namespace) -> None:
         for entry in (diag.connections(where.family, where.packed, where.port) if where.tcp else ())
         if entry.inode
     }
-    adoption.adopt(Job(policy, origin, name, bool(options.name)), listeners)
+    was_filtered = any(map(sockets.is_filtered, listeners))
+    made = adoption.adopt(Job(policy, origin, name, bool(options.name)), listeners)
     print(f"filtered {len(listeners)} socket{'s' * (len(listeners) > 1)}, until the program closes them")
+    for loaded in made if was_filtered else ():
+        warn(f"the new sockets have a filter of their own, {loaded.label.name}; give it each `allow` and `deny` too")
     cookies = set(map(sockets.cookie, listeners))
     for other in {entry.endpoint for entry in diag.listeners() if entry.port in ports and entry.cookie not in cookies}:
         warn(f"another program listens on {other}, and this filter is not on it")

@@ -67,6 +67,11 @@ def is_connection(sock: socket.socket) -> bool:
     return is_tcp(sock) and not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
 
 
+def was_connected(sock: socket.socket) -> bool:
+    """Unlike a TCP socket that is yet to listen, a connection has counted segments, also after its peer reset it."""
+    return any(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 144)[136:])  # tcpi_segs_out and tcpi_segs_in
+
+
 def with_scope(host: str, ifindex: int) -> str:
     """A link-local address means nothing without its interface."""
     if not ifindex:
@@ -114,10 +119,13 @@ def is_locked(sock: socket.socket) -> bool:
     return bool(sock.getsockopt(socket.SOL_SOCKET, SO_LOCK_FILTER))
 
 
+def option_memory(sock: socket.socket) -> int:
+    """A filter and TCP-MD5 keys are both charged to it."""
+    return int(struct.unpack("=9I", sock.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, 36))[6])
+
+
 def is_filtered(sock: socket.socket) -> bool:
-    """Locked, and holding a filter or TCP-MD5 keys: both are charged to its option memory."""
-    option_memory = struct.unpack("=9I", sock.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, 36))[6]
-    return is_locked(sock) and option_memory > 0
+    return is_locked(sock) and option_memory(sock) > 0
 
 
 def set_mark(sock: socket.socket, mark: int) -> None:

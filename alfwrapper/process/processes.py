@@ -35,7 +35,7 @@ def listeners(pid: int, port: int) -> list[socket.socket]:
         raise Error(f"--pid {pid}: no such process; `ss -lntup` shows who listens") from None
     except PermissionError:
         raise Error(f"--pid {pid}: not permitted; {TRACE_FIX}") from None
-    on_port = {entry.inode: entry for entry in diag.listeners() if entry.port == port}
+    on_port = {entry.inode: entry for entry in diag.listeners(port=port)}
     holders: dict[int, tuple[int, int]] = {}
     addresses = set()
     for other in (int(name) for name in os.listdir("/proc") if name.isdigit()):
@@ -44,12 +44,12 @@ def listeners(pid: int, port: int) -> list[socket.socket]:
                 if entry := on_port.get(inode):
                     holders[inode] = (other, fd)
                     if pid in lineage(other):
-                        addresses.add((entry.protocol, entry.local))
+                        addresses.add(entry.endpoint)
     if not addresses:
         raise Error(f"process {pid} has no listener on port {port} in this network namespace; see `ss -lntup`")
     taken = []
     for inode, entry in on_port.items():
-        if (entry.protocol, entry.local) in addresses:
+        if entry.endpoint in addresses:
             try:
                 taken.append(sockets.take(*holders[inode]))
             except (KeyError, OSError):

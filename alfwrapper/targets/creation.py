@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from ..bpf.image import TableImage
 from ..bpf.kernel_filter import KernelFilter
 from ..bpf.loader import Backend, Loader
 from ..errors import Error, warn
+from ..kernel import links
 from ..kernel.sockets import Endpoint
 from ..parsing.ports import Ports
 from ..rules.model import Policy
@@ -36,20 +37,31 @@ def new_filter(
 
     `number` is for free_name(). `name` is that of a filter which this one replaces.
     """
-    loaded = backend.create(name or free_name(job, number), job.policy.kinds, variants, on, image.pages)
-    if not set(job.policy.kinds) <= set(loaded.label.kinds):
-        raise Error("the broker is older than these rules; ask an admin to run `systemctl restart alfwrapper-broker`")
-    image.write(loaded["table"])
-    if not name:
-        kept.restore(loaded, job.unit)
-    if "keeper" in loaded:
-        from ..keeper.starter import prime
+    with nullcontext(name) if name else free_name(job, number) as chosen:
+        loaded = backend.create(chosen, job.policy.kinds, variants, on, image.pages)
+        if not set(job.policy.kinds) <= set(loaded.label.kinds):
+            fix = "ask an admin to run `systemctl restart alfwrapper-broker`"
+            raise Error(f"the broker is older than these rules; {fix}")
+        image.write(loaded["table"])
+        if not name:
+            kept.restore(loaded, job.unit)
+        if "keeper" in loaded:
+            from ..keeper.starter import prime
 
-        prime(loaded)
-    yield loaded
-    if named := {name for part in job.policy.parts for name in (*part.interfaces, *part.trusted_interfaces)}:
-        for name in sorted(named - {name for _, name in socket.if_nameindex()}):
+            prime(loaded)
+        yield loaded
+    review_interfaces(job.policy, loaded)
+
+
+def review_interfaces(policy: Policy, loaded: KernelFilter) -> None:
+    """Warn of each interface in the rules that no packet can match at present."""
+    for name in sorted({name for part in policy.parts for name in (*part.interfaces, *part.trusted_interfaces)}):
+        if not (link := links.by_name(name)):
             warn(f"there is no interface {name} yet; it will count when it appears")
+        elif link.master and (master := links.by_index(link.master)):
+            warn(f"{name} is part of {master.name}, so its packets count as arriving there; name {master.name} instead")
+        elif "links" in loaded and name not in link.names[: loaded["links"].shape.value_size // 8]:
+            warn(f"this filter cannot match the alternative name {name}; write {link.name} instead")
 
 
 def precompile(policy: Policy, variants: list[str]) -> None:

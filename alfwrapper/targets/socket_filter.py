@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+from ..bpf import membership
 from ..bpf.image import TableImage
 from ..bpf.kernel_filter import KernelFilter
 from ..bpf.loader import variants_for
 from ..errors import Error
-from ..kernel import diag, sockets
+from ..kernel import diag, privileges, sockets
 from ..kernel.sockets import Endpoint
 from ..process import listening
 from ..rules.model import Place, Privilege
@@ -46,6 +47,22 @@ def attach_and_lock(loaded: KernelFilter, sock: socket.socket) -> None:
     sockets.lock(sock)
 
 
+def join(loaded: KernelFilter, newcomers: list[socket.socket]) -> None:
+    """Put a running filter on more sockets, which then share its live entries and grants. The caller holds the lock."""
+    unlisted = [sock for sock in newcomers if sockets.cookie(sock) not in loaded.label.cookies]
+    if unlisted:
+        if "sockets" not in loaded and privileges.can_load():
+            loaded.make_joinable()
+        if "sockets" not in loaded:
+            raise Error(f"{loaded.label.name} is too old to take more sockets; restart the program, and attach again")
+        for cookie in membership.read(loaded["sockets"]).keys() - Survey().listeners.keys():
+            membership.remove(loaded["sockets"], cookie)
+    for sock in unlisted:  # First, so that a socket is never locked with a filter that does not list it.
+        membership.add(loaded["sockets"], sockets.cookie(sock), sockets.endpoint(sock).slot)
+    for sock in newcomers:
+        attach_and_lock(loaded, sock)
+
+
 class SocketTarget(Target):
     type = "socket"
     place = Place.SOCKET
@@ -59,6 +76,8 @@ class SocketTarget(Target):
         variants = variants_for(where.sockets)
         backend = backends.for_loading(job.policy, backends.privilege(), variants)
         with creation.new_filter(backend, job, where.image, variants, served[0].port, where.sockets) as loaded:
+            if not where.addresses and privileges.can_load():  # The broker does this by itself.
+                loaded.make_joinable()
             prepare = partial(
                 creation.prepare_keeper, backend, loaded, served, job.origin.unit, where.cgroup, on=where.sockets
             )
