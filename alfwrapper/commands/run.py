@@ -7,13 +7,14 @@ from collections.abc import Iterable
 from typing import NoReturn
 
 from .. import arguments as shared
-from ..errors import Error
+from ..errors import Error, say, warn
 from ..kernel import privileges, sockets
 from ..operations import starting
 from ..operations.confinement import Confinement
 from ..parsing import listen, values
-from ..process import listening
+from ..process import inheritance, listening
 from ..process.launch import Launch
+from ..rules.model import Policy
 from ..rules.table import RULES
 from ..systemd import own_unit
 from ..targets import socket_filter
@@ -62,8 +63,7 @@ def _check_inetd(options: argparse.Namespace, all_tcp: bool) -> None:
         raise Error("--inetd serves TCP connections only; leave it out, and read the sockets from LISTEN_FDS")
 
 
-def _listen(options: argparse.Namespace, program: str) -> tuple[list[socket.socket], str]:
-    """Returns the new sockets, and the filter's name."""
+def _listen(options: argparse.Namespace, program: str) -> tuple[list[socket.socket], Job]:
     _check_inetd(options, all(address.tcp for address in options.listen))
     addresses = list(map(listening.endpoint, options.listen))
     with Confinement(required=_has_outgoing_flag(options)) as confinement:
@@ -80,7 +80,7 @@ def _listen(options: argparse.Namespace, program: str) -> tuple[list[socket.sock
             created, filters = socket_filter.listen(job, addresses, confinement.path)
             confinement.guard(created, filters, required=bool(job.policy.outgoing))
     starting.remember(job.policy, job.unit)
-    return created, job.name
+    return created, job
 
 
 def _has_outgoing_flag(options: argparse.Namespace) -> bool:
@@ -93,14 +93,14 @@ def _refuse_outgoing_beside_udp(job: Job, addresses: Iterable[sockets.Endpoint])
         job.policy.refuse(lambda rule: rule.is_outgoing, why)
 
 
-def _take_over(options: argparse.Namespace, program: str, passed: list[socket.socket]) -> None:
+def _take_over(options: argparse.Namespace, program: str, passed: list[socket.socket]) -> Policy | None:
     listeners = [sock for sock in passed if not sockets.is_connection(sock)]
     if not options.flags:
         _require_filtered(passed)
         if listeners:
             with Confinement(required=False) as confinement:
                 confinement.guard(listeners, [])
-        return
+        return None
     from ..systemd import checks
     from ..targets import adoption
 
@@ -119,29 +119,66 @@ def _take_over(options: argparse.Namespace, program: str, passed: list[socket.so
         elif job.policy.outgoing:
             confinement.filter(job._replace(name_is_chosen=False), set())
     starting.remember(job.policy, job.unit)
+    return job.policy
 
 
-def _whole_program(options: argparse.Namespace, program: str) -> None:
+def _whole_program(options: argparse.Namespace, program: str, stored: list[socket.socket]) -> Policy:
+    """`stored` are listeners from its last run. They belong to that run's cgroup, so they need a socket filter."""
     if not options.flags or options.inetd:
         raise Error("no IP socket was passed, so the program is not started; give --listen, or start the socket unit")
     with Confinement(required=True) as confinement:
-        confinement.filter(job := _job(options, program))
+        job = _job(options, program)
+        if stored:
+            from ..targets import adoption
+
+            _refuse_outgoing_beside_udp(job, map(sockets.endpoint, stored))
+            name = f"{job.name[:56]}-stored"
+            adoption.adopt(job._replace(name=name, name_is_chosen=False), stored, confinement.path)
+            say(f"the listeners from the descriptor store have a filter of their own, {name}")
+        confinement.filter(job)
     starting.remember(job.policy, job.unit)
+    return job.policy
+
+
+def _reset_unadmitted(policy: Policy | None, stored: list[socket.socket], listeners: list[socket.socket]) -> None:
+    """A stored connection that a listener accepted before it had its filter stays only if the rules admit its peer."""
+    from ..targets import adoption
+
+    served = {sockets.endpoint(sock).slot for sock in listeners}
+    for sock in stored:
+        if sockets.is_connection(sock) and sockets.endpoint(sock).slot in served and not sockets.is_filtered(sock):
+            try:
+                if not policy:
+                    raise Error("it is older than the filter")
+                adoption.admit(policy, sock)
+            except Error as error:
+                sockets.disconnect(sock)
+                warn(f"a stored connection to {sockets.endpoint(sock)} was reset: {str(error).partition(';')[0]}")
+
+
+def _has_addresses(options: argparse.Namespace, listeners: list[socket.socket]) -> bool:
+    """Whether these are the sockets of --listen, which the program stored during its last run."""
+    wanted = {(where.slot, where.packed) for where in map(listening.endpoint, options.listen)}
+    return wanted == {(where.slot, where.packed) for where in map(sockets.endpoint, listeners)}
 
 
 def start(options: argparse.Namespace, program: list[str]) -> NoReturn:
-    launch, count = Launch(program, options.user), listening.passed_count()
-    copies = listening.passed([*range(listening.FIRST_FD, listening.FIRST_FD + count), 0])
-    served = list({sockets.cookie(sock): sock for sock in copies}.values())
-    if options.listen:
-        if count or not all(map(sockets.is_connection, served)):
+    launch = Launch(program, options.user)
+    passed = inheritance.read(own_unit.name(), has_listen=bool(options.listen))
+    served, names = passed.served, []
+    if options.listen and not _has_addresses(options, passed.listeners):
+        if passed.listeners:
             raise Error("sockets were passed too; leave out --listen to filter those")
-        served, name = _listen(options, program[0])
-    elif served:
-        _check_inetd(options, all(map(sockets.is_tcp, served)) and len(served) >= count)
-        _take_over(options, program[0], served)
+        served, job = _listen(options, program[0])
+        policy: Policy | None = job.policy
+        names = [job.name] * len(served) + passed.names
+    elif served and not (passed.is_all_stored and options.flags and not options.listen):
+        _check_inetd(options, all(map(sockets.is_tcp, served)) and len(served) + len(passed.stored) >= len(passed.fds))
+        policy = _take_over(options, program[0], served)
     else:
-        _whole_program(options, program[0])
+        policy = _whole_program(options, program[0], served)
+    if passed.stored:
+        _reset_unadmitted(policy, passed.stored, served)
     # Without rules it has used no capability, so those that the unit gave are the program's.
     launch.drop_privileges(-1 if options.flags else privileges.BPF)
     if options.inetd:
@@ -151,6 +188,6 @@ def start(options: argparse.Namespace, program: list[str]) -> NoReturn:
             inetd.serve_one(launch, served[0])
         inetd.serve(launch, served)
     fds = [sock.detach() for sock in served]
-    if options.listen:
-        launch.with_sockets(fds, name)
-    launch.execute(count)
+    if names:
+        launch.with_sockets([*fds, *passed.fds], names)
+    launch.execute(len(passed.fds))

@@ -43,6 +43,8 @@ class Launch:
     def __init__(self, arguments: list[str], user: str | None) -> None:
         self._arguments, self._path = arguments, _find(arguments[0])
         self.environment = _first_environment()
+        # While SIGCHLD is ignored, no child's exit status can be read. The program gets the setting back.
+        self._ignores_children = signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN
         self._identity = None
         if user is not None:
             account = privileges.find_user(user)
@@ -65,11 +67,11 @@ class Launch:
         if os.geteuid() != 0:
             privileges.give_up(-1 if self._identity else unwanted)
 
-    def with_sockets(self, fds: list[int], name: str) -> NoReturn:
+    def with_sockets(self, fds: list[int], names: list[str]) -> NoReturn:
         copies = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, FIRST_FD + len(fds)) for fd in fds]
         for place, copy in enumerate(copies, FIRST_FD):
             os.dup2(copy, place)
-        self.set(LISTEN_FDS=str(len(fds)), LISTEN_PID=str(os.getpid()), LISTEN_FDNAMES=":".join([name] * len(fds)))
+        self.set(LISTEN_FDS=str(len(fds)), LISTEN_PID=str(os.getpid()), LISTEN_FDNAMES=":".join(names))
         self.environment.pop(b"LISTEN_PIDFDID", None)
         self.execute(len(fds))
 
@@ -88,6 +90,8 @@ class Launch:
             os.closerange(FIRST_FD + kept, max(map(int, os.listdir("/proc/self/fd"))) + 1)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these.
             signal.signal(number, signal.SIG_DFL)
+        if self._ignores_children:
+            signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         try:
             os.execve(self._path, self._arguments, self.environment)
         except OSError as error:
