@@ -128,6 +128,7 @@ def test_sections_listen_interfaces_and_dry_run(lab):
         assert rows(lab, "in.pcap", *rules, "--via", "wg0") == [PASS] * 3
         assert rows(lab, "in.pcap", *rules, "--via", "eth0") == [refusal] * 3
         assert "give --via" in lab.fails("test", "in.pcap", *rules)
+    assert rows(lab, "in.pcap", "--interface", "a-long-alternative", "--via", "a-long-alternative") == [PASS] * 3
     assert rows(lab, "in.pcap", "--mac", "02:00:00:00:00:01") == [PASS] * 3
     assert rows(lab, "in.pcap", "--mac", "02:00:00:00:00:02") == ["drop mac"] * 3
 

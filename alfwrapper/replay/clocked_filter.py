@@ -12,7 +12,6 @@ from ..bpf.own_filter import OwnFilter
 from ..errors import Error
 from ..keeper import interfaces
 from ..kernel import bpf, sockets
-from ..operations import report
 from ..parsing.values import SECOND
 from ..rules.model import Policy
 from ..state import metadata
@@ -52,9 +51,10 @@ class ClockedFilter:
         self._programs = dict(self._loaded.programs)
         if "keys" in policy.kinds:
             self._programs["tokens"] = self._loader.program(self._loaded, "tokens")
+        self._watcher = None
         if "sequence" in policy.kinds:
             self._watcher = self._loader.program(self._loaded, "sequence").watch_lookups()
-        self._counts = report.counts(self._loaded)
+        self._counts = {reason: self._counter(reason) for reason in layouts.REASONS}
         self._start: int | None = None
         self._latest = 0
 
@@ -71,7 +71,18 @@ class ClockedFilter:
         self._latest = max(self._latest, time)
         self._loader.clocks.put(layouts.FIRST, struct.pack("=QQ", _UPTIME + self._latest - self._start, time))
 
-    def new_reasons(self) -> list[str]:
-        """Those that were counted since the last call."""
-        before, self._counts = self._counts, report.counts(self._loaded)
-        return [reason for reason, count in self._counts.items() if count != before[reason]]
+    def _counter(self, reason: str) -> bytes | None:
+        return self._loaded["counters"].get(layouts.REASONS.index(reason).to_bytes(4, "little"))
+
+    def new_reason(self) -> str | None:
+        """What was counted since the last call. Each packet is counted once, so the search ends at the first change."""
+        # The exception is a knock that completes a sequence on an open port, which the socket's filter also counts.
+        found = None
+        for reason in ["granted", *self._counts] if self._watcher else list(self._counts):
+            if (counter := self._counter(reason)) != self._counts[reason]:
+                found = reason
+                del self._counts[reason]
+                self._counts = {reason: counter, **self._counts}  # The next packet is likely to have it too.
+                if reason != "granted" or not self._watcher:
+                    break
+        return found

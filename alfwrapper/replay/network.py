@@ -25,6 +25,7 @@ _SOL_PACKET, _PACKET_VNET_HDR, _NEEDS_CHECKSUM = 263, 15, 1
 _TCP_REPAIR, _IP_TRANSPARENT = 19, 19
 _SET_LINK, _NEW_ROUTE, _NEW_RULE, _DELETE_RULE = 19, 24, 32, 33
 _LINK_NAME, _LINK_UP, _ROUTE_INTERFACE, _RULE_MARK = 3, 1, 4, 10
+_ADD_PROPERTY, _PROPERTIES, _ALTERNATIVE_NAME, _NAME_SIZE = 108, 0x8000 | 52, 53, 16
 _LOCAL_TABLE, _TO_TABLE, _STATIC, _HOST_SCOPE, _LOCAL_ROUTE = 255, 1, 4, 254, 2
 _ETHERNET_HEADER = 14
 
@@ -62,8 +63,11 @@ class PrivateNetwork:
             for scope in ("all", "lo"):
                 with open(f"/proc/sys/net/ipv4/conf/{scope}/{setting}", "w") as file:
                     file.write(str(value))
-        name = netlink.attribute(_LINK_NAME, os.fsencode(interface) + b"\0")
-        _configure(_SET_LINK, struct.pack("=4xiII", IFINDEX, _LINK_UP, _LINK_UP) + name)
+        name, link = os.fsencode(interface) + b"\0", struct.pack("=4xiII", IFINDEX, _LINK_UP, _LINK_UP)
+        if len(name) > _NAME_SIZE:
+            _configure(_ADD_PROPERTY, link + netlink.attribute(_PROPERTIES, netlink.attribute(_ALTERNATIVE_NAME, name)))
+            interface, name = "lo", b"lo\0"
+        _configure(_SET_LINK, link + netlink.attribute(_LINK_NAME, name))
         for family in families:
             _route_marked_packets_only(family)
         self._sender = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)

@@ -98,15 +98,15 @@ class Player:
             return "tokens"
         return "tcp" if where.tcp else "udp"
 
-    def _send(self, packet: Packet, expects_count: bool) -> list[str]:
+    def _send(self, packet: Packet, expects_count: bool) -> str | None:
         self._filter.set_time(packet.time)
         with suppress(OSError):  # The kernel refuses some malformed packets at once.
             self._network.send(packet)
-        reasons = self._filter.new_reasons()
-        if not reasons and expects_count:  # On a busy machine, a kernel thread may finish the packet.
+        reason = self._filter.new_reason()
+        if not reason and expects_count:  # On a busy machine, a kernel thread may finish the packet.
             time.sleep(0.005)
-            reasons = self._filter.new_reasons()
-        return reasons
+            reason = self._filter.new_reason()
+        return reason
 
     def _transport(self, packet: Packet) -> Transport | None:
         if packet.fragment_id is None:
@@ -146,9 +146,9 @@ class Player:
         if (destination, source) in self._handshakes and (source, destination) not in self._handshakes:
             return Result(packet, UNFILTERED)  # The other direction of a connection.
         if (variant := self._variant(transport)) is None:
-            reasons = self._send(packet, False)
+            reason = self._send(packet, False)
             is_knock = Knock(destination.port, destination.tcp) in self._knocks
-            return Result(packet, reasons[0] if reasons else "knock" if is_knock else UNFILTERED)
+            return Result(packet, reason or ("knock" if is_knock else UNFILTERED))
 
         is_established = self._handshakes.get((source, destination)) == 2 and not transport.flags & SYN
         with ExitStack() as stack:
@@ -162,12 +162,10 @@ class Player:
                 return Result(packet, INVALID)
             self._filter.attach(stack.enter_context(sock), variant)
             is_counted = is_whole and not is_established and variant != "tokens"
-            reasons = self._send(packet, is_counted)
-        if reasons:
-            reason = reasons[0] if len(reasons) == 1 else next(each for each in reasons if each != "granted")
-        elif is_counted:
+            reason = self._send(packet, is_counted)
+        if not reason and is_counted:
             reason = INVALID
-        else:
+        elif not reason:
             reason = FRAGMENT if not is_whole else ESTABLISHED if is_established else UNFILTERED
         section = self._policy.section(destination.slot)
         is_token = variant == "tokens" or (bool(section.keys) and token.looks_like_one(transport.payload))
