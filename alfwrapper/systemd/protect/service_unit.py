@@ -20,6 +20,7 @@ from ..units import Unit
 from . import base, drop_ins
 
 _FEW = 5
+_EARLY = "# The unit's own ExecStartPre= runs before ours, and may listen for a moment, as `nginx -t` does.\n"
 
 
 class ProtectedService(base.Protected):
@@ -83,6 +84,9 @@ class ProtectedService(base.Protected):
         rules, command = self.rule_sections(origin), own_command.for_units()
         unit = self._service.origin().read_unit()
         hook = f"ExecStartPre=+{command} attach --unit %n\n"
+        if any(" attach " not in line.value for line in unit.values("Service", "ExecStartPre")):
+            # A failed condition would skip the start without an error, so the hook below is the one that counts.
+            hook = f"{_EARLY}ExecCondition=-+{command} attach --unit %n\n{hook}"
         texts: base.Texts = {self.paths[0]: f"{drop_ins.HEADER}[Service]\n{drop_ins.timeout_line(unit)}{hook}{rules}"}
         unit = base.with_drop_in(unit, self.paths[0], texts[self.paths[0]] or "")
         policy = self._policy = base.judge(unit)
