@@ -11,10 +11,14 @@ def _key(ifindex: int) -> bytes:
     return ifindex.to_bytes(4, "little")
 
 
+def capacity(known: Map) -> int:
+    """How many names of each interface the filter compares. The first release's filters compare one."""
+    return known.shape.value_size // 8
+
+
 def _hashes(known: Map, link: links.Link) -> bytes:
-    """As many as the filter compares. The first release's filters compare one."""
-    hashes = b"".join(interface_hash(name).to_bytes(8, "little") for name in link.names)
-    return hashes[: known.shape.value_size].ljust(known.shape.value_size, b"\0")
+    hashes = b"".join(interface_hash(name).to_bytes(8, "little") for name in link.names[: capacity(known)])
+    return hashes.ljust(known.shape.value_size, b"\0")
 
 
 def copy_all(known: Map) -> None:

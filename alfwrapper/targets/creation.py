@@ -55,12 +55,16 @@ def new_filter(
 
 def review_interfaces(policy: Policy, loaded: KernelFilter) -> None:
     """Warn of each interface in the rules that no packet can match at present."""
+    if "links" not in loaded:
+        return
+    from ..keeper.interfaces import capacity
+
     for name in sorted({name for part in policy.parts for name in (*part.interfaces, *part.trusted_interfaces)}):
         if not (link := links.by_name(name)):
             warn(f"there is no interface {name} yet; it will count when it appears")
         elif link.master and (master := links.by_index(link.master)):
             warn(f"{name} is part of {master.name}, so its packets count as arriving there; name {master.name} instead")
-        elif "links" in loaded and name not in link.names[: loaded["links"].shape.value_size // 8]:
+        elif name not in link.names[: capacity(loaded["links"])]:
             warn(f"this filter cannot match the alternative name {name}; write {link.name} instead")
 
 
