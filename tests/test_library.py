@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from lab import PORT, PYTHON, ROOT, as_user, client, connect, dropped, eventually, served, sh, tap
 from test_installing import copy_source
+from test_without_root import Broker
 
 import alfwrapper
 from alfwrapper.rules.table import RULES
@@ -92,6 +93,11 @@ def test_knocks_are_heard_when_the_socket_listens_later(lab):
     assert len(firewall.status()["grants"]) == 2
 
 
+def test_sockets_that_do_not_listen_yet_get_different_names(lab):
+    first, second = (alfwrapper.attach(lab.enter_context(socket.socket()), allow="any") for _ in range(2))
+    assert first.status()["name"] != second.status()["name"]
+
+
 def test_bad_input_raises_and_leaves_the_socket_usable(lab):
     sock = open_up(lab.enter_context(socket.socket()))
     for rules, cause in (
@@ -126,6 +132,7 @@ socket.setdefaulttimeout(30)
 sock = socket.socket(type=socket.SOCK_DGRAM)
 firewall = alfwrapper.attach(sock, allow="127.0.0.0/24")
 sock.bind(("", {PORT}))
+other = socket.create_server(("", {PORT + 1}))
 if os.getuid() == 0:
     os.setuid(1234)
 try:
@@ -138,14 +145,15 @@ while True:
 """
 
 
-@pytest.mark.parametrize(
-    "prefix", [[], as_user(1234, "bpf"), as_user(1234)], ids=["root dropped", "CAP_BPF", "no privilege"]
-)
-def test_works_with_less_privilege(lab, prefix):
+@pytest.mark.parametrize("privilege", ["root dropped", "CAP_BPF", "broker", "none"])
+def test_works_with_less_privilege(lab, privilege):
+    prefix = {"root dropped": [], "CAP_BPF": as_user(1234, "bpf")}.get(privilege, as_user(1234))
+    if privilege == "broker":
+        Broker(lab)
     env = {"XDG_STATE_HOME": f"{lab.folder}/state/1234"}
     server = lab.popen([*prefix, PYTHON, "-c", SERVER], env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     said = server.stdout.readline()
-    if prefix == as_user(1234):
+    if privilege == "none":
         assert said.startswith("without privilege the rules are fixed")
     else:
         assert said == "1\n" and dropped("127.0.0.3", udp=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -28,6 +29,13 @@ def _nanoseconds(seconds: float | None) -> int | None:
         return values.duration(" ".join(texts("seconds", [seconds])))
     except ValueError:
         raise Error(f"seconds={seconds!r}: give a number from 0.001 up to 100 years, or None for no limit") from None
+
+
+class _Checker(Checker):
+    def _unfiltered_sockets(self, running: RunningFilter) -> Iterator[str]:
+        """A process that cannot see other filters cannot tell which of its other sockets have one."""
+        if backends.for_finding():
+            yield from super()._unfiltered_sockets(running)
 
 
 class Firewall:
@@ -80,7 +88,7 @@ class Firewall:
         with quietly():
             if self._keeper:
                 self._keeper.wait()
-            found = report.of(self._running(targets=True), Checker())
+            found = report.of(self._running(targets=True), _Checker())
         if self._keeper and self._keeper.failure and not found["keeper_pid"]:
             found["problems"].append(self._keeper.failure)
         return found
