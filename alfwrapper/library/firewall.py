@@ -15,6 +15,7 @@ from ..parsing import values
 from ..parsing.prefixes import parse_prefixes
 from ..rules.model import ALLOW, DENY, NOT_LISTED
 from ..state import backends
+from ..state.metadata import Metadata
 from ..targets.base import Survey
 from ..targets.running import RunningFilter
 from ..targets.socket_filter import SocketTarget
@@ -32,10 +33,10 @@ def _nanoseconds(seconds: float | None) -> int | None:
 
 
 class _Checker(Checker):
-    def _unfiltered_sockets(self, running: RunningFilter) -> Iterator[str]:
+    def _unfiltered_sockets(self, running: RunningFilter, known: Metadata) -> Iterator[str]:
         """A process that cannot see other filters cannot tell which of its other sockets have one."""
         if backends.for_finding():
-            yield from super()._unfiltered_sockets(running)
+            yield from super()._unfiltered_sockets(running, known)
 
 
 class Firewall:
