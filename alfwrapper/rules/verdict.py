@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ..kernel import links
 from ..parsing.prefixes import Prefix
 from .model import ALLOW, DENY, NOT_LISTED, TRUST, Addresses, Policy, Reads
 from .table import RULES
@@ -75,6 +76,7 @@ def _in_dry_run(verdict: Verdict, action: str) -> Verdict:
 
 def decide(facts: RuleFacts, address: Finding, via: str = "", grant: str = "", port: Finding | None = None) -> Verdict:
     """Without `via`, a verdict names the interfaces that it depends on."""
+    via = links.spelled_as_in(links.spelled_as_in(via, facts.interfaces), facts.trusted_interfaces)
     if via in facts.trusted_interfaces:
         address = Finding(TRUST, f"{facts.quoted['TrustInterface']} (it arrives on {via})")
     verdict = _first_packet(facts, address, via, grant, port)

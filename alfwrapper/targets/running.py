@@ -85,7 +85,7 @@ def _units(running: RunningFilter) -> tuple[str, str]:
     """The unit that a filter is on, and the service whose rules it has, if they are a service's."""
     with suppress(Error):
         known = metadata.read(running.loaded)
-        return known.unit, known.origin.unit if known.origin.unit.endswith(".service") else ""
+        return known.unit, next((unit for unit in (known.origin.unit, known.unit) if unit.endswith(".service")), "")
     return "", ""
 
 

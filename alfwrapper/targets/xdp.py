@@ -23,7 +23,7 @@ def find_link(name: str) -> links.Link:
     if not all(map(privileges.has, (privileges.NET_ADMIN, privileges.SYS_ADMIN))):
         raise Error("XDP needs root; run this with sudo")
     for link in links.every():
-        if link.name == name:
+        if name in link.names:
             return link
     raise Error(f"{name}: no such interface; see `ip link`")
 

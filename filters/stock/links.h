@@ -3,14 +3,35 @@
 #include "search.h"
 
 #if ALF_INTERFACES || ALF_TRUSTED_INTERFACES
-/* Every interface's index, and a hash of its name. The keeper follows the changes. */
-BPF_F_TABLE("hash", u32, u64, links, 16384, BPF_F_NO_PREALLOC);
+/* Every interface's index, and hashes of its name and its alternative names. The keeper follows the changes. */
+#define ALF_LINK_NAMES 6
+struct alf_link {
+    u64 name[ALF_LINK_NAMES]; /* The unused ones are zero. */
+};
+BPF_F_TABLE("hash", u32, struct alf_link, links, 16384, BPF_F_NO_PREALLOC);
+
+/* Returns 0 for a name that is in the set, and for an unused one. */
+u64 alf_step_other_name(void *state)
+{
+    const struct alf_member *name = state;
+
+    return name->value && name->value != name->set->first && (s64)ALF_CALL(find, state) < 0;
+}
 
 ALF_INLINE bool alf_interface_is_in(const struct alf_table *table, const struct alf_set *names, u64 ifindex)
 {
-    const u64 *name = links.lookup((void *)&ifindex);
+    const struct alf_link *link = links.lookup((void *)&ifindex);
+    struct alf_member name = {table->pages, names};
 
-    return name && alf_find(table, names, *name) >= 0;
+    if (!link)
+        return false;
+#pragma unroll
+    for (int i = 0; i < ALF_LINK_NAMES; i++) {
+        name.value = link->name[i];
+        if (!ALF_CALL(other_name, &name))
+            return name.value;
+    }
+    return false;
 }
 #endif
 

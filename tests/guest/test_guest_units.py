@@ -139,7 +139,7 @@ def test_own_filter_fits_behind_the_stock_one_with_cap_bpf_alone(scene):
     """These kernels round each function's stack up further than newer ones do."""
     last_byte = "load_byte(skb, -0x100000 + 15)"  # Of the source.
     scene.file("/etc/own.c", f"int filter(struct __sk_buff *skb) {{ return {last_byte} == 9 ? 0 : -1; }}\n")
-    wrapper = f"alfwrapper run --deny {DENIED} --filter /etc/own.c --"
+    wrapper = f"alfwrapper run --deny {DENIED} --interface lo,wg0 --filter /etc/own.c --"
     scene.web(rules="", hook="", wrapper=wrapper, service="User=alice\nAmbientCapabilities=CAP_BPF", log="")
     scene.run("systemctl start web.socket")
     assert scene.ask(ALLOWED) == ["reset"]  # It starts the service, and Filter= cannot judge what is already queued.
