@@ -108,7 +108,7 @@ def _take_over(options: argparse.Namespace, program: str, passed: list[socket.so
         job = _job(options, program)
         confinement.require(job.policy)
         _refuse_outgoing_beside_udp(job, map(sockets.endpoint, listeners))
-        if job.unit:
+        if job.unit and not options.listen:
             why = "knocks would go unheard whenever this service stops; put the rule in the socket unit"
             job.policy.refuse(checks.is_late_for_a_service, why)
         for connection in filter(sockets.is_connection, passed):
@@ -156,17 +156,19 @@ def _reset_unadmitted(policy: Policy | None, stored: list[socket.socket], listen
                 warn(f"a stored connection to {sockets.endpoint(sock)} was reset: {str(error).partition(';')[0]}")
 
 
-def _has_addresses(options: argparse.Namespace, listeners: list[socket.socket]) -> bool:
-    """Whether these are the sockets of --listen, which the program stored during its last run."""
+def _were_stored(options: argparse.Namespace, passed: inheritance.Inheritance) -> bool:
+    """Whether the passed listeners are those of --listen, which the program stored during its last run."""
+    if not passed.names or any(name.endswith(".socket") for name in passed.names):
+        return False
     wanted = {(where.slot, where.packed) for where in map(listening.endpoint, options.listen)}
-    return wanted == {(where.slot, where.packed) for where in map(sockets.endpoint, listeners)}
+    return wanted == {(where.slot, where.packed) for where in map(sockets.endpoint, passed.listeners)}
 
 
 def start(options: argparse.Namespace, program: list[str]) -> NoReturn:
     launch = Launch(program, options.user)
     passed = inheritance.read(own_unit.name(), has_listen=bool(options.listen))
     served, names = passed.served, []
-    if options.listen and not _has_addresses(options, passed.listeners):
+    if options.listen and not _were_stored(options, passed):
         if passed.listeners:
             raise Error("sockets were passed too; leave out --listen to filter those")
         served, job = _listen(options, program[0])

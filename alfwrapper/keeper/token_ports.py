@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+import time
 from contextlib import suppress
 
 from ..kernel import diag, sockets
@@ -11,6 +12,7 @@ from ..parsing.ports import Ports
 from ..process import listening
 
 _IP_FREEBIND = 15  # It holds for IPv6 too.
+_SETTLING = 3  # Seconds.
 
 
 def open_socket(where: Endpoint, together: list[Endpoint], program: int) -> socket.socket:
@@ -31,14 +33,14 @@ class TokenPorts:
     def __init__(self, program: int, ports: Ports, opened: list[socket.socket]) -> None:
         self._program, self._ports = program, ports
         self._sockets = {sockets.endpoint(sock): sock for sock in opened}
-        self._seen: set[Endpoint] | None = None
+        self._due: dict[Endpoint, float] | None = None
         self._own_udp: set[int] = set()
 
     def follow(self, listeners: list[diag.Entry]) -> None:
         """`listeners` are the service's. This must never take a UDP port that the service wants itself.
 
-        So a port that the service has ever used for UDP is left alone, and a new TCP port must have been there
-        the last time too, since a daemon that is starting binds its sockets one by one.
+        So a port that the service has ever used for UDP is left alone, and one whose TCP listener is new is
+        taken only after a while, since a daemon that is starting binds its sockets one by one.
         """
         ours = set(map(sockets.cookie, self._sockets.values()))
         self._own_udp |= {entry.port for entry in listeners if not entry.endpoint.tcp and entry.cookie not in ours}
@@ -46,7 +48,9 @@ class TokenPorts:
         wanted = {where._replace(tcp=False) for where in tcp if where.port not in self._own_udp}
         for where in self._sockets.keys() - wanted:
             self._sockets.pop(where).close()
-        for where in (wanted if self._seen is None else wanted & self._seen) - self._sockets.keys():
-            with suppress(OSError):  # Another program may have the port. A token in a SYN is heard all the same.
-                self._sockets[where] = open_socket(where, list(wanted), self._program)
-        self._seen = wanted
+        now = time.monotonic()
+        self._due = {where: now if self._due is None else self._due.get(where, now + _SETTLING) for where in wanted}
+        for where in wanted - self._sockets.keys():
+            if self._due[where] <= now:
+                with suppress(OSError):  # Another program may have the port. A token in a SYN is heard all the same.
+                    self._sockets[where] = open_socket(where, list(wanted), self._program)
