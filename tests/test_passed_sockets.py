@@ -1,12 +1,14 @@
 """Sockets that were open before alfwrapper came: passed to `run`, or held by a running program."""
 
+import json
+import os
 import select
 import socket
 import struct
 import subprocess
 
 import pytest
-from lab import PORT, PYTHON, client, connect, dropped, echoes, eventually, served, tap
+from lab import PORT, PYTHON, client, connect, dropped, echoes, eventually, served, sh, tap
 
 WAYS = {"root": {}, "CAP_BPF": {"user": 1234, "caps": ["bpf"]}, "no privilege": {"user": 1234}}
 every_way = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
@@ -172,3 +174,153 @@ def test_attach_takes_each_port_and_names_what_it_leaves(lab):
     done = lab.run("attach", "--pid", process.pid, "--port", PORT, "--port", 80, "--allow", "127.0.0.2")
     assert f"listens on tcp:127.0.0.9:{PORT}" in done.stderr
     assert dropped("127.0.0.3") and dropped("127.0.0.3", 80) and served("127.0.0.2")
+
+
+def filters(lab):
+    return {each["name"]: each for each in json.loads(lab.ok("status", "--json"))["filters"]}
+
+
+@pytest.mark.parametrize("is_old", [False, True], ids=["current filter", "first release's filter"])
+def test_second_attach_puts_a_new_worker_behind_the_same_filter(lab, first_release, is_old):
+    words = ("attach", "--pid", worker(lab), "--port", PORT, "--name", "web", "--allow", "127.0.0.0/24")
+    lab.ok(*words, env={"PYTHONPATH": str(first_release)} if is_old else {})
+    lab.ok("deny", "web", "127.0.0.3")
+    worker(lab)
+    assert "2 sockets" in lab.ok(*words)
+    lab.ok("deny", "web", "127.0.0.4")
+    assert all(dropped("127.0.0.3") and dropped("127.0.0.4") and served("127.0.0.2") for _ in range(10))
+    assert list(filters(lab)) == ["web"] and not lab.status()["problems"]
+
+
+def test_keeper_stays_for_a_worker_that_joined(lab):
+    first = worker(lab)
+    words = ("attach", "--pid", first, "--port", PORT, "--name", "web", "--knock-key", lab.key())
+    lab.ok(*words)
+    worker(lab)
+    lab.ok(*words)
+    os.kill(first, 9)
+    eventually(lambda: len(sh("ss -Hltn").splitlines()) == 1)
+    select.select([], [], [], 1.2)
+    assert lab.status()["keeper_pid"] and sh("ss -Hlun") and dropped("127.0.0.1")
+    lab.ok("knock", "127.0.0.1", PORT, "--key", "laptop.key")
+
+
+@pytest.mark.parametrize("call", [1, 2, 3], ids=["before the lock", "after one socket", "before the second lock"])
+def test_second_attach_finishes_one_that_was_killed(lab, call):
+    pids = [worker(lab) for _ in range(3)]
+    words = ("attach", "--pid", pids[0], "--port", PORT, "--name", "web", "--allow", "127.0.0.0/24")
+    script = f"""
+import os, socket, sys
+from alfwrapper import cli
+calls = []
+def setsockopt(sock, level, option, *rest):
+    super(socket.socket, sock).setsockopt(level, option, *rest)
+    if level == socket.SOL_SOCKET and option in (44, 50):  # SO_LOCK_FILTER and SO_ATTACH_BPF
+        calls.append(option)
+    if len(calls) == {call}:
+        os._exit(9)
+socket.socket.setsockopt = setsockopt
+sys.argv = sys.argv[3:]
+cli.main()
+"""
+    assert lab.run(*words, before=[PYTHON, "-c", script]).returncode == 9
+    assert "did not finish" in lab.status()["problems"][0]
+    lab.ok(*words)
+    lab.ok("deny", "web", "127.0.0.3")
+    assert all(dropped("127.0.0.3") and served("127.0.0.2") for _ in range(10))
+    assert list(filters(lab)) == ["web"] and not lab.status()["problems"]
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_long_queue_is_listed_only_a_few_times(lab, blocking):
+    listener = lab.enter_context(socket.create_server(("127.0.0.1", PORT), backlog=1000))
+    listener.setblocking(blocking)
+    *_, last = (lab.enter_context(connect(source)) for source in ["127.0.0.2"] * 300 + ["127.0.0.3", "127.0.0.2"])
+    service = start(lab, [listener], before=["strace", "-D", "-e", "trace=socket", "-o", "trace"])
+    assert echoes(last) and service.peers() == {"127.0.0.2"} and service.seen().count(("127.0.0.2", b"")) == 1
+    assert 0 < (lab.folder / "trace").read_text().count("NETLINK_SOCK_DIAG") < 50
+    assert os.get_blocking(listener.fileno()) == blocking
+
+
+def test_queue_is_cleared_and_a_keeper_started_from_any_thread(lab, listener):
+    script = """
+import os, sys
+from concurrent.futures import ThreadPoolExecutor
+from alfwrapper import cli
+sys.addaudithook(lambda event, _: event == "os.fork" and os._exit(9))
+sys.argv = sys.argv[3:]
+sys.exit(ThreadPoolExecutor().submit(cli.main).result())
+"""
+    rules = ("--name", "web", "--deny", "127.0.0.3", "--trust-interface", "vpn0")
+    with connect("127.0.0.3"), connect("127.0.0.2"):
+        lab.ok("attach", "--pid", os.getpid(), "--port", PORT, *rules, before=[PYTHON, "-c", script])
+        with listener.accept()[0] as connection:
+            assert connection.getpeername()[0] == "::ffff:127.0.0.2" and lab.status()["keeper_pid"]
+
+
+@pytest.mark.parametrize("everyone", ["any", "0.0.0.0/1,128.0.0.0/1", "::/1,8000::/1"])
+def test_rules_that_allow_everyone_do_not_replace_closed_ones(lab, listener, everyone):
+    lab.start("run", "--name", "web", "--rules", lab.write("rules", "Allow=127.0.0.2"), "--", sockets=[listener])
+    assert "everyone" in lab.fails("run", "--allow", everyone, "--", "id", sockets=[listener])
+    lab.write("rules", f"Allow={everyone}")
+    assert "open a closed port" in lab.fails("reload", "web")
+    assert served("127.0.0.2") and dropped("127.0.0.3") and dropped("2001:db8::3")
+
+
+# Reads what each passed connection has, and answers a client on the first listener or on a port of its own.
+RESUMING = f"""
+import os, socket
+passed = [socket.socket(fileno=3 + n) for n in range(int(os.environ["LISTEN_FDS"]))]
+listeners = [sock for sock in passed if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)]
+listener = listeners[0] if listeners else socket.create_server(("127.0.0.1", {PORT}))
+def read(sock):
+    try:
+        return sock.recv(100).decode()
+    except OSError:
+        return "reset"
+print(os.environ["LISTEN_FDNAMES"], *(read(sock) for sock in passed if sock not in listeners), flush=True)
+while True:
+    with listener.accept()[0] as connection:
+        connection.send(connection.recv(100))
+"""
+
+
+def resume(lab, words, passed, names):
+    process = lab.spawn("run", *words, "--", PYTHON, "-c", RESUMING, sockets=passed, env={"LISTEN_FDNAMES": names})
+    line = process.stdout.readline()
+    assert line, process.stderr.read()
+    return line.split()
+
+
+def outgoing(lab):
+    """A connection to a database, whose address the rules do not allow."""
+    with socket.create_server(("127.0.0.9", 5432)) as database:
+        ours = lab.enter_context(socket.create_connection(("127.0.0.9", 5432)))
+        lab.enter_context(database.accept()[0]).send(b"row")
+    return ours
+
+
+def accepted(lab, listener, source):
+    lab.enter_context(connect(source)).send(source.encode())
+    return lab.enter_context(listener.accept()[0])
+
+
+@pytest.mark.parametrize("words", [(), ("--allow", "127.0.0.2", "--rate", "99/s")], ids=["guard", "rules"])
+def test_stored_connections_are_passed_back(lab, listener, words):
+    denied = accepted(lab, listener, "127.0.0.3")
+    lab.ok("run", "--allow", "127.0.0.2", "--rate", "99/s", "--", "true", sockets=[listener])
+    passed, names = [listener, accepted(lab, listener, "127.0.0.2"), outgoing(lab), denied], "web.socket:stored:db:old"
+    assert resume(lab, words, passed, names) == [names, "127.0.0.2", "row", "reset"]
+    assert served("127.0.0.2") and dropped("127.0.0.3")
+
+
+@pytest.mark.parametrize("listen", [("--listen", PORT), ()], ids=["listen", "whole program"])
+def test_stored_connection_does_not_take_the_place_of_listeners(lab, listen):
+    said = resume(lab, (*listen, "--name", "web", "--allow", "127.0.0.2"), [outgoing(lab)], "stored")
+    assert said == ["web:stored" if listen else "stored", "row"] and served("127.0.0.2") and dropped("127.0.0.3")
+
+
+@pytest.mark.parametrize("listen", [("--listen", PORT), ()], ids=["listen", "whole program"])
+def test_stored_listener_is_filtered(lab, listener, listen):
+    assert resume(lab, (*listen, "--name", "web", "--allow", "127.0.0.2"), [listener], "stored") == ["stored"]
+    assert served("127.0.0.2") and dropped("127.0.0.3") and lab.status()["type"] == ("socket" if listen else "cgroup")

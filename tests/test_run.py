@@ -1,4 +1,6 @@
+import json
 import os
+import signal
 import socket
 import subprocess
 
@@ -88,6 +90,8 @@ BAD = [
     ("--allow-file /dev/null", "/dev/null"),
     ("--allow-file /dev/zero", "/dev/zero"),
     ("--interface eth*", "interface name"),
+    ("--interface wg+", "patterns"),
+    ("--allow any --trust-interface ~wan0", "negation"),
     ("--mac 02:00", "MAC address"),
     ("--rate 10", "like 10/s"),
     ("--knock 7000,7001,7002", "port scan"),
@@ -150,3 +154,52 @@ def test_cache_entry_that_is_foreign_or_damaged_is_not_used(lab, spoil):
     subprocess.run([*spoil.split(), *(entry.path for entry in os.scandir("/var/cache/alfwrapper"))], check=True)
     assert "python3-bpfcc" in lab.fails(*words, before=hiding("/usr/lib/python3/dist-packages/bcc"))
     assert lab.ok(*words) == "started\n"
+
+
+def test_program_starts_while_sigchld_is_ignored_and_inherits_that(lab):
+    ignoring = [*hiding("/var/cache/alfwrapper"), "env", "--ignore-signal=CHLD"]
+    words = ("run", "--listen", PORT, "--interface", "lo", "--", "grep", "SigIgn", "/proc/self/status")
+    assert int(lab.ok(*words, before=ignoring).split()[1], 16) >> signal.SIGCHLD - 1 & 1
+
+
+def start_together(lab, *words, **how):
+    script = "echo started; exec sleep 99"
+    starts = [
+        lab.spawn("run", "--listen", PORT + n, *words, "--allow", "::1", "--", "sh", "-c", script, **how)
+        for n in range(8)
+    ]
+    return [start.stdout.readline() for start in starts].count("started\n")
+
+
+def test_parallel_starts_get_different_names(lab):
+    assert start_together(lab) == 8
+    assert len({each["name"] for each in json.loads(lab.ok("status", "--json"))["filters"]}) == 8
+
+
+def test_only_one_parallel_start_gets_a_chosen_name(lab):
+    assert start_together(lab, "--name", "web") == 1
+
+
+@pytest.mark.parametrize("listens", [False, True])
+def test_another_user_who_holds_a_names_lock_does_not_stop_root(lab, listens):
+    holder = lab.enter_context(socket.socket(socket.AF_UNIX))
+    os.seteuid(NOBODY)
+    try:
+        holder.bind("\0alfwrapper/0/web")
+        if listens:
+            holder.listen()
+    finally:
+        os.seteuid(0)
+    lab.serve("--allow", "127.0.0.2")
+    assert served("127.0.0.2") and dropped("127.0.0.3")
+
+
+@pytest.mark.parametrize("offset", [86400, -60])
+def test_timed_entries_and_the_keeper_are_right_in_a_time_namespace(lab, offset):
+    shifted = {"before": ["unshare", "--time", "--fork", "--kill-child", f"--boottime={offset}"]}
+    lab.serve("--interface", "lo")
+    lab.ok("deny", "web", "127.0.0.3", "--for", "50s", **shifted)
+    assert dropped("127.0.0.3") and served("127.0.0.2")
+    for how in ({}, shifted):
+        status = lab.status(**how)
+        assert 0 < status["live"][0]["seconds_left"] <= 50 and status["keeper_pid"]

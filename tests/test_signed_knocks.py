@@ -1,7 +1,9 @@
+import errno
 import os
 import re
 import signal
 import socket
+import struct
 import subprocess
 import time
 from pathlib import Path
@@ -11,6 +13,9 @@ from lab import PORT, PYTHON, ROOT, client, dropped, eventually, loopback, serve
 
 from alfwrapper.knock import keys, token
 from alfwrapper.parsing.prefixes import parse_address
+
+SPENT = Path("/var/lib/alfwrapper/spent-tokens")
+_IP_FREEBIND, _UDP_SEGMENT, _UDP_GRO = 15, 103, 104
 
 
 def in_syn(source, data):
@@ -110,6 +115,214 @@ def test_stored_files_of_format_1_still_open(lab):
     in_syn("127.0.0.2", signed)
     in_syn("127.0.0.3", stamped(key, 60))
     assert dropped("127.0.0.2") and served("127.0.0.3")
+
+
+DAMAGE = {
+    "header": lambda whole: b"?" + whole[1:],
+    "start lost": lambda whole: whole[12:],
+    "bytes added": lambda whole: whole[:19] + b"\xff" * 31 + whole[19:],
+    "zeros added": lambda whole: whole + bytes(100),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_damaged_spent_tokens_file_is_salvaged_and_reported(lab, key, damage):
+    signed = stamped(key, 100)
+    SPENT.write_bytes(damage(b"alfwrapper-spent-1\n" + signed[48:] + signed[24:32][::-1]))
+    for is_first_start in (True, False):
+        service = serve(lab)
+        in_syn("127.0.0.2", signed)
+        in_syn("127.0.0.3", stamped(key, 0.05))
+        assert dropped("127.0.0.2") and served("127.0.0.3") and lab.drops()["replayed"] == 1
+        assert ("was damaged" in service.said()) == ("was damaged" in str(lab.status()["problems"])) == is_first_start
+        service.stop()
+
+
+@pytest.fixture
+def small_disk(lab):
+    """The state folder, with room for 128 KiB. Returns a function that fills it."""
+    sh(f"mount -t tmpfs -o size=128k,mode=755 tmpfs {SPENT.parent}")
+    yield lambda: sh(f"cat /dev/zero >{SPENT.parent}/filler 2>/dev/null || true")
+    sh(f"umount -l {SPENT.parent}")
+
+
+def test_token_is_written_down_on_a_disk_that_fills_up(lab, key, small_disk):
+    service, signed = serve(lab), stamped(key, 100)
+    small_disk()
+    in_syn("127.0.0.2", signed)
+    assert served("127.0.0.2")
+    eventually(lambda: signed[48:] in SPENT.read_bytes())
+    service.stop()
+    serve(lab)
+    in_syn("127.0.0.2", signed)
+    assert dropped("127.0.0.2") and lab.drops()["replayed"] == 1
+
+
+def test_full_disk_is_reported_until_the_tokens_are_written(lab, key, small_disk):
+    small_disk()
+    serve(lab)
+    in_syn("127.0.0.2", signed := stamped(key, 100))
+    assert served("127.0.0.2") and "cannot be written" in str(lab.status()["problems"])
+    SPENT.with_name("filler").unlink()
+    eventually(lambda: not lab.status()["problems"])
+    assert signed[48:] in SPENT.read_bytes()
+
+
+def test_read_only_state_folder_is_reported_and_stops_nothing(lab, key, small_disk):
+    sh(f"mount -o remount,ro {SPENT.parent}")
+    serve(lab)
+    in_datagram("127.0.0.2", token.make(key, PORT))
+    assert served("127.0.0.2") and dropped("127.0.0.3") and "cannot be written" in str(lab.status()["problems"])
+
+
+def test_listener_on_an_address_that_is_not_up_yet_hears_tokens_later(lab, key):
+    listener = lab.enter_context(socket.socket())
+    listener.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)
+    listener.bind(("10.1.0.1", PORT))
+    listener.listen()
+    lab.start("run", "--knock-key", "laptop.key", "--", sockets=[listener])
+    with lab.neighbour().entered(), client("10.1.0.2", udp=True) as sock:
+        sock.sendto(token.make(key, PORT), ("10.1.0.1", PORT))
+        assert served("10.1.0.2", to="10.1.0.1") and dropped("10.1.0.3", to="10.1.0.1")
+
+
+def test_link_local_listener_keeps_its_scope(lab, key):
+    other = lab.neighbour()
+    sh("ip address add fe80::1/64 dev veth0 nodad")
+    address = ("fe80::1", PORT, 0, socket.if_nametoindex("veth0"))
+    listener = lab.enter_context(socket.create_server(address, family=socket.AF_INET6))
+    lab.start("run", "--name", "web", "--knock-key", "laptop.key", "--", sockets=[listener])
+    assert lab.status()["addresses"] == [f"tcp:[fe80::1%veth0]:{PORT}"]
+    os.kill(lab.status()["keeper_pid"], signal.SIGKILL)
+    eventually(lambda: not sh("ss -Hlun"))
+    lab.ok("reload", "web")
+    with other.entered(), client("fd01::2", udp=True) as sock:
+        address = ("fe80::1", PORT, 0, socket.if_nametoindex("eth0"))
+        sock.sendto(token.make(key, PORT), address)
+        with client("fd01::2") as granted, client("fd01::3") as stranger:
+            granted.settimeout(5)
+            stranger.settimeout(0.1)
+            assert (granted.connect_ex(address), stranger.connect_ex(address)) == (0, errno.EAGAIN)
+
+
+def passed_listener(lab):
+    """Through `attach`, so that no cgroup keeps the keeper alive."""
+    listener = lab.enter_context(socket.create_server(("127.0.0.1", PORT)))
+    lab.ok("attach", "--pid", os.getpid(), "--port", PORT, "--name", "web", "--knock-key", "laptop.key")
+    return listener
+
+
+@pytest.mark.parametrize("restarted", [False, True], ids=["first keeper", "keeper from reload"])
+def test_keeper_outlasts_a_paused_listener_and_frees_the_port_when_it_closes(lab, key, restarted):
+    listener = passed_listener(lab)
+    if restarted:
+        os.kill(lab.status()["keeper_pid"], signal.SIGKILL)
+        eventually(lambda: not lab.status()["keeper_pid"])
+        lab.ok("reload", "web")
+    keeper = lab.status()["keeper_pid"]
+    listener.shutdown(socket.SHUT_RD)
+    time.sleep(1.5)
+    listener.listen()
+    assert lab.status()["keeper_pid"] == keeper and eventually(lambda: sh("ss -Hlun"))
+    in_datagram("127.0.0.2", token.make(key, PORT))
+    assert [grant["prefix"] for grant in lab.status()["grants"]] == ["127.0.0.2"]
+    listener.close()
+    serve(lab)
+    in_datagram("127.0.0.3", token.make(key, PORT))
+    assert served("127.0.0.3") and dropped("127.0.0.2")
+
+
+def netlink_bytes(pid, during):
+    """How much a process reads from the kernel's lists of sockets and interfaces."""
+    command = ["strace", "-e", "trace=recvfrom", "-s", "0", "-p", str(pid)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as tracer:
+        assert "attached" in tracer.stderr.readline()
+        during()
+        time.sleep(1.2)
+        tracer.terminate()
+        return sum(map(int, re.findall(r"= (\d+)$", tracer.stderr.read(), re.MULTILINE)))
+
+
+@pytest.mark.parametrize("listen", [("--listen", PORT), ()], ids=["sockets", "whole program"])
+def test_keeper_does_not_read_other_programs_sockets_and_interfaces(lab, key, listen):
+    for port in range(5000, 5400):
+        lab.enter_context(socket.create_server(("127.0.0.1", port)))
+    sh("for n in $(seq 30); do echo link add a$n type veth peer b$n; done | ip -batch -")
+    script = f"import socket, time; s = {'0' if listen else f'socket.create_server((str(), {PORT}))'}; time.sleep(99)"
+    rules = ("--knock-key", "laptop.key", "--interface", "lo")
+    lab.spawn("run", *listen, "--name", "web", *rules, "--", PYTHON, "-c", script)
+    eventually(lambda: sh("ss -Hlun"), timeout=120)
+    keeper = eventually(lambda: lab.status()["keeper_pid"])
+    assert 0 < netlink_bytes(keeper, lambda: sh("ip link set a1 mtu 1400")) < 10000
+
+
+def test_keeper_leaves_a_whole_programs_own_udp_port_alone(lab, key):
+    script = f"""
+import socket, time
+listeners = [socket.create_server(("127.0.0.1", port)) for port in ({PORT}, 5353)]
+time.sleep(1.5)
+while True:
+    with socket.socket(type=socket.SOCK_DGRAM) as own:
+        own.bind(("127.0.0.1", 5353))
+        print("bound", flush=True)
+        input()
+    input()
+"""
+    process = lab.spawn("run", "--knock-key", "laptop.key", "--", PYTHON, "-c", script, stdin=subprocess.PIPE)
+    assert process.stdout.readline() == "bound\n"
+    eventually(lambda: f":{PORT}" in sh("ss -Hlun"))
+    print(file=process.stdin, flush=True)
+    time.sleep(4)
+    assert ":5353" not in sh("ss -Hlun")
+    print(file=process.stdin, flush=True)
+    assert process.stdout.readline() == "bound\n"
+
+
+MERGING = f"""
+import os, socket
+sock = socket.socket(fileno=3) if "LISTEN_FDS" in os.environ else socket.socket(type=socket.SOCK_DGRAM)
+if not sock.getsockname()[1]:
+    sock.bind(("127.0.0.1", {PORT}))
+sock.setsockopt(socket.IPPROTO_UDP, {_UDP_GRO}, 1)
+print("ready", flush=True)
+while True:
+    print(sock.recv(65536).hex(), flush=True)
+"""
+on_socket_and_cgroup = pytest.mark.parametrize(
+    "listen", [("--listen", f"udp:127.0.0.1:{PORT}"), ()], ids=["socket", "cgroup"]
+)
+
+
+def merging_program(lab, *words):
+    process = lab.spawn("run", "--name", "web", *words, "--", PYTHON, "-c", MERGING)
+    assert process.stdout.readline() == "ready\n", process.stderr.read()
+    return lambda: bytes.fromhex(process.stdout.readline())
+
+
+def in_batch(source, datagrams):
+    """Over loopback they stay one packet, as if a network card had merged them."""
+    with client(source, udp=True) as sock:
+        size = [(socket.IPPROTO_UDP, _UDP_SEGMENT, struct.pack("H", len(datagrams[0])))]
+        sock.sendmsg([b"".join(datagrams)], size, 0, ("127.0.0.1", PORT))
+
+
+@on_socket_and_cgroup
+def test_token_among_merged_datagrams_never_reaches_the_program(lab, key, listen):
+    received = merging_program(lab, *listen, "--knock-key", "laptop.key", "--allow", "127.0.0.0/24")
+    shapes = [(64, 0, 4), (64, 2, 2), (64, 4, 0), (64, 63, 0), (100, 3, 0)]  # A size, and how many before and after.
+    for number, (size, before, after) in enumerate(shapes):
+        in_batch(f"127.0.0.{number + 2}", [bytes(size)] * before + [token.make(key, PORT)] + [bytes(size)] * after)
+    in_batch("127.0.0.2", [b"x" * 64] * 5)
+    assert received() == b"x" * 320 and lab.status()["granted"] == len(shapes)
+
+
+@on_socket_and_cgroup
+def test_rate_counts_each_of_merged_datagrams(lab, listen):
+    received = merging_program(lab, *listen, "--rate", "10/h")
+    for size in (4, 4, 4, 64):
+        in_batch("127.0.0.2", [b"a"] * size)
+    in_batch("127.0.0.3", [b"b"] * 10)
+    assert [received() for _ in range(3)] == [b"a" * 4, b"a" * 4, b"b" * 10]
 
 
 def test_syn_way_needs_no_keeper(lab, key):

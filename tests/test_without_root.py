@@ -6,6 +6,7 @@ import os
 import random
 import socket
 import struct
+import time
 
 import pytest
 from hypothesis import example, given
@@ -187,6 +188,58 @@ def test_silent_and_lingering_clients_hold_up_no_one(lab, broker):
         broker.process.send_signal(18)
         lab.serve("--allow", "127.0.0.2", user=ALICE)
         assert served("127.0.0.2") and dropped("127.0.0.3")
+
+
+def test_dry_run_that_is_turned_off_needs_no_privilege(lab):
+    lab.serve("--rules", lab.write("rules", "Allow=127.0.0.2\nDryRun=no\n"), user=ALICE)
+    assert served("127.0.0.2") and dropped("127.0.0.3")
+
+
+def test_keeper_is_recognised_when_proc_hides_it(lab, broker):
+    hidden = ["unshare", "-m", "sh", "-ec", 'mount -t proc -o hidepid=2 proc /proc; exec "$@"', "sh"]
+    how = {"user": ALICE, "before": hidden}
+    lab.start("run", "--listen", PORT, "--name", "web", "--knock-key", lab.key(user=ALICE), "--", **how)
+    keeper = lab.status(f"{ALICE}/web")["keeper_pid"]
+    lab.ok("reload", "web", **how)
+    assert keeper and lab.status(**how)["keeper_pid"] == keeper
+    os.kill(keeper, 9)
+    eventually(lambda: not lab.status(**how)["keeper_pid"])
+    lab.ok("reload", "web", **how)
+    assert lab.status(**how)["keeper_pid"] not in (None, keeper)
+
+
+def test_command_waits_for_its_turn_at_a_busy_broker(lab, broker):
+    lab.serve("--allow-file", lab.write("list", "127.0.0.2"), user=ALICE)
+    lab.write("list", "127.0.0.3")
+    with contextlib.ExitStack() as others:
+        for _ in range(16):
+            others.enter_context(call_as(ALICE))
+        reloads = [lab.spawn("reload", "web", user=ALICE) for _ in range(4)]
+        time.sleep(2)
+    assert [each.wait(120) for each in reloads] == [0] * 4 and served("127.0.0.3") and dropped("127.0.0.2")
+
+
+def test_many_filters_are_listed_through_the_broker_with_few_descriptors(lab, broker):
+    dave = 40000 + os.getpid() % 20000
+    broker.restart("--filters", "60", "--memory", "4096")
+    for number in range(50):
+        sock = lab.enter_context(socket.create_server(("127.0.0.1", 2000 + number)))
+        with call_as(dave) as channel:
+            socket.send_fds(channel, [wire.Request(wire.CREATE, 1, (), f"n{number:02}").packed()], [sock.fileno()])
+            fds = socket.recv_fds(channel, wire.MAX_REPLY, wire.MAX_FDS)[1]
+        sock.setsockopt(socket.SOL_SOCKET, 50, fds[-1])
+        for fd in fds:
+            os.close(fd)
+    listed = lab.run("status", "--json", user=dave, before=["prlimit", "--nofile=320"])
+    assert [each["name"] for each in json.loads(listed.stdout)["filters"]] == [f"n{n:02}" for n in range(50)]
+
+
+def test_user_with_no_writable_home_gets_different_names_in_parallel(lab, broker):
+    how = {"user": 60000 + os.getpid() % 5000, "env": {"XDG_STATE_HOME": "/nonexistent"}}
+    program = ("--", "sh", "-c", "echo started; exec sleep 99")
+    starts = [lab.spawn("run", "--listen", PORT + n, "--allow", "::1", *program, **how) for n in range(4)]
+    assert [start.stdout.readline() for start in starts] == ["started\n"] * 4
+    assert len({each["name"] for each in json.loads(lab.ok("status", "--json", **how))["filters"]}) == 4
 
 
 def test_broker_refuses_what_is_not_a_request(lab, broker):
