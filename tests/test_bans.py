@@ -317,9 +317,11 @@ def test_deny_of_a_trusted_address_warns_and_kill_spares_it(lab):
     assert served(OTHER) and dropped(BANNED)
 
 
-def test_kill_spares_a_trusted_interface(lab):
+@pytest.mark.parametrize("name", ["veth0", "uplink"])
+def test_kill_spares_a_trusted_interface(lab, name):
     other = lab.neighbour()
-    lab.serve("--trust-interface", "veth0")
+    sh("ip link property add dev veth0 altname uplink")
+    lab.serve("--trust-interface", name)
     with other.entered():
         trusted = connect("10.1.0.2", to="10.1.0.1")
     with trusted, connect(BANNED):

@@ -26,7 +26,9 @@ def require_possible() -> None:
 def _is_dropped(judge: Judge, peer: Prefix, slot: int) -> bool:
     """A connection does not record its interface, so the route back to the peer stands in for it."""
     trusted = judge.metadata.section(slot).facts.trusted_interfaces
-    return not judge(peer, slot).passes and not (trusted and links.towards(peer.packed) in trusted)
+    if trusted and links.spelled_as_in(links.towards(peer.packed) or "", trusted) in trusted:
+        return False
+    return not judge(peer, slot).passes
 
 
 def _doomed(target: RunningFilter, denied: Networks) -> list[diag.Entry]:
