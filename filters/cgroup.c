@@ -24,7 +24,7 @@ ALF_INLINE u64 alf_load(struct __sk_buff *skb, u64 offset, u64 size)
 #define alf_packet_source(packet, to) (*(to) = (packet)->source, (packet)->source.version)
 #define alf_packet_is_tcp(packet) ((packet)->tcp)
 #define alf_packet_port(packet) ((packet)->port)
-#define alf_packet_source_port(packet) __builtin_bswap16(alf_load((packet)->skb, (packet)->transport, 2))
+#define alf_packet_source_port(packet) alf_read_source_port((packet)->skb, (packet)->transport)
 
 ALF_INLINE bool alf_packet_is_opening(const struct alf_packet *packet)
 {
@@ -36,8 +36,8 @@ ALF_INLINE u64 alf_packet_payload_at(const struct alf_packet *packet)
     return packet->transport + (packet->tcp ? alf_load(packet->skb, packet->transport + 12, 1) >> 4 << 2 : 8);
 }
 
-#include "stock/verdict.h"
 #include "stock/headers.h"
+#include "stock/verdict.h"
 #include "stock/peers.h"
 #if ALF_OUTGOING
 #include "stock/outgoing.h"

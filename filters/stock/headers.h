@@ -79,3 +79,15 @@ ALF_INLINE u64 alf_transport_at(struct __sk_buff *skb)
     struct alf_walk walk = {skb, 40, alf_next_header(skb)};
     return alf_is_extension(walk.next) ? ALF_CALL(find_transport, &walk) : 40;
 }
+
+/* `transport` is where that header starts. Nearly always, it follows an IP header with no options. */
+ALF_INLINE u64 alf_read_source_port(struct __sk_buff *skb, u64 transport)
+{
+    const u8 *header;
+
+    if (transport == 20 && (header = alf_in_place(skb, 22)))
+        return __builtin_bswap16(*(const u16 *)(header + 20));
+    if (transport == 40 && (header = alf_in_place(skb, 42)))
+        return __builtin_bswap16(*(const u16 *)(header + 40));
+    return __builtin_bswap16(alf_load(skb, transport, 2));
+}
