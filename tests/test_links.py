@@ -5,6 +5,7 @@ import os
 import signal
 import struct
 
+import pytest
 from lab import PORT, dropped, eventually, served, sh
 from scapy.layers.inet import IP, UDP
 from scapy.layers.inet6 import IPv6
@@ -67,6 +68,48 @@ def test_interface_that_is_renamed_stops_counting(lab):
         return lab.drops().get("interface")
 
     eventually(refused)
+
+
+LONG_NAME = "enx-longer-than-fifteen-bytes"
+
+
+@pytest.mark.parametrize("rules", [("--interface",), ("--deny", "any", "--trust-interface")], ids=["only", "trusted"])
+def test_alternative_name_counts_while_the_interface_has_it(lab, rules):
+    other, wrong = lab.neighbour(), lab.neighbour("veth1", 2)
+    sh(f"ip link property add dev veth0 altname first altname {LONG_NAME}")
+    service = lab.serve(*rules, f"{LONG_NAME},vpn0")
+    assert LONG_NAME not in service.said()
+    verdicts = [lab.run("explain", "10.1.0.2", "--name", "web", "--via", via) for via in ("veth0", "first", "veth1")]
+    assert [each.returncode for each in verdicts] == [0, 0, 1]
+    with other.entered():
+        assert served("10.1.0.2", to="10.1.0.1")
+    with wrong.entered():
+        assert dropped("10.2.0.2", to="10.2.0.1")
+    sh(f"ip link property del dev veth0 altname {LONG_NAME}; ip link property add dev veth1 altname vpn0")
+    with wrong.entered():
+        eventually(lambda: not dropped("10.2.0.2", to="10.2.0.1"))
+    with other.entered():
+        assert dropped("10.1.0.2", to="10.1.0.1")
+
+
+def test_xdp_takes_an_alternative_name(lab):
+    other = lab.neighbour()
+    sh(f"ip link property add dev veth0 altname {LONG_NAME}")
+    lab.serve("--allow", "any")
+    lab.ok("xdp", "attach", LONG_NAME, "--mode", "generic", "--deny", "10.1.0.3")
+    with other.entered():
+        assert served("10.1.0.2", to="10.1.0.1") and dropped("10.1.0.3", to="10.1.0.1")
+    lab.ok("xdp", "detach", LONG_NAME)
+
+
+def test_member_of_a_bridge_gets_a_warning_since_its_packets_are_the_bridges(lab):
+    other = lab.neighbour()
+    sh("ip link add br0 up type bridge; ip link set veth0 master br0")
+    sh("ip address flush dev veth0; ip address add 10.1.0.1/24 dev br0")
+    assert "veth0 is part of br0" in lab.serve("--interface", "veth0").said()
+    lab.serve("--interface", "br0", name="other", port=PORT + 1)
+    with other.entered():
+        assert served("10.1.0.2", PORT + 1, to="10.1.0.1") and dropped("10.1.0.2", to="10.1.0.1")
 
 
 def test_keeper_has_no_privilege_and_ends_with_the_socket(lab):
