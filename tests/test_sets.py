@@ -402,6 +402,7 @@ def test_update_follows_a_feed_and_a_host_name_when_they_are_due(lab, server):
     assert [sets.TIMER in problem for problem in sets.problems("friends")] == [True, True]
     resolve()
     assert "cannot resolve" in failed_update(lab)
+    assert "cannot resolve" in str(lab.status()["problems"])
     assert served("127.0.0.9") and served("127.0.0.8") and dropped("127.0.0.2")
     assert {request.path for request in server.requests} == {"/feed"}
 
@@ -431,9 +432,10 @@ def test_failed_reload_stops_no_other_and_is_tried_again(lab, server):
     server.pages["/feed"] = f"{FEED}127.0.0.9\n"
     assert "web was not reloaded" in failed_update(lab, "feed")
     assert served("127.0.0.9") and dropped("127.0.0.9", 4243)
+    assert "10.0.0.0/33" in str(lab.status()["problems"])
     rules.write_text("Deny=@feed\n")
     assert lab.ok("update") == "web: reloaded; address entries: 5\n"
-    assert dropped("127.0.0.9") and served("127.0.0.1")
+    assert dropped("127.0.0.9") and served("127.0.0.1") and not lab.status()["problems"]
     lab.serve("--deny", "@feed", name="late", port=4244)
     assert lab.ok("update") == ""
 

@@ -10,7 +10,6 @@ from ..rules.files import stamp_of
 from ..sets import store, updating
 from ..sets.definition import Definition, read_definition
 from ..sets.updating import Task
-from .reloading import reload
 from .set_usage import filters_with_sets, sets_in_use
 
 
@@ -39,6 +38,8 @@ def _reload_outdated(definitions: list[Definition], is_last: bool) -> Iterator[R
         loaded = {(_in_any_store(path), str(stamp)) for path, stamp in known.stamps.items()}
         if all(current.get(name, set()) <= loaded for name in known.sets):
             continue
+        from .reloading import reload  # Most runs of the timer reload nothing.
+
         try:
             policy = reload(each, False)
         except (Error, OSError) as error:
