@@ -1,0 +1,49 @@
+"""Sockets as only systemd, or only the guests' kernels, make them."""
+
+import pytest
+from guest_knocks import KEY, make_key
+from guest_scene import ALLOWED, HOOK, INSIDE, PORT, SERVED, SERVER, WITNESS
+
+
+def test_free_bind_socket_with_a_key_starts_before_its_address_is_up(scene):
+    make_key(scene)
+    listen = f"ListenStream={SERVER}:{PORT}\nFreeBind=yes"
+    scene.unit("web.socket", f"[Socket]\n{listen}\n{HOOK}\n[X-Alfwrapper]\nKnockKeyFile={KEY}\n")
+    scene.unit("web.service", f"[Service]\nExecStart={WITNESS}\n")
+    scene.run("systemctl daemon-reload; systemctl start web.socket")
+    scene.network()
+    assert f"{SERVER}:{PORT}" in scene.output("ss -Hlun")
+    assert scene.far(20, f"timeout 1 bash -c ': </dev/tcp/{SERVER}/{PORT}'", check=False).returncode == 124
+    knock = f"alfwrapper knock {SERVER} {PORT} --key {KEY} --connect --timeout 60s </dev/null"
+    assert scene.far(20, knock).stdout == "hello, 192.0.2.20\n"
+
+
+@pytest.mark.parametrize("rules_in", ["socket", "service"])
+def test_connections_come_back_from_the_descriptor_store(scene, rules_in):
+    hook = f"{HOOK}\n[X-Alfwrapper]\nAllow={ALLOWED}\n" if rules_in == "socket" else ""
+    flags = f"--allow {ALLOWED} --rate 100/s" if rules_in == "service" else ""
+    start = f"ExecStart=alfwrapper run {flags} -- /usr/bin/python3 {INSIDE}/storer.py"
+    scene.unit("web.socket", f"[Socket]\nListenStream={PORT}\n{hook}")
+    scene.unit("web.service", f"[Service]\nType=notify\nFileDescriptorStoreMax=9\n{start}\n")
+    lines = scene.output(f"""
+        systemctl daemon-reload; systemctl start web.socket web.service
+        exec 7<>/dev/tcp/{ALLOWED}/{PORT}; head -n 1 <&7
+        systemctl restart web.service; head -n 1 <&7
+    """)
+    assert lines.splitlines() == [SERVED, "kept"]
+    scene.assert_filtered()
+
+
+def test_packets_through_a_vrf_count_as_arriving_on_the_vrf(scene):
+    scene.network()
+    scene.afterwards("ip link delete blue; sysctl -q net.ipv4.tcp_l3mdev_accept=0")
+    scene.run("ip link add blue up type vrf table 7; ip link set near master blue; sysctl net.ipv4.tcp_l3mdev_accept=1")
+    rules = "[X-Alfwrapper 81]\nInterface=near\n[X-Alfwrapper 82]\nInterface=blue\n"
+    rules += "[X-Alfwrapper 83]\nDeny=any\nTrustInterface=near\n[X-Alfwrapper 84]\nDeny=any\nTrustInterface=blue\n"
+    listen = "".join(f"ListenStream={port}\n" for port in range(81, 85))
+    scene.unit("web.socket", f"[Socket]\n{listen}{HOOK}\n{rules}")
+    scene.unit("web.service", f"[Service]\nExecStart={WITNESS}\n")
+    scene.run("systemctl daemon-reload; systemctl start web.socket")
+    assert "near is part of blue" in scene.said()
+    probe = f'for port in 81 82 83 84; do timeout 3 bash -c ": </dev/tcp/{SERVER}/$port" && echo 0 || echo $?; done'
+    assert scene.far(20, probe).stdout.split() == ["124", "0", "124", "0"]
