@@ -7,7 +7,6 @@ from typing import Any, Callable, TypeVar
 
 from .errors import warn
 from .parsing import values
-from .rules import review
 from .rules.model import Place, Policy
 from .rules.table import RULES, SECTIONS
 from .systemd.origin import PORTS, RULES_FILE, Origin, working_folder
@@ -67,7 +66,12 @@ def origin(options: argparse.Namespace, xdp: bool = False) -> Origin:
 
 
 def read(source: Origin) -> Policy:
-    policy = source.read()
+    return with_warnings(source.read())
+
+
+def with_warnings(policy: Policy) -> Policy:
+    from .rules import review  # `knock` uses this module too, and must load on any system.
+
     for warning in (*policy.warnings, *review.at_start(policy)):
         warn(warning)
     return policy

@@ -87,7 +87,7 @@ def test_upgrade_migrates_drop_ins_and_compiles_their_filters_and_only_warns_whe
     assert "# Format 2" in (machine.root / drop_in).read_text()
     assert list(machine.root.glob("var/cache/alfwrapper/*"))
 
-    machine.write("usr/lib/python3/dist-packages/alfwrapper/systemd/upgrade.py", "raise SystemExit(1)\n")
+    machine.write("usr/lib/python3/dist-packages/alfwrapper/packaging/upgrade.py", "raise SystemExit(1)\n")
     assert "alfwrapper: warning" in machine.run("/var/lib/dpkg/info/alfwrapper.postinst configure 0.1.0").stdout
 
 

@@ -94,7 +94,7 @@ def test_the_timeout_is_raised_and_never_lowered(tmp_path, own, is_raised):
 
 
 def upgrade(lab):
-    process = lab.popen([PYTHON, "-m", "alfwrapper.systemd.upgrade"], stderr=subprocess.PIPE)
+    process = lab.popen([PYTHON, "-m", "alfwrapper.packaging.upgrade"], stderr=subprocess.PIPE)
     said = process.communicate(timeout=300)[1]
     assert process.returncode == 0, said
     return said

@@ -2,6 +2,7 @@
 
 import random
 import socket
+from types import SimpleNamespace
 
 import frames
 import pytest
@@ -115,9 +116,18 @@ def test_any_bytes_can_be_read_as_buckets():
             assert buckets.find(table, ranges, version, chance.getrandbits(bits)) in (0, 1, 255, DENY << 6, *table[:24])
 
 
-@pytest.mark.parametrize("variant", ["tcp", "udp", "tokens", "refused"])
+def stack_stores(code):
+    """The opcodes that write to the stack, except the store of a 64-bit constant."""
+    rows = INSTRUCTION.iter_unpack(code)
+    return {op for op, registers, _, _ in rows if op & 7 in (2, 3) and registers & 15 == 10} - {0x7A}
+
+
+@pytest.mark.parametrize("variant", ["tcp", "udp", "tokens", "ingress", "send4", "send6", "connect4", "connect6"])
 def test_stock_filter_makes_no_narrow_store_to_its_stack(lab, variant):
     """Linux 6.1 refuses some of those with CAP_BPF alone, and newer kernels don't."""
-    code = Loader(0, hardened=True)._compile(variant, list(KINDS)).code
-    stores = [op for op, registers, _, _ in INSTRUCTION.iter_unpack(code) if op & 7 in (2, 3) and registers & 15 == 10]
-    assert set(stores) - {0x7A} == {0x7B}
+    assert stack_stores(Loader(0, hardened=True)._compile(variant, list(KINDS)).code) == {0x7B}
+
+
+def test_count_of_a_user_s_drop_makes_no_narrow_store_to_its_stack(lab):
+    loader = Loader(0, own=SimpleNamespace(compiled={"udp"}), hardened=True)
+    assert stack_stores(loader._compile("udp", list(KINDS), "alf_entry_refused").code) == {0x7B}

@@ -33,7 +33,7 @@ CODES = {
     "label": "labe", "rules": "rule", "table": "tabl", "live": "live", "any_live": "any_", "ports": "port",
     "counters": "coun", "watch": "watc", "events": "even", "links": "link", "grants": "gran", "steps": "step",
     "rates": "rate", "clock": "cloc", "seen": "seen", "spent": "spen", "scratch": "scra", "keeper": "keep",
-    "sockets": "sock",
+    "sockets": "sock", "altnames": "altn",
     "cgroup": "cgro", "exempt": "exem", "flows": "flow", "clients": "clie", "refusals": "refu",
     "own_types": "otyp", "own_sets": "oset", "pause": "paus",
     "tcp": "tcp", "udp": "udp", "tokens": "toke", "sequence": "sequ", "xdp": "xdp", "anchor": "anch",

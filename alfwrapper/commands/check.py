@@ -21,7 +21,7 @@ def execute(options: argparse.Namespace) -> None:
     if options.unit and (options.flags or options.xdp):
         raise Error("give rules or --unit, not both")
     origin = shared.origin(options, options.xdp)
-    policy = shared.read(origin)
+    policy = origin.read()
     variants: list[str] = []
     if options.unit:
         checks.require_enforced(unit := origin.read_unit())
@@ -31,6 +31,7 @@ def execute(options: argparse.Namespace) -> None:
         from ..operations.filter_check import check_filter
 
         limits = check_filter(policy, variants)
+    shared.with_warnings(policy)
     for surprise in review.surprises(policy):
         warn(surprise)
     print("\n".join(map(printable, (*policy.summary, *policy.descriptions))))

@@ -38,7 +38,7 @@ def _follow_clock(clock_map: Map) -> None:
 class _Keeper:
     def __init__(self, fds: dict[str, int]) -> None:
         self._record_map = Map(fds["keeper"])
-        self._interfaces = interfaces.Follower(Map(fds["links"])) if "links" in fds else None
+        self._interfaces = interfaces.Follower(fds) if "links" in fds else None
         self._clock = Map(fds["clock"]) if "clock" in fds else None
         self._ring = Ring(Map(fds["spent"])) if "spent" in fds else None
         self._journal = spent.Journal(fds["journal"]) if "journal" in fds else None

@@ -49,7 +49,7 @@ def _recall_spent_tokens(loaded: KernelFilter) -> None:
 def prime(loaded: KernelFilter) -> None:
     """Fill what must be right before the first packet."""
     if "links" in loaded:
-        interfaces.copy_all(loaded["links"])
+        interfaces.copy_all(loaded.maps)
     if "clock" in loaded:
         loaded["clock"].put(layouts.FIRST, bytes(layouts.Clock(started_ns=now(), tai_ahead_ms=clock.tai_ahead_ms())))
         _recall_spent_tokens(loaded)
@@ -99,7 +99,7 @@ class KeeperStarter:
             "token_ports": [],
         }
         self._descriptors: dict[str, bpf.Descriptor] = {
-            role: loaded[role] for role in ("links", "clock", "spent", "keeper", "sockets") if role in loaded
+            role: loaded[role] for role in (*interfaces.ROLES, "clock", "spent", "keeper", "sockets") if role in loaded
         }
         if on:
             self._descriptors["epoll"] = lifetime.watch(on)

@@ -15,7 +15,7 @@ _TIMER = "alfwrapper-update.timer"
 def activate(added: list[str]) -> None:
     """`added` names the files that were not there before."""
     # In a process of its own, so that no failure of it can fail the installation.
-    if subprocess.run(shipped.python("systemd.upgrade"), stdout=subprocess.DEVNULL, check=False).returncode:
+    if subprocess.run(shipped.python("packaging.upgrade"), stdout=subprocess.DEVNULL, check=False).returncode:
         warn("the units' filters were not compiled, so their next start may be slow or fail; run `install` again")
     if not os.path.isdir("/run/systemd/system"):
         return

@@ -47,7 +47,7 @@ class ClockedFilter:
         self._loaded = self._loader.create("replay", policy.kinds, variants, (), image.pages)
         image.write(self._loaded["table"])
         if "links" in self._loaded:
-            interfaces.copy_all(self._loaded["links"])
+            interfaces.copy_all(self._loaded.maps)
         self._programs = dict(self._loaded.programs)
         if "keys" in policy.kinds:
             self._programs["tokens"] = self._loader.program(self._loaded, "tokens")

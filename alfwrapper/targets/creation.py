@@ -64,7 +64,7 @@ def review_interfaces(policy: Policy, loaded: KernelFilter) -> None:
             warn(f"there is no interface {name} yet; it will count when it appears")
         elif link.master and (master := links.by_index(link.master)):
             warn(f"{name} is part of {master.name}, so its packets count as arriving there; name {master.name} instead")
-        elif name not in link.names[: capacity(loaded["links"])]:
+        elif name not in link.names[: capacity(loaded.maps)]:
             warn(f"this filter cannot match the alternative name {name}; write {link.name} instead")
 
 

@@ -20,10 +20,8 @@ def _title(policy: Policy, kind: str) -> str:
 
 def _unmatchable_names(running: RunningFilter, policy: Policy) -> list[str]:
     """An earlier version's filter knows only an interface's main name, so it would drop everything."""
-    from ..keeper.interfaces import capacity
-
     named = {name for part in policy.parts for name in (*part.interfaces, *part.trusted_interfaces)}
-    is_old = capacity(running.loaded["links"]) == 1
+    is_old = "altnames" not in running.loaded
     return sorted(name for name in named if is_old and (link := links.by_name(name)) and link.name != name)
 
 

@@ -3,12 +3,14 @@
 #include "search.h"
 
 #if ALF_INTERFACES || ALF_TRUSTED_INTERFACES
-/* Every interface's index, and hashes of its name and its alternative names. The keeper follows the changes. */
-#define ALF_LINK_NAMES 6
-struct alf_link {
-    u64 name[ALF_LINK_NAMES]; /* The unused ones are zero. */
+/* By each interface's index, the hashes of its name and of its alternative names. The keeper follows the changes.
+ * They are two maps because a client of the first release gets this filter from the broker, and fills only `links`. */
+#define ALF_ALTNAMES 5
+struct alf_altnames {
+    u64 name[ALF_ALTNAMES]; /* The unused ones are zero. */
 };
-BPF_F_TABLE("hash", u32, struct alf_link, links, 16384, BPF_F_NO_PREALLOC);
+BPF_F_TABLE("hash", u32, u64, links, 16384, BPF_F_NO_PREALLOC);
+BPF_F_TABLE("hash", u32, struct alf_altnames, altnames, 16384, BPF_F_NO_PREALLOC);
 
 /* Returns 0 for a name that is in the set, and for an unused one. */
 u64 alf_step_other_name(void *state)
@@ -20,14 +22,19 @@ u64 alf_step_other_name(void *state)
 
 ALF_INLINE bool alf_interface_is_in(const struct alf_table *table, const struct alf_set *names, u64 ifindex)
 {
-    const struct alf_link *link = links.lookup((void *)&ifindex);
-    struct alf_member name = {table->pages, names};
+    const u64 *main = links.lookup((void *)&ifindex);
 
-    if (!link)
+    if (!main)
+        return false;
+    struct alf_member name = {table->pages, names, *main};
+    if (!ALF_CALL(other_name, &name))
+        return name.value;
+    const struct alf_altnames *others = altnames.lookup((void *)&ifindex);
+    if (!others)
         return false;
 #pragma unroll
-    for (int i = 0; i < ALF_LINK_NAMES; i++) {
-        name.value = link->name[i];
+    for (int i = 0; i < ALF_ALTNAMES; i++) {
+        name.value = others->name[i];
         if (!ALF_CALL(other_name, &name))
             return name.value;
     }

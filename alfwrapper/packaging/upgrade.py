@@ -2,7 +2,7 @@
 
 import sys
 
-from .protect.upgrading import main
+from ..systemd.protect.upgrading import main
 
 if __name__ == "__main__":
     sys.exit(main())
