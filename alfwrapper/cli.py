@@ -35,6 +35,7 @@ VERBS = {
     "install": "put units, man pages and completions under /usr/local",
     "broker": "load filters for users without privilege (systemd starts this)",
 }
+_TAKE_LISTS = ("allow", "deny", "forget", "map", "update")
 
 
 class _Formatter(argparse.RawDescriptionHelpFormatter):
@@ -79,7 +80,9 @@ def _dispatch(words: list[str]) -> int:
         raise Error(
             f"{words[0]}: no such verb; " + (f"did you mean {likely[0]}?" if likely else "see `alfwrapper --help`")
         )
-    options = parser_for(verb).parse_args(words)
+    parser = parser_for(verb)
+    # argparse gives a list of positional arguments nothing if a flag comes first, as in `deny web --kill ADDRESS`.
+    options = parser.parse_intermixed_args(words) if verb in _TAKE_LISTS else parser.parse_args(words)
     status: int = options.execute(options) or 0
     sys.stdout.flush()
     return status

@@ -4,11 +4,12 @@
 #include "alfwrapper.h"
 
 enum { ALF_PROTO_TCP = 6, ALF_PROTO_UDP = 17, ALF_PROTO_UDP_LITE = 136 };
+#define ALF_LOOPBACK4 __builtin_bswap32(0x7f000001)
 
 struct alf_packet {
     struct __sk_buff *skb;
-    u64 tcp, port;
-    u64 transport; /* Where that header starts. It is found only for the rules that read it. */
+    u64 tcp, connected, port;
+    u64 source_port, transport; /* Where that header starts. On TCP, both are found only for the rules that need them. */
     struct alf_address source;
 };
 
@@ -24,7 +25,7 @@ ALF_INLINE u64 alf_load(struct __sk_buff *skb, u64 offset, u64 size)
 #define alf_packet_source(packet, to) (*(to) = (packet)->source, (packet)->source.version)
 #define alf_packet_is_tcp(packet) ((packet)->tcp)
 #define alf_packet_port(packet) ((packet)->port)
-#define alf_packet_source_port(packet) alf_read_source_port((packet)->skb, (packet)->transport)
+#define alf_packet_source_port(packet) ((packet)->source_port)
 
 ALF_INLINE bool alf_packet_is_opening(const struct alf_packet *packet)
 {
@@ -56,6 +57,61 @@ ALF_INLINE bool alf_admits(const struct alf_packet *packet)
     return ports && !ports->refuse && alf_passes(packet);
 }
 
+/* Each stage fills in some of the packet, blurred. For a hardened verifier it is also a step, so that nothing else
+ * is carried over from the many ways through it. */
+#define ALF_STAGE(name, packet) (ALF_HARDENED ? ALF_CALL(name, packet) : alf_##name(packet))
+
+ALF_INLINE u64 alf_find_source(struct alf_packet *packet)
+{
+    struct alf_address source;
+    u64 zero = alf_unknown_zero(packet->skb);
+
+    alf_read_source(packet->skb, &source);
+    packet->source.version = alf_blur(source.version, zero);
+    packet->source.half[0] = alf_blur(source.half[0], zero);
+    packet->source.half[1] = alf_blur(source.half[1], zero);
+    return 0;
+}
+
+ALF_INLINE u64 alf_find_source_port(struct alf_packet *packet)
+{
+    u64 transport = alf_transport_at(packet->skb), zero = alf_unknown_zero(packet->skb);
+
+    packet->source_port = alf_blur(alf_read_source_port(packet->skb, transport), zero);
+    packet->transport = alf_blur(transport, zero);
+    packet->source.version = alf_blur(transport ? packet->source.version : 0, zero); /* 0 counts as malformed. */
+    return 0;
+}
+
+ALF_INLINE struct alf_peer alf_sender(const struct alf_packet *packet)
+{
+    return alf_peer(&packet->source, packet->port, packet->source_port);
+}
+
+#define alf_has_sender(packet) (!(packet)->tcp && (packet)->source.version)
+
+ALF_INLINE u64 alf_answers_us(struct alf_packet *packet)
+{
+    struct alf_peer peer = alf_sender(packet);
+
+    return alf_has_sender(packet) && alf_is_reply(&peer, packet->connected);
+}
+
+u64 alf_step_find_source(void *packet)
+{
+    return alf_find_source(packet);
+}
+
+u64 alf_step_find_source_port(void *packet)
+{
+    return alf_find_source_port(packet);
+}
+
+u64 alf_step_answers_us(void *packet)
+{
+    return alf_answers_us(packet);
+}
+
 int filter(struct __sk_buff *skb)
 {
     struct bpf_sock *sk = skb->sk;
@@ -77,21 +133,21 @@ int filter(struct __sk_buff *skb)
             return 1;
     }
 
-    struct alf_packet packet = {skb, protocol != ALF_PROTO_UDP, port};
-    alf_read_source(skb, &packet.source);
-    if ((!packet.tcp || ALF_KEYS || ALF_SOURCE_PORTS || ALF_RATE) && !(packet.transport = alf_transport_at(skb)))
-        packet.source.version = 0; /* It counts as malformed. */
+    u64 zero = alf_unknown_zero(skb), tcp = alf_blur(protocol != ALF_PROTO_UDP, zero);
+    struct alf_packet packet = {skb, tcp, alf_blur(connected, zero), alf_blur(port, zero), zero, zero};
 
-    struct alf_peer peer = {};
-    if (!packet.tcp && packet.source.version) {
-        peer = alf_peer(&packet.source, port, alf_packet_source_port(&packet));
-        if (alf_is_reply(&peer, connected))
-            return 1;
-    }
+    ALF_STAGE(find_source, &packet);
+    if (!packet.tcp || ALF_KEYS || ALF_SOURCE_PORTS || ALF_RATE)
+        ALF_STAGE(find_source_port, &packet);
+    if (!packet.tcp && ALF_STAGE(answers_us, &packet))
+        return 1;
     if (!alf_admits(&packet))
         return 0;
-    if (peer.head)
+    if (alf_has_sender(&packet)) {
+        struct alf_peer peer = alf_sender(&packet);
+
         alf_note_client(&peer);
+    }
     return 1;
 }
 
@@ -106,9 +162,9 @@ ALF_INLINE int alf_leaves(struct bpf_sock_addr *call, struct alf_address *to, bo
         return 1;
     if (to->version == 6 && alf_is_mapped(to))
         *to = (struct alf_address){4, .half = {to->half[1] >> 32}};
-    if (!(to->half[0] | to->half[1])) { /* The kernel takes 0.0.0.0 and :: for this machine. */
+    if (!(to->half[0] | to->half[1])) { /* The reply will come from loopback. */
         if (to->version == 4)
-            to->half[0] = __builtin_bswap32(0x7f000001);
+            to->half[0] = ALF_LOOPBACK4;
         else
             to->half[1] = __builtin_bswap64(1);
     }
@@ -125,8 +181,12 @@ ALF_INLINE int alf_leaves(struct bpf_sock_addr *call, struct alf_address *to, bo
     return 1;
 }
 
+/* For 0.0.0.0 and ::, the kernel may pick any address of this machine, such as the one that the socket is bound to.
+ * Outgoing rules judge them as loopback, so these two make that the real destination. */
 ALF_INLINE int alf_leaves4(struct bpf_sock_addr *call, bool datagram)
 {
+    if (ALF_OUTGOING && !call->user_ip4)
+        call->user_ip4 = ALF_LOOPBACK4;
     struct alf_address to = {4, .half = {call->user_ip4}};
 
     return alf_leaves(call, &to, datagram);
@@ -134,7 +194,14 @@ ALF_INLINE int alf_leaves4(struct bpf_sock_addr *call, bool datagram)
 
 ALF_INLINE int alf_leaves6(struct bpf_sock_addr *call, bool datagram)
 {
-    const volatile u32 *word = call->user_ip6;
+    volatile u32 *word = call->user_ip6;
+
+    if (ALF_OUTGOING && !(word[0] | word[1] | word[3])) {
+        if (!word[2])
+            word[3] = __builtin_bswap32(1);
+        else if (word[2] == __builtin_bswap32(0xffff))
+            word[3] = ALF_LOOPBACK4;
+    }
     struct alf_address to = {6, .half = {word[0] | (u64)word[1] << 32, word[2] | (u64)word[3] << 32}};
 
     return alf_leaves(call, &to, datagram);

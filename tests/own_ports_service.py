@@ -79,6 +79,13 @@ def ask(how, host, port, wait=5):
         return sock.recv(100).decode()
 
 
+def peer_of(kind, source, host, port):
+    with _make(kind, host) as sock:
+        sock.bind((source, 0))
+        sock.connect((host, port))
+        return sock.getpeername()[0]
+
+
 def may_reach(tcp, host, port):
     """Nothing answers, so any outcome but EPERM means that the rules let it go."""
     with _make("tcp" if tcp else "udp", host) as sock:

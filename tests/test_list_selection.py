@@ -182,11 +182,19 @@ def test_the_lines_in_a_refusal_read_the_file(form, tmp_path, monkeypatch):
         "address,prefix_length\n192.0.2.0,24\nend of list\n",
         f"ip,gateway\n{A},{B}\nend of list\n",
         f"name,start,end\nlab,{A},{B}\nend of list\n",
+        json.dumps([{"ip": "203.0.113.9", "network": NET}]),
+        json.dumps({"ip": "203.0.113.9", "asn": {"route": NET}}),
         json.dumps({"from_ip": A, "asked_by": B, "nets": [NET], "exclude": ["203.0.113.9"]}),
     ],
 )
 def test_no_line_is_shown_that_would_change_the_entries_or_hide_a_typo(text):
     assert not re.search(r"(Select|Match)=\S", refusal(read, text))
+
+
+@pytest.mark.parametrize("row", ["203.0.113.9,{}", "{} 203.0.113.9"])
+def test_a_row_with_an_address_and_its_network_gets_a_warning(row):
+    assert "an address and its network" in " ".join(read(f"{row.format(NET)}\n" * 3).warnings)
+    assert not read(f"{row.format(SIX)}\n").warnings
 
 
 def test_select_finds_debians_jmespath_as_units_run_us():

@@ -40,6 +40,41 @@ def test_unspecified_address_counts_as_this_machine(lab):
     ]
 
 
+@pytest.mark.parametrize("kind", ["tcp", "udp"])
+def test_unspecified_address_does_not_lead_to_the_address_that_the_socket_is_bound_to(lab, kind):
+    upstream(lab, 5432)
+    program = Program(lab, *RUN, "--connect-allow", "127.0.0.1 ::1")
+    tried = (("127.0.0.6", "0.0.0.0"), ("::ffff:127.0.0.6", "::ffff:0.0.0.0"), ("2001:db8::6", "::"))
+    peers = [program(f"peer_of({kind!r}, {source!r}, {host!r}, 5432)") for source, host in tried]
+    assert peers == ["127.0.0.1", "::ffff:127.0.0.1", "::1"]
+    assert not program(f"peer_of({kind!r}, '::ffff:127.0.0.6', '::', 5432)").startswith("::ffff:")
+
+
+def test_dry_run_of_one_port_leaves_outgoing_rules_in_force(lab):
+    upstream(lab, 5432)
+    first = ("--port", PORT, "--allow", "127.0.0.2", "--connect-allow", "127.0.0.5")
+    program = Program(lab, *RUN, *first, "--port", PORT + 1, "--allow", "127.0.0.2", "--dry-run").listen(PORT + 1)
+    assert [program.ask("tcp", host, 5432) for host in ("127.0.0.5", "127.0.0.6")] == ["ping", REFUSED]
+    assert served("127.0.0.3", PORT + 1)
+
+
+def test_port_flag_is_never_taken_for_a_destination_s_port(lab):
+    for words in (
+        ("--connect-allow", "10.9.0.2", "--port", 443),
+        ("--port", 443, "--connect-deny", "any", "--dry-run"),
+    ):
+        assert "port 443'" in lab.fails("check", *words)
+    said = lab.ok("check", "--connect-allow", "any port 53", "--port", 80, "--allow", "::1")
+    assert said == "ConnectAllow=any port 53\n[80] Allow=::1\nok\n"
+
+
+def test_explain_knows_a_ban_on_a_filter_with_outgoing_rules_alone(lab):
+    Program(lab, *RUN, "--connect-deny", "192.0.2.1").listen(PORT)
+    lab.ok("deny", "web", "--for", "1h", "127.0.0.2")
+    assert dropped("127.0.0.2") and served("127.0.0.3")
+    assert [lab.run("explain", host, "--name", "web").returncode for host in ("127.0.0.2", "127.0.0.3")] == [1, 0]
+
+
 def test_outgoing_rules_leave_clients_and_the_replies_to_them_alone(lab):
     program = Program(lab, *RUN, "--connect-deny", "any").listen(PORT)
     assert all(served(source, udp=udp) for source in ("127.0.0.2", "2001:db8::2") for udp in (False, True))

@@ -124,3 +124,11 @@ def test_same_ports_are_one_section_however_they_are_written(lab):
 def test_port_flag_between_rules_is_refused_as_unclear(lab):
     for words in (["--allow", "::1", "--port", 80, "--rate", "1/s"], ["--port", 80, "--allow", "::1", "--port", 81]):
         assert "unclear which rules" in lab.fails("run", *words, "--", "true")
+
+
+def test_trust_that_a_section_lacks_is_pointed_out(lab):
+    rules = lab.write("rules", f"Allow=127.0.0.2\nTrust=127.0.0.9\n[X-Alfwrapper {PORT}]\nAllow=127.0.0.0/24")
+    assert f"Trust=127.0.0.9 does not hold on port {PORT}" in lab.run("check", "--rules", rules).stderr
+    Program(lab, "run", "--name", "web", "--rules", rules).listen(PORT, PORT + 1)
+    assert f"on all ports but {PORT}, so this deny has no effect there" in lab.run("deny", "web", "127.0.0.9").stderr
+    assert dropped("127.0.0.9") and served("127.0.0.9", PORT + 1)

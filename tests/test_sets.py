@@ -440,6 +440,30 @@ def test_failed_reload_stops_no_other_and_is_tried_again(lab, server):
     assert lab.ok("update") == ""
 
 
+def test_plain_http_without_a_length_is_refused_since_a_cut_could_widen_an_entry(lab):
+    server = start_server(lab)
+    server.pages["/feed"] = "127.0.0.16/28\n"
+    define("feed", f"URL={server.url}/feed")
+    lab.ok("update", "feed")
+    server.pages["/feed"] = lambda request: request.reply(200, "127.0.0.16/2", Content_Length=None)
+    assert "send its length" in failed_update(lab, "feed")
+    assert members("feed") == {"127.0.0.16/28"}
+
+
+def test_update_does_not_start_a_dry_run_that_someone_left_in_the_rules(lab, server):
+    define("feed", f"URL={server.url}/feed")
+    lab.ok("update", "feed")
+    rules = lab.write("web.rules", "Allow=@feed\n")
+    lab.serve("--rules", rules)
+    rules.write_text("Allow=@feed\nDryRun=yes\n")
+    server.pages["/feed"] = f"{FEED}127.0.0.9\n"
+    assert "`alfwrapper reload web`" in failed_update(lab, "feed")
+    assert served("127.0.0.2") and dropped("127.0.0.8")
+    lab.ok("reload", "web")
+    server.pages["/feed"] = f"{FEED}127.0.0.10\n"
+    assert "reloaded" in lab.ok("update", "feed") and served("127.0.0.8")
+
+
 def test_feed_cannot_open_a_closed_port(lab, server):
     define("feed", f"URL={server.url}/feed", "MayBeEmpty=yes")
     lab.ok("update", "feed")

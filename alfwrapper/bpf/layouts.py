@@ -25,6 +25,7 @@ SECTION_SIZE = 1024
 FIRST = bytes(4)  # The key of an array's only element.
 FOREVER = 2**64 - 1
 MAX_LIVE, MAX_NESTING = 65536, 8
+ALTNAMES = 5  # Of each interface.
 KNOCK_TCP, KNOCK_UDP = 1 << 16, 2 << 16
 SLOTS, CROWDED = 16, 0xFF  # See filters/stock/buckets.h.
 
@@ -65,6 +66,7 @@ _CONSTANTS = {
     "ALF_CROWDED": CROWDED,
     "ALF_MAX_LIVE": MAX_LIVE,
     "ALF_MAX_NESTING": MAX_NESTING,
+    "ALF_ALTNAMES": ALTNAMES,
     "ALF_MAX_STRAYS": values.MAX_STRAYS,
     "ALF_KNOCK_TCP": KNOCK_TCP,
     "ALF_KNOCK_UDP": KNOCK_UDP,

@@ -4,7 +4,7 @@ import argparse
 
 from .. import arguments as shared
 from ..errors import Error, printable, say, warn
-from ..operations.reloading import reload_together
+from ..operations.reloading import Caution, reload_together
 from ..targets import running
 
 
@@ -18,7 +18,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _reload(filters: list[running.RunningFilter], force: bool, label: str = "") -> None:
-    policy = reload_together(filters, force)
+    policy = reload_together(filters, Caution.FORCED if force else Caution.ASKED_FOR)
     for warning in policy.warnings:
         warn(label + warning)
     for each in filters:

@@ -13,7 +13,7 @@ from alfwrapper.lists.entries import AddressList, Refusal
 from alfwrapper.lists.matches import holds_address, read_matches
 from alfwrapper.lists.objects import parse_documents
 from alfwrapper.lists.records import VERDICT
-from alfwrapper.lists.values import MASK_LIKE, looks_like_address, parse_value, split_words
+from alfwrapper.lists.values import MASK_LIKE, Value, is_host_and_network, looks_like_address, parse_value, split_words
 
 COLUMNS = r'^"?([\da-fA-F:.]+)[\s,;|"]+([\da-fA-F]*[.:][\da-fA-F:.]+)(?![^\s,;|"])'
 
@@ -58,6 +58,7 @@ def _matches(text: str, message: str) -> Iterator[tuple[str, str]]:
 def _selects(text: str) -> Iterator[tuple[str, str]]:
     """Prefer the keys that hold prefixes, and then those that are named for addresses."""
     ranks: dict[str, tuple[bool, bool]] = {}
+    first: dict[str, Value] = {}
     for document in parse_documents(text, json.JSONDecoder()):
         for path, key, value in _addresses(document, "", ""):
             if role_of(key) in ("exception", "verdict", "start", "end"):
@@ -65,6 +66,9 @@ def _selects(text: str) -> Iterator[tuple[str, str]]:
             if role_of(key) in ("address", "unknown"):
                 rank = not parse_value(value).bare, role_of(key) == "address"
                 ranks[path] = max(rank, ranks.get(path, rank))
+                first.setdefault(path, parse_value(value))
+    if any(is_host_and_network(first[host], other) for host in first if ranks[host][1] for other in first.values()):
+        return  # Either may be meant, and the wrong one would admit a whole network.
     paths = [path.lstrip(".") for path, rank in ranks.items() if rank[0] or rank == max(ranks.values())]
     if 0 < len(paths) <= 8:
         yield (

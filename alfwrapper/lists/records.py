@@ -7,7 +7,16 @@ from collections.abc import Iterable, Iterator
 
 from alfwrapper.lists.columns import Cell, side_of
 from alfwrapper.lists.entries import HOST_BITS, AddressList, Refusal, UnknownForm, shown
-from alfwrapper.lists.values import MASK_LIKE, Value, between, looks_like_address, parse_value, split_words, with_length
+from alfwrapper.lists.values import (
+    MASK_LIKE,
+    Value,
+    between,
+    is_host_and_network,
+    looks_like_address,
+    parse_value,
+    split_words,
+    with_length,
+)
 from alfwrapper.parsing.prefixes import BITS, cover
 
 VERDICT = re.compile(
@@ -78,7 +87,10 @@ class Records:
             if is_verdict(cell) or (not in_prose and NEGATION.fullmatch(cell.text)):
                 raise own_verdict(cell.name if cell.role in ("exception", "verdict") else shown(cell.text))
         self.account(found, lengths, others)
-        for value in _values(found, lengths, others):
+        values = _values(found, lengths, others)
+        if len(values) == 2 and is_host_and_network(*sorted(values, key=lambda value: not value.bare)):
+            self.entries.warn("this row has an address and its network, and both count; use Match= to pick one", line)
+        for value in values:
             if value.bare:
                 self._check_alone(value, others, line)
             if value.masked:

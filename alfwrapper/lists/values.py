@@ -107,3 +107,8 @@ def _length(text: str, version: int) -> int:
         if hosts.bit_length() <= bits and hosts & hosts - 1 == 0:
             return bits + 1 - hosts.bit_length()
     raise Refusal(f"{shown(text)} {cause}; write a prefix, like 192.0.2.0/24")
+
+
+def is_host_and_network(host: Value, other: Value) -> bool:
+    """An address that the network starts with may be that network, written without its length."""
+    return host.bare and host.version == other.version and other.first < host.first <= other.last

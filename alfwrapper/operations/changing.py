@@ -59,13 +59,14 @@ def _trusted(target: RunningFilter, denied: list[Prefix]) -> Iterable[str]:
     judge = Judge(target.loaded, {})
     for section in (each for each in judge.metadata.sections if "Trust" in each.facts.quoted):
         slot = section.ports.spans[0][0] if section.ports else None
-        where = f" on port {section.ports}" if section.ports else ""
+        others = " ".join(str(each.ports) for each in judge.metadata.sections if each.ports)
+        where = f" on port {section.ports}" if section.ports else f" on all ports but {others}" if others else ""
         for prefix in denied:
             for address in sorted(
                 {Prefix(prefix.version, end, BITS[prefix.version]) for end in (prefix.network, prefix.last)}
             ):
                 if (finding := judge.listed(address, slot)).listing == TRUST:
-                    whom = "" if address == prefix else f" on the trusted part of {prefix}"
+                    whom = f" on the trusted part of {prefix}" if address != prefix else " there" if where else ""
                     yield f"{address} is trusted by {finding.rule}{where}, so this deny has no effect{whom}"
                     break
 

@@ -32,7 +32,7 @@ def _require_port(question: Question, sections: Sequence[Ports | None]) -> None:
 
 
 def _in_section(result: Verdict, ports: Ports | None, has_rules: bool) -> Verdict:
-    if not has_rules:
+    if not has_rules and result.passes:  # A live deny holds there too.
         where = f"the section for {ports} has" if ports else "this port has"
         return Verdict(True, f"{where} no incoming rules")
     return result._replace(why=f"{result.why}; in the section for {ports}") if ports else result

@@ -39,7 +39,8 @@ class Session(NamedTuple):
         return max(map(judge, self.interface_names), key=lambda result: (result.passes, result.may_knock))
 
     def refusal(self, why: str) -> Error:
-        return Error(f"this would lock out your SSH connection from {self.client}: {why}; allow it, or add --force")
+        fix = f"add Trust={self.client}, or use --force"
+        return Error(f"this would lock out your SSH connection from {self.client}: {why}; {fix}")
 
 
 def _variable() -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from enum import Enum, auto
 from typing import NamedTuple
 
 from ..bpf import layouts
@@ -24,6 +25,12 @@ from ..targets.running import RunningFilter, find_all
 from . import lockout, staleness, starting
 
 _TRIES = 5
+
+
+class Caution(Enum):
+    FORCED = auto()
+    ASKED_FOR = auto()
+    UNATTENDED = auto()  # For a new copy of a set, when nobody has asked for the other changes.
 
 
 class _Candidate(NamedTuple):
@@ -109,9 +116,16 @@ def _prepare(running: RunningFilter, candidate: _Candidate) -> None:
         creation.precompile(candidate.policy, ["cgroup"])
 
 
-def _check(running: RunningFilter, candidate: _Candidate, force: bool) -> None:
-    if force:
+def _starts_a_dry_run(running: RunningFilter, policy: Policy) -> bool:
+    dry = {str(each.ports) for each in metadata.read(running.loaded).sections if each.facts.dry_run}
+    return any(part.dry_run and str(part.ports) not in dry for part in policy.parts)
+
+
+def _check(running: RunningFilter, candidate: _Candidate, caution: Caution) -> None:
+    if caution is Caution.FORCED:
         return
+    if caution is Caution.UNATTENDED and _starts_a_dry_run(running, candidate.policy):
+        raise Error(f"its rules now ask for a dry run; if that is meant, run `alfwrapper reload {running.name}`")
     if opens_to_everyone(running, candidate.policy, candidate.image):
         raise Error(
             "these rules would open a closed port: every unlisted address would pass; add Deny=any, or use --force"
@@ -120,7 +134,7 @@ def _check(running: RunningFilter, candidate: _Candidate, force: bool) -> None:
         lockout.check_reload(session, running, candidate.policy)
 
 
-def _reload(filters: list[RunningFilter], force: bool, applied: dict[int, _Candidate]) -> None:
+def _reload(filters: list[RunningFilter], caution: Caution, applied: dict[int, _Candidate]) -> None:
     """A path unit misses changes that are made during a reload, so this repeats until the files stay the same.
 
     `deny` needs the write lock too, so that is not held while files are parsed.
@@ -136,7 +150,7 @@ def _reload(filters: list[RunningFilter], force: bool, applied: dict[int, _Candi
             if any(metadata.read(each.loaded).origin != candidate.origin for each, candidate in pairs):
                 continue  # Another command has given it other rules meanwhile.
             for each, candidate in pairs:
-                _check(each, candidate, force)
+                _check(each, candidate, caution)
             for number, (each, candidate) in enumerate(pairs):
                 filters[number] = swapping.replace(each, candidate.policy, candidate.image)
                 applied[number] = candidate
@@ -157,7 +171,7 @@ def _has_moved_sockets(running: RunningFilter, origin: Origin) -> bool:
     return False
 
 
-def reload_together(filters: list[RunningFilter], force: bool) -> Policy:
+def reload_together(filters: list[RunningFilter], caution: Caution) -> Policy:
     """Rules that one of the filters must refuse change none of them. It returns the first one's rules."""
     for each in filters:
         if not each.is_own:
@@ -166,7 +180,7 @@ def reload_together(filters: list[RunningFilter], force: bool) -> Policy:
     applied: dict[int, _Candidate] = {}
     with _locked(filters, "reload"):
         try:
-            _reload(filters, force, applied)
+            _reload(filters, caution, applied)
         except (Error, OSError) as error:
             message = f"{error}; {'the last good' if applied else 'the old'} rules stay in force"
             for each in filters:
@@ -182,7 +196,3 @@ def reload_together(filters: list[RunningFilter], force: bool) -> Policy:
         if candidate.origin.unit and _has_moved_sockets(filters[number], candidate.origin):
             policy.warnings.append(f"a change to the Listen lines needs `systemctl restart {candidate.unit}`")
     return policy
-
-
-def reload(running: RunningFilter, force: bool) -> Policy:
-    return reload_together([running], force)

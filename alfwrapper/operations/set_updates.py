@@ -38,10 +38,10 @@ def _reload_outdated(definitions: list[Definition], is_last: bool) -> Iterator[R
         loaded = {(_in_any_store(path), str(stamp)) for path, stamp in known.stamps.items()}
         if all(current.get(name, set()) <= loaded for name in known.sets):
             continue
-        from .reloading import reload  # Most runs of the timer reload nothing.
+        from .reloading import Caution, reload_together  # Most runs of the timer reload nothing.
 
         try:
-            policy = reload(each, False)
+            policy = reload_together([each], Caution.UNATTENDED)
         except (Error, OSError) as error:
             if is_last:
                 yield Report(True, f"{each.name} was not reloaded: {error}")

@@ -71,7 +71,15 @@ def _unreachable_resolvers(policy: Policy) -> Iterator[str]:
         yield f"these rules leave the service no way to reach this machine's DNS resolver; {fix}"
 
 
+def _lost_trust(policy: Policy) -> Iterator[str]:
+    for key in ("Trust", "TrustInterface"):
+        for section in policy.sections if key in policy.quoted else ():
+            if section.can_drop and key not in section.quoted:
+                yield f"{policy.quoted[key]} does not hold on port {section.ports}; if it should, repeat it there"
+
+
 def surprises(policy: Policy) -> Iterator[str]:
+    yield from _lost_trust(policy)
     for part in policy.parts:
         for entry in part.addresses:
             if part.knocks and entry.listing != DENY and any(0 in codes for codes in entry.codes.values()):

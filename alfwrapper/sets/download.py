@@ -69,6 +69,8 @@ def _request(url: str, etag: str, last_modified: str) -> urllib.request.Request:
 def _read(response: http.client.HTTPResponse) -> Download:
     if response.status not in (200, 204):
         raise Error(f"the server answered with status {response.status} instead of the whole list; try again later")
+    if response.length is None and not response.chunked and urlsplit(response.url).scheme == "http":
+        raise Error("without TLS or a length, a download that is cut off looks whole; have the server send its length")
     too_large = Error(f"the download is larger than {MAX_BYTES >> 20} MiB; use a gzipped or shorter list")
     if (response.length or 0) > MAX_BYTES:
         raise too_large

@@ -34,14 +34,13 @@ class Origin(NamedTuple):
     def settings(self) -> list[Setting]:
         folder = "" if self.folder == working_folder() else self.folder
         found = _unit_settings(self.read_unit()) if self.unit else []
-        for (key, value), ports in _with_ports(self.flags):
-            given = _rules_file(os.path.join(folder, value)) if key == RULES_FILE else [Setting(key, value, "", folder)]
-            found += [_for_ports(_with_shipped_filter(setting, folder), ports) for setting in given]
-        if any(table.RULES[each.key].is_outgoing and not each.place for each in found):
-            # A dry run that was asked for beside outgoing rules holds for those too.
-            found += [
-                each._replace(ports="") for each in found if each.key == "DryRun" and each.ports and not each.place
-            ]
+        for flags, ports in _sections(self.flags):
+            given = []
+            for key, value in flags:
+                given += (
+                    _rules_file(os.path.join(folder, value)) if key == RULES_FILE else [Setting(key, value, "", folder)]
+                )
+            found += _for_ports([_with_shipped_filter(setting, folder) for setting in given], ports)
         return found
 
     def read(self, files: FileReader | None = None) -> Policy:
@@ -84,29 +83,42 @@ def _unit_settings(unit: Unit) -> list[Setting]:
     return (unit if unit.rule_lines() else lender(unit) or unit).settings()
 
 
-def _with_ports(flags: list[tuple[str, str]]) -> Iterator[tuple[tuple[str, str], str]]:
-    """Each rule with the ports that it is for. --port starts a section, or else stands after all rules."""
+def _is_outgoing(key: str) -> bool:
+    return key in table.RULES and table.RULES[key].is_outgoing
+
+
+def _sections(flags: list[tuple[str, str]]) -> Iterator[tuple[list[tuple[str, str]], str]]:
+    """Groups of rules, each with its ports. --port starts a section, or else stands after all rules."""
     groups = [list(group) for _, group in groupby(flags, lambda flag: flag[0] == PORTS)]
     if len(groups) == 2 and groups[1][0][0] == PORTS:
         groups.reverse()
-    if len(groups) > 1 and (len(groups) % 2 or groups[0][0][0] != PORTS):
+    if len(groups) == 1 or (groups and all(_is_outgoing(key) for key, _ in groups[0])):
+        yield [flag for flag in groups.pop(0) if flag[0] != PORTS], ""
+    if len(groups) % 2 or (groups and groups[0][0][0] != PORTS):
         raise Error(f"it is unclear which rules {PORTS} is for; put each {PORTS} before its rules, or use {RULES_FILE}")
-    ports = ""
-    for group in groups:
-        if group[0][0] != PORTS:
-            yield from ((flag, ports) for flag in group)
-            continue
-        text = " ".join(value for _, value in group)
+    for named, rules in zip(groups[::2], groups[1::2]):
+        text = " ".join(value for _, value in named)
         try:
             ports = str(Ports.parse(text))
         except ValueError as error:
             raise Error(f"{PORTS} {text[:200]}: {error}") from None
+        yield rules, ports
 
 
-def _for_ports(setting: Setting, ports: str) -> Setting:
-    if ports and setting.ports:
+def _for_ports(settings: list[Setting], ports: str) -> list[Setting]:
+    """Outgoing rules stay in the plain section. A dry run that stands beside them holds for them too."""
+    if not ports:
+        return settings
+    for setting in (each for each in settings if each.ports):
         raise Error(f"{setting.place}: this file names its ports itself; leave out {PORTS}")
-    return setting._replace(ports=ports) if ports and not table.RULES[setting.key].is_outgoing else setting
+    keys = {setting.key for setting in settings}
+    if not any(map(_is_outgoing, keys)):
+        return [setting._replace(ports=ports) for setting in settings]
+    if all(_is_outgoing(key) or key == "DryRun" for key in keys):
+        fix = f"put a destination's port in the rule, like --connect-allow '10.1.0.5 port {ports}'"
+        raise Error(f"{PORTS} {ports} is for incoming rules, and has none; {fix}")
+    placed = [each if _is_outgoing(each.key) else each._replace(ports=ports) for each in settings]
+    return placed + [each for each in settings if each.key == "DryRun"]
 
 
 def _with_shipped_filter(setting: Setting, first_folder: str) -> Setting:

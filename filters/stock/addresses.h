@@ -48,16 +48,6 @@ u64 alf_step_uncover(void *state)
     return alf_uncover(state);
 }
 
-ALF_INLINE u64 alf_live(const struct alf_address *address)
-{
-    if (!alf_any_live())
-        return ALF_NOT_LISTED;
-    struct alf_uncovering state = {{ALF_HEAD(address->version, 128), {address->half[0], address->half[1]}}};
-
-    ALF_REPEAT(ALF_MAX_NESTING + 1, uncover, &state);
-    return state.listing;
-}
-
 ALF_INLINE u64 alf_listed_in(const struct alf_table *table, const struct alf_ranges *v4, const struct alf_ranges *v6,
                              const struct alf_address *address)
 {
@@ -66,36 +56,45 @@ ALF_INLINE u64 alf_listed_in(const struct alf_table *table, const struct alf_ran
     return alf_configured(table, v6, 8, __builtin_bswap64(address->half[0]), __builtin_bswap64(address->half[1]));
 }
 
-/* A live entry comes before every configured one but Trust=. */
-ALF_INLINE u64 alf_look_up(const struct alf_table *table, const struct alf_address *address)
-{
-    u64 live_listing = alf_live(address) + table->rules->zero;
-    u64 listing = alf_listed_in(table, &table->rules->v4, &table->rules->v6, address);
-
-    return live_listing && listing != ALF_TRUST ? live_listing : listing;
-}
-
-/* A hardened verifier tries very many ways through a lookup. In a step that gives an unknown number,
+/* The verifier tries very many ways through a lookup. In a step that gives an unknown number,
  * they all end alike, so the rest of the filter is verified once rather than for each of them. */
 struct alf_question {
     struct alf_table table;
     struct alf_address address;
 };
 
+u64 alf_step_look_up_live(void *state)
+{
+    const struct alf_question *question = state;
+    const struct alf_address *address = &question->address;
+    u64 zero = question->table.rules->zero;
+    struct alf_uncovering found = {{alf_blur(ALF_HEAD(address->version, 128), zero), {address->half[0], address->half[1]}}};
+
+    ALF_REPEAT(ALF_MAX_NESTING + 1, uncover, &found);
+    return found.listing + zero;
+}
+
+ALF_INLINE u64 alf_look_up(const struct alf_table *table, const struct alf_address *address)
+{
+    return alf_listed_in(table, &table->rules->v4, &table->rules->v6, address) + table->rules->zero;
+}
+
 u64 alf_step_look_up(void *state)
 {
     const struct alf_question *question = state;
 
-    return alf_look_up(&question->table, &question->address) + question->table.rules->zero;
+    return alf_look_up(&question->table, &question->address);
 }
 
+/* A live entry comes before every configured one but Trust=. Root's filter makes no call until there are such entries. */
 ALF_INLINE u64 alf_listing(const struct alf_table *table, const struct alf_address *address)
 {
-    if (!ALF_HARDENED)
-        return alf_look_up(table, address);
     struct alf_question question = {*table, *address};
+    u64 listing = ALF_HARDENED ? ALF_CALL(look_up, &question) : alf_look_up(table, address);
 
-    return ALF_CALL(look_up, &question);
+    if (listing == ALF_TRUST || !alf_any_live())
+        return alf_blur(listing, table->rules->zero);
+    return alf_blur(ALF_CALL(look_up_live, &question) ?: listing, table->rules->zero);
 }
 
 /* Cuts an IPv6 address to its /64, and an IPv4 one by a mask in host order. */

@@ -67,13 +67,14 @@ ALF_INLINE u64 alf_configured(const struct alf_table *table, const struct alf_ra
             return slot >> 6 & 3;
     }
 
-    u64 width = size == 4 ? 4 : 16, starts_at = ranges->spills_at + (head >> 8) * width, count = bucket->count;
-    struct alf_search search = {table->pages, starts_at, 0, count, top, low};
+    u64 zero = table->rules->zero, width = size == 4 ? 4 : 16, starts_at = ranges->spills_at + (head >> 8) * width;
+    u64 tags_at = alf_blur(starts_at + bucket->count * width, zero);
+    struct alf_search search = alf_new_search(table->pages, starts_at, bucket->count, top, low, zero);
     if (size == 4)
         ALF_CALL(search4, &search);
     else
         ALF_CALL(search16, &search);
-    u64 offset = starts_at + count * width + search.at;
+    u64 offset = tags_at + search.at;
     const u8 *tag = alf_within(alf_page(table, offset), offset, 1);
     return tag && search.left == 1 ? *tag >> 6 : ALF_DENY;
 }

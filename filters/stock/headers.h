@@ -40,9 +40,18 @@ ALF_INLINE void alf_read_source(struct __sk_buff *skb, struct alf_address *sourc
     }
 }
 
+/* For alf_blur(), before the table is open. */
+ALF_INLINE u64 alf_unknown_zero(struct __sk_buff *skb)
+{
+    u64 one = skb->tstamp, other = one;
+
+    asm volatile("" : "+r"(other));
+    return one ^ other;
+}
+
 struct alf_walk {
     struct __sk_buff *skb;
-    u64 at, next;
+    u64 at, next, zero;
 };
 
 /* Hop-by-hop options, routing, fragment, authentication and destination options. */
@@ -56,7 +65,7 @@ u64 alf_step_skip_extension(void *state)
         return 0;
     u64 header = alf_load(walk->skb, walk->at, 2), length = header >> 8 & 0xff;
     walk->at += walk->next == 44 ? 8 : length * (walk->next == 51 ? 4 : 8) + 8;
-    walk->next = header & 0xff;
+    walk->next = alf_blur(header & 0xff, walk->zero);
     return 1;
 }
 
@@ -65,7 +74,7 @@ u64 alf_step_find_transport(void *state)
     struct alf_walk *walk = state;
 
     ALF_REPEAT(8, skip_extension, walk);
-    return alf_is_extension(walk->next) ? 0 : walk->at;
+    return alf_blur(alf_is_extension(walk->next) ? 0 : walk->at, walk->zero);
 }
 
 /* 0 when it lies behind more than eight extension headers. */
@@ -76,8 +85,12 @@ ALF_INLINE u64 alf_transport_at(struct __sk_buff *skb)
 
         return ((header ? header[0] : alf_load(skb, 0, 1)) & 15) * 4;
     }
-    struct alf_walk walk = {skb, 40, alf_next_header(skb)};
-    return alf_is_extension(walk.next) ? ALF_CALL(find_transport, &walk) : 40;
+    u64 next = alf_next_header(skb), zero = alf_unknown_zero(skb);
+
+    if (!alf_is_extension(next))
+        return 40;
+    struct alf_walk walk = {skb, alf_blur(40, zero), alf_blur(next, zero), zero};
+    return ALF_CALL(find_transport, &walk);
 }
 
 /* `transport` is where that header starts. Nearly always, it follows an IP header with no options. */

@@ -3,42 +3,48 @@
 #include "search.h"
 
 #if ALF_INTERFACES || ALF_TRUSTED_INTERFACES
-/* By each interface's index, the hashes of its name and of its alternative names. The keeper follows the changes.
- * They are two maps because a client of the first release gets this filter from the broker, and fills only `links`. */
-#define ALF_ALTNAMES 5
-struct alf_altnames {
-    u64 name[ALF_ALTNAMES]; /* The unused ones are zero. */
-};
+/* The hashes of each interface's name, by its index, and of its alternative names, by its index and their number from 1.
+ * The keeper follows the changes. They are two maps because a client of the first release fills only `links`. */
 BPF_F_TABLE("hash", u32, u64, links, 16384, BPF_F_NO_PREALLOC);
-BPF_F_TABLE("hash", u32, struct alf_altnames, altnames, 16384, BPF_F_NO_PREALLOC);
+BPF_F_TABLE("hash", u64, u64, altnames, 16384, BPF_F_NO_PREALLOC);
 
-/* Returns 0 for a name that is in the set, and for an unused one. */
-u64 alf_step_other_name(void *state)
+struct alf_naming {
+    struct alf_member name;
+    u64 key, found;
+};
+
+/* Returns 0 at a name that is in the set, and after the last one. */
+u64 alf_step_next_name(void *state)
 {
-    const struct alf_member *name = state;
+    struct alf_naming *naming = state;
+    struct alf_member *name = &naming->name;
+    const u64 *hash;
 
-    return name->value && name->value != name->set->first && (s64)ALF_CALL(find, state) < 0;
+    if (naming->key >> 32)
+        hash = altnames.lookup(&naming->key);
+    else
+        hash = links.lookup((void *)&naming->key);
+    naming->found = name->zero;
+    if (!hash)
+        return 0;
+    naming->key += 1ULL << 32;
+    name->search.low = *hash;
+    if (name->search.low != name->set->first && (s64)ALF_CALL(find, name) < 0)
+        return 1;
+    naming->found += 1;
+    return 0;
 }
 
 ALF_INLINE bool alf_interface_is_in(const struct alf_table *table, const struct alf_set *names, u64 ifindex)
 {
-    const u64 *main = links.lookup((void *)&ifindex);
+    struct alf_naming naming;
 
-    if (!main)
-        return false;
-    struct alf_member name = {table->pages, names, *main};
-    if (!ALF_CALL(other_name, &name))
-        return name.value;
-    const struct alf_altnames *others = altnames.lookup((void *)&ifindex);
-    if (!others)
-        return false;
-#pragma unroll
-    for (int i = 0; i < ALF_ALTNAMES; i++) {
-        name.value = others->name[i];
-        if (!ALF_CALL(other_name, &name))
-            return name.value;
-    }
-    return false;
+    naming.key = alf_blur(ifindex, table->rules->zero);
+    naming.name.set = names;
+    naming.name.zero = table->rules->zero;
+    naming.name.search.pages = table->pages;
+    ALF_REPEAT(1 + ALF_ALTNAMES, next_name, &naming);
+    return naming.found;
 }
 #endif
 

@@ -18,6 +18,14 @@ struct alf_search {
     u64 items_at, at, left, high, low;
 };
 
+/* Blurred, so that each step is verified once, whichever way led to the search. */
+ALF_INLINE struct alf_search alf_new_search(void *pages, u64 items_at, u64 count, u64 high, u64 low, u64 zero)
+{
+    return (struct alf_search){
+        pages, alf_blur(items_at, zero), zero, alf_blur(count, zero), alf_blur(high, zero), alf_blur(low, zero),
+    };
+}
+
 /* All ones when a - b - borrow_in needs a borrow. */
 ALF_INLINE u64 alf_borrow(u64 a, u64 b, u64 borrow_in)
 {
@@ -74,10 +82,12 @@ u64 alf_step_halve16(void *search)
 ALF_INLINE u64 alf_search(struct alf_search *search, u64 size)
 {
 #if ALF_HARDENED
-    if (size == 4)
-        ALF_REPEAT(24, halve4, search);
-    else
-        ALF_REPEAT(24, halve16, search);
+    /* A step too many changes nothing, so only every third result is tested. That keeps the filter small. */
+#define ALF_HALVE(search) (size == 4 ? ALF_CALL(halve4, search) : ALF_CALL(halve16, search))
+#pragma unroll
+    for (int i = 0; i < 24 / 3; i++)
+        if (ALF_HALVE(search), ALF_HALVE(search), !ALF_HALVE(search))
+            break;
 #else
     u64 open_page = -1;
     const u8 *page = NULL;
@@ -106,30 +116,38 @@ u64 alf_step_search16(void *search)
     return alf_search(search, 16);
 }
 
+/* The search is part of it, because behind a user's filter the steps have little stack of their own. */
 struct alf_member {
-    void *pages;
     const struct alf_set *set;
-    u64 value;
+    u64 zero;
+    struct alf_search search; /* The caller fills in `pages`, and the value as `low`. */
 };
 
 /* A step, because several rules need it, and there is no room for a copy in each. */
 u64 alf_step_find(void *state)
 {
-    const struct alf_member *member = state;
-    struct alf_search search = {member->pages, member->set->values_at, 0, member->set->count, 0, member->value};
+    struct alf_member *member = state;
+    struct alf_search *search = &member->search;
+    const struct alf_set *set = member->set;
 
-    if (search.left < 2)
+    if (set->count < 2)
         return -1;
-    ALF_CALL(search16, &search);
-    const u64 *found = alf_item(search.pages, search.items_at + search.at * 16, 16);
-    return found && *found == search.low ? search.at : -1;
+    *search = alf_new_search(search->pages, set->values_at, set->count, 0, search->low, member->zero);
+    ALF_CALL(search16, search);
+    const u64 *found = alf_item(search->pages, search->items_at + search->at * 16, 16);
+    return found && *found == search->low ? search->at : -1;
 }
 
 /* The position of a value in a sorted set of 16-byte items, or -1. */
 ALF_INLINE s64 alf_find(const struct alf_table *table, const struct alf_set *set, u64 value)
 {
+    struct alf_member member;
+
     if (value == set->first)
         return 0;
-    struct alf_member member = {table->pages, set, value};
+    member.set = set;
+    member.zero = table->rules->zero;
+    member.search.pages = table->pages;
+    member.search.low = value;
     return ALF_CALL(find, &member);
 }

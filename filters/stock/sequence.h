@@ -23,7 +23,7 @@ ALF_INLINE u64 alf_place(const struct alf_sequence *sequence, u32 port)
     return slot >> 8 == port ? slot & 0xff : 0;
 }
 
-/* Metadata a packet at that place. True when it finishes the sequence. */
+/* Counts a packet at that place. True when it finishes the sequence. */
 ALF_INLINE bool alf_advance_knock(const struct alf_table *table, const struct alf_sequence *sequence,
                                   const struct alf_address *source, u64 place)
 {

@@ -15,3 +15,11 @@
 
 /* Takes a step until it gives 0, at most so many times. */
 #define ALF_REPEAT(times, step, state) _Pragma("unroll") for (int i = 0; i < (times) && ALF_CALL(step, state); i++)
+
+/* The same number, but the verifier knows nothing about it, since it cannot know that `zero` is 0. Where many ways
+ * through the code meet, it then takes them for one. Otherwise Linux 6.1 verifies the rest for each, and gives up. */
+ALF_INLINE u64 alf_blur(u64 value, u64 zero)
+{
+    asm volatile("%0 += %1" : "+r"(value) : "r"(zero));
+    return value;
+}

@@ -4,7 +4,7 @@
  * With CAP_BPF alone, Linux 6.1 refuses a narrow store to a stack slot that holds a
  * known number. So all that the stock socket filter keeps on its stack is 64 bits wide. */
 #pragma once
-#include "../alfwrapper.h"
+#include "steps.h"
 #include "layouts.h" /* Generated. */
 
 #define ALF_SECOND 1000000000ULL
@@ -85,9 +85,10 @@ ALF_INLINE void alf_enter_section(struct alf_table *table, u64 number)
 /* Turns to the section that holds for a port. */
 ALF_INLINE bool alf_choose_section(struct alf_table *table, u64 slot)
 {
-    u64 at = table->rules->sections_at;
+    u64 list = table->rules->sections_at;
     /* A table without sections has no such list, and any of its zeros will do. Then there is one way on. */
-    const u8 *number = alf_item(table->pages, at ? at + slot : __builtin_offsetof(struct alf_rules, zero), 1);
+    u64 at = list ? list + slot : __builtin_offsetof(struct alf_rules, zero);
+    const u8 *number = alf_item(table->pages, alf_blur(at, table->rules->zero), 1);
 
     if (number)
         alf_enter_section(table, *number);

@@ -67,7 +67,7 @@ ALF_INLINE bool alf_read_token(const struct alf_table *table, const struct alf_p
            alf_packet_is_opening(packet);
 }
 
-/* Grants, or gives the reason why not. */
+/* Gives ALF_R_GRANTED, with whom to admit in `event`, or the reason why not. */
 ALF_INLINE u64 alf_redeem(const struct alf_table *table, const struct alf_packet *packet,
                           const struct alf_token *token, struct alf_event *event)
 {
@@ -109,6 +109,5 @@ ALF_INLINE u64 alf_redeem(const struct alf_table *table, const struct alf_packet
     spent.ringbuf_output(&used, sizeof(used), 0);
     if (token->family)
         event->source = (struct alf_address){token->family, .half = {token->admit[0], token->admit[1]}};
-    alf_grant(table, &event->source, key_id);
     return ALF_R_GRANTED;
 }

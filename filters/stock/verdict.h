@@ -47,7 +47,6 @@ ALF_INLINE u64 alf_unlisted(const struct alf_table *table, const struct alf_pack
 
         if (alf_advance_knock(table, sequence, &event->source, place)) {
             event->grantor = sequence->id;
-            alf_grant(table, &event->source, sequence->id);
             return ALF_R_GRANTED;
         }
         if (place)
@@ -90,6 +89,10 @@ ALF_INLINE u64 alf_passes(const struct alf_packet *packet)
 
     struct alf_event event = {.ifindex = packet->skb->ingress_ifindex};
     u64 listing = ALF_DENY, reason = alf_screen(&table, packet, &event, &listing), pass = table.rules->dry_run;
+#if ALF_KNOCKS
+    reason = alf_blur(reason, table.rules->zero);
+    listing = alf_blur(listing, table.rules->zero);
+#endif
 #if ALF_KEYS
     struct alf_token token;
 
@@ -103,6 +106,10 @@ ALF_INLINE u64 alf_passes(const struct alf_packet *packet)
 #endif
     if (!reason && listing == ALF_NOT_LISTED)
         reason = alf_unlisted(&table, packet, &event);
+#if ALF_SOURCE_PORTS || ALF_KEYS
+    if (reason == ALF_R_GRANTED)
+        alf_grant(&table, &event.source, event.grantor);
+#endif
 #if ALF_RATE
     if (!reason && listing != ALF_TRUST && table.rules->rate_interval_ns && alf_packet_is_opening(packet) &&
         !alf_within_rate(&table, &event.source, alf_datagrams(packet)))
