@@ -82,7 +82,9 @@ def add_filter_name(parser: argparse.ArgumentParser) -> None:
 
 
 def add_new_name(parser: argparse.ArgumentParser, default: str) -> None:
-    parser.add_argument("--name", type=typed(values.name), metavar="NAME", help=f"the filter's name ({default})")
+    parser.add_argument(
+        "--name", type=typed(values.name), metavar="NAME", help=f"the filter's name (default: {default} name)"
+    )
 
 
 def add_force(parser: argparse.ArgumentParser) -> None:

@@ -1,6 +1,6 @@
 /* Lets in only what has the type and size of a WireGuard message.
  *
- *     alfwrapper attach --pid "$(pidof wireguard-go)" --filter wireguard.c
+ *     alfwrapper attach --pid "$(pidof wireguard-go)" --port 51820 --filter wireguard.c
  *
  * This is for implementations in user space. The kernel's WireGuard takes its packets before any socket filter.
  */

@@ -98,6 +98,17 @@ def test_sockets_that_do_not_listen_yet_get_different_names(lab):
     assert first.status()["name"] != second.status()["name"]
 
 
+def test_chosen_name_is_taken_even_before_its_socket_listens(lab):
+    first, second = (lab.enter_context(socket.socket()) for _ in range(2))
+    alfwrapper.attach(first, allow="any", name="twice")
+    with pytest.raises(alfwrapper.Error, match="pick another"):
+        alfwrapper.attach(second, allow="any", name="twice")
+    with pytest.raises(alfwrapper.Error, match="dict"):
+        alfwrapper.attach(second, allow={"127.0.0.2": False})
+    first.close()
+    assert alfwrapper.attach(second, allow="any", name="twice").status()["name"] == "twice"
+
+
 def test_bad_input_raises_and_leaves_the_socket_usable(lab):
     sock = open_up(lab.enter_context(socket.socket()))
     for rules, cause in (
@@ -145,12 +156,13 @@ while True:
 """
 
 
-@pytest.mark.parametrize("privilege", ["root dropped", "CAP_BPF", "broker", "none"])
+@pytest.mark.parametrize("privilege", ["root dropped", "root dropped, no home", "CAP_BPF", "broker", "none"])
 def test_works_with_less_privilege(lab, privilege):
-    prefix = {"root dropped": [], "CAP_BPF": as_user(1234, "bpf")}.get(privilege, as_user(1234))
+    prefix = [] if "root" in privilege else as_user(1234, "bpf") if privilege == "CAP_BPF" else as_user(1234)
     if privilege == "broker":
         Broker(lab)
-    env = {"XDG_STATE_HOME": f"{lab.folder}/state/1234"}
+    env = {"XDG_STATE_HOME": "/root/state" if "no home" in privilege else f"{lab.folder}/state/1234"}
+    env["TMPDIR"] = f"{lab.folder}/state"
     server = lab.popen([*prefix, PYTHON, "-c", SERVER], env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     said = server.stdout.readline()
     if privilege == "none":

@@ -288,3 +288,12 @@ def test_check_compiles_and_verifies_the_filter_and_its_entries(lab):
 def test_check_takes_ports_and_says_how_lists_were_read(lab):
     lines = lab.ok("check", "--port", "80:tcp", "--deny-file", lab.write("bad.txt", "192.0.2.1\n")).splitlines()
     assert lines[0].startswith("[80:tcp] DenyFile=") and lines[1].startswith(f"{lab.folder}/bad.txt: ")
+
+
+def test_missing_return_fails_the_check_and_is_a_warning_at_the_start(lab):
+    body = "int filter(struct __sk_buff *skb)\n{\n    if (skb->len > 1)\n        return -1;\n}\n"
+    lab.write("own.c", body)
+    assert "own.c:5: a function can end without a result" in lab.fails("check", "--filter", "own.c")
+    assert "own.c:5: a function can end without a result" in lab.serve("--filter", "own.c").said()
+    lab.write("own.c", body.replace("}\n", "    return 0;\n}\n"))
+    lab.ok("check", "--filter", "own.c")

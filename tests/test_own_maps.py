@@ -81,6 +81,18 @@ def write_rules(lab, first, second, *more):
     return lab.write("web.rules", "\n".join(["Filter=own.c", *lines, *more]))
 
 
+def test_reload_puts_back_the_set_entries_that_map_changed(lab):
+    sets = ["banned,127.0.0.2,1", "banned,127.0.0.3,1", "flags,1,21000000"]
+    lab.serve("--filter", lab.write("own.c", TYPES), *(f"--set={each}" for each in sets))
+    for words in ("banned 127.0.0.2 --delete", "banned 127.0.0.3 7", "banned 127.0.0.4 1", "flags 1 --delete"):
+        lab.ok("map", "web", *words.split())
+    assert served("127.0.0.2")
+    lab.ok("reload", "web")
+    assert dropped("127.0.0.2") and served("127.0.0.5")
+    assert entries(lab, "banned") == dict.fromkeys(("127.0.0.2", "127.0.0.3", "127.0.0.4"), "1")
+    assert entries(lab, "flags")["1"] == "21000000"
+
+
 def test_reload_changes_set_entries_and_keeps_all_others(lab):
     lab.write("own.c", BOTH)
     lab.serve("--rules", write_rules(lab, ["127.0.0.2", "127.0.0.4"], ["127.0.0.2"]))

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from hashlib import blake2b
 
-from ..errors import Error
-from ..kernel import bpf, sockets
+from ..errors import Error, warn
+from ..kernel import bpf, privileges, sockets
 from ..rules.model import Policy
 from . import c_values, own_maps, set_entries
 from .compiler import Compiled, Table, compile_filter
@@ -46,6 +46,9 @@ class OwnFilter:
         path = source.path
         self.digest = digest(policy)
         self.compiled = {variant: compile_filter(path, {"ALF_TCP": int(variant == "tcp")}) for variant in variants}
+        # Only a warning, because a filter that an earlier version started must still start.
+        for fault in dict.fromkeys(fault for compiled in self.compiled.values() for fault in compiled.faults()):
+            warn(fault)
         tables: dict[str, Table] = {}
         for compiled in self.compiled.values():
             for name, table in compiled.tables.items():
@@ -100,12 +103,15 @@ def reloading(loaded: KernelFilter, policy: Policy) -> Iterator[None]:
     if _source_digest(source) != description.source_digest:
         raise Error(f"{name}: the socket must be restarted for a change to Filter= or its source")
     was_paused, old_digest = own_maps.read_pause(loaded["pause"])
-    if new_digest == old_digest and not was_paused:
+    is_same = new_digest == old_digest and not was_paused
+    record, pause, changes = loaded["own_sets"], loaded["pause"], []
+    # With the same Set= lines, it only puts back what `map` has changed. Whoever cannot open the maps need not.
+    if not is_same or privileges.has(privileges.SYS_ADMIN):
+        entries = set_entries.parse(policy, source, description.tables)
+        changes = own_maps.plan(description.open(loaded), record, entries, rewrite_all=was_paused)
+    if is_same and not changes:
         yield
         return
-    entries = set_entries.parse(policy, source, description.tables)
-    record, pause = loaded["own_sets"], loaded["pause"]
-    changes = own_maps.plan(description.open(loaded), record, entries, rewrite_all=was_paused)
     with _signals_deferred():
         own_maps.write_pause(pause, True, old_digest)
         sockets.wait_for_packets_in_flight()

@@ -120,6 +120,12 @@ def is_paused(loaded: KernelFilter) -> bool:
     return "pause" in loaded and any((loaded["pause"].get(layouts.FIRST) or b"")[:8])
 
 
+def note_change(loaded: KernelFilter, own: OwnMap, key: bytes) -> None:
+    """If the entry came from Set=, the next reload writes it again."""
+    if loaded["own_sets"].get(own.record_key(key)) is not None:
+        loaded["own_sets"].put(own.record_key(key), bytes(RECORD_SHAPE.value_size))
+
+
 class Change(NamedTuple):
     own: OwnMap
     key: bytes

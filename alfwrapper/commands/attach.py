@@ -80,4 +80,4 @@ def execute(options: argparse.Namespace) -> None:
     elif len(options.pid or ()) == 1 and has_port and not (options.unit or options.cgroup or options.verify):
         _process(options)
     else:
-        raise Error("give --unit alone, whose rules are in the unit; or --cgroup, or one --pid and --port, with rules")
+        raise Error("write one of: --unit UNIT (without rules), --cgroup PATH RULES, or --pid PID --port PORT RULES")

@@ -9,7 +9,7 @@ from ..knock import keys
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s FILE"
-    parser.add_argument("file", type=shared.filled, metavar="FILE", help="where to write it; its name names the key")
+    parser.add_argument("file", type=shared.filled, metavar="FILE", help="the new file, which the key is named after")
 
 
 def execute(options: argparse.Namespace) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import arguments as shared
 from ..bpf import own_maps
+from ..bpf.kernel_filter import KernelFilter
 from ..bpf.own_maps import OwnMap
 from ..bpf.set_entries import KEYED, require_index
 from ..errors import Error, printable, say
@@ -67,15 +68,20 @@ def _list_entries(own: OwnMap, as_json: bool) -> None:
     _print_table(rows, ("key", "value"), as_json)
 
 
-def _entry(options: argparse.Namespace, own: OwnMap) -> int:
-    key = own.key_codec().parse(options.key)
+def _entry(options: argparse.Namespace, loaded: KernelFilter, own: OwnMap) -> int:
+    try:
+        key = own.key_codec().parse(options.key)
+    except ValueError as error:
+        raise ValueError(f"the key {options.key}: {error}") from None
     require_index(own.name, own.map.shape, key)
     if options.value is not None:
         own.put(key, own.value_codec().parse(options.value))
+        own_maps.note_change(loaded, own, key)
     elif options.delete:
         if own.exact(key) is None:
             raise ValueError(f"there is no entry {options.key}")
         own.remove(key)
+        own_maps.note_change(loaded, own, key)
     elif (value := own.map.get(key)) is None:
         say(f"{own.name} has no entry {options.key}")
         return 1
@@ -102,6 +108,6 @@ def execute(options: argparse.Namespace) -> int:
         return 0
     try:
         with files.locked(target.loaded):
-            return _entry(options, own)
+            return _entry(options, target.loaded, own)
     except ValueError as error:
         raise Error(f"{own.name}: {error}") from None

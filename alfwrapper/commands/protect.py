@@ -27,9 +27,9 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     text = "go back to the earlier rules after this time, or at a reboot, unless --confirm is run"
     action("--try", dest="trial", type=shared.typed(_trial_time), metavar="TIME", help=text)
     action("--confirm", action="store_true", help="keep the rules that are on trial")
-    action("--undo", action="store_true", help="take back all that protect did to the unit")
+    action("--undo", action="store_true", help="remove the rules and drop-ins that protect added")
     add("--all", action="store_true", help="with --undo: every protected unit")
-    shared.add_force(parser)
+    add("--force", action="store_true", help="skip the lock-out check, and the checks of a socket unit's service")
     shared.add_rules(parser)
     shared.add_ports(parser)
 

@@ -27,9 +27,9 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     )
     add = parser.add_argument
     add("--listen", action="append", type=shared.typed(listen.parse), default=[], metavar="ADDRESS",
-        help="4242, 127.0.0.1:4242 or [::]:4242, with udp: in front for UDP. Without it, the sockets in LISTEN_FDS "
-        "and on standard input are filtered, or with no rules must be filtered already. If there are none, "
-        "the rules cover every port that the program opens")  # fmt: skip
+        help="4242, 127.0.0.1:4242 or [::]:4242, with udp: in front for UDP. Without it, the rules apply to "
+        "the sockets that are passed in LISTEN_FDS or on standard input; if you give no rules, those must already "
+        "have a filter. If no socket is passed, the rules cover every port that the program opens")  # fmt: skip
     shared.add_new_name(parser, "the unit's or the program's")
     add("--user", type=shared.filled, metavar="USER", help="run the program as this user")
     add("--inetd", action="store_true", help="run the program once per connection, on standard input and output")

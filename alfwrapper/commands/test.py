@@ -55,15 +55,16 @@ def _as_text(result: Result) -> str:
 
 
 def execute(options: argparse.Namespace) -> None:
-    from ..replay.player import Player
+    from ..replay.player import UNFILTERED, Player
 
     origin = shared.origin(options)
     policy = origin.read()
     player = Player(options.capture, policy, origin, options.listen, options.via)
-    totals = Counter({"pass": 0, "drop": 0})
+    totals, is_any_judged = Counter({"pass": 0, "drop": 0}), False
     for result in player.play():
         print(_as_json(result) if options.json else _as_text(result))
         totals[_verdict(result)] += 1
+        is_any_judged = is_any_judged or result.reason != UNFILTERED
     if not options.json:
         print(f"total: {', '.join(f'{count} {verdict}' for verdict, count in totals.items())}")
     print(end="", flush=True)
@@ -71,3 +72,5 @@ def execute(options: argparse.Namespace) -> None:
         warn(note)
     if not any(totals.values()):
         say(f"{options.capture} holds no packets")
+    elif not is_any_judged:
+        warn("no packet reached the filter; if you gave --listen, check its port, and put udp: before a UDP one")

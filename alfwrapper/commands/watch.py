@@ -26,7 +26,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     form.add_argument("--top", action="store_true", help="show the busiest addresses, every two seconds")
     form.add_argument("--json", action="store_true", help="print each event as a line of JSON")
     parser.add_argument(
-        "--for", dest="time", type=shared.typed(values.duration), metavar="TIME", help="stop after this"
+        "--for", dest="time", type=shared.typed(values.duration), metavar="TIME", help="stop after this time"
     )
 
 

@@ -25,6 +25,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_new_name(parser, "the interface's")
     add("--mode", choices=XDP_MODES, metavar="MODE", help="native or generic (native where the driver has it)")
     shared.add_force(parser)
+    parser.epilog = "Here an address that no rule lists passes, so --allow only makes an exception to the deny rules."
     shared.add_rules(parser, Place.XDP)
 
 

@@ -20,6 +20,7 @@ _TROUBLES = {
     DAMAGED: "the spent-tokens file was damaged when this filter started; what could be read was kept, but a knock "
     "from just before the start may have been replayable; check the disk",
 }
+GONE = "its keeper is gone, so new interfaces and some knocks go unheard; `reload` starts another"
 
 
 class Record(NamedTuple):
@@ -85,7 +86,7 @@ def problems(loaded: KernelFilter) -> list[str]:
         return []
     found = describe(Record.read(loaded["keeper"]).trouble)
     if is_missing(loaded):
-        found.insert(0, "its keeper is gone, so new interfaces and some knocks go unheard; `reload` starts another")
+        found.insert(0, GONE)
     return found
 
 

@@ -7,6 +7,7 @@ import socket
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Union
+from weakref import WeakValueDictionary
 
 from .. import arguments
 from ..errors import Error
@@ -30,6 +31,7 @@ Ports = Union[str, Iterable[Union[int, str]]]
 Time = Union[str, float]
 
 _TCP_CLOSE = 7
+_named: WeakValueDictionary[str, socket.socket] = WeakValueDictionary()
 _KEYS = {rule.flag[2:].replace("-", "_"): rule.key for rule in RULES.values()}
 # Leaving out any other rule because its list is empty would let in more than the caller asked for.
 _MAY_BE_EMPTY = ("Deny", "DenyFile", "Trust", "TrustInterface", "Set")
@@ -94,6 +96,14 @@ def _with_distinct_name(job: Job, sock: socket.socket) -> Job:
     return job._replace(name=f"{job.name[:44]}-{sock.getsockname()[1] or sockets.cookie(sock)}")
 
 
+def _claim(name: str, sock: socket.socket) -> None:
+    """For the same reason, this process remembers the names that it was given."""
+    holder = _named.get(name)
+    if holder is not None and holder is not sock and holder.fileno() >= 0 and sockets.is_locked(holder):
+        raise Error(f"name: another socket's filter is named {name}; pick another")
+    _named[name] = sock
+
+
 def _attach_before_listening(job: Job, copy: socket.socket, fd: int) -> Firewall:
     job, image = _with_distinct_name(job, copy), metadata.image(job.policy, job.origin, job.unit)
     needs_address = "keys" in job.policy.kinds and sockets.is_tcp(copy) and not copy.getsockname()[1]
@@ -143,6 +153,8 @@ def attach(
     with quietly(), plain_copy(sock.fileno(), sock.type) as copy:
         _require_filterable(copy)
         job = _job(keywords, name)
+        if name is not None:
+            _claim(name, sock)
         is_listening = not sockets.is_connection(copy) if sockets.is_tcp(copy) else copy.getsockname()[1] != 0
         if is_listening:
             return Firewall(next(iter(adoption.adopt(job, [copy])), None))

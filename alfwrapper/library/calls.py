@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from typing import Union
@@ -35,7 +35,7 @@ def quietly() -> Iterator[None]:
 
 def texts(name: str, given: object) -> list[str]:
     """One value or several, as a command line would have them."""
-    is_several = isinstance(given, Iterable) and not isinstance(given, (*_SINGLE_VALUES, bytes))
+    is_several = isinstance(given, Iterable) and not isinstance(given, (*_SINGLE_VALUES, bytes, Mapping))
     found = []
     for each in given if is_several and isinstance(given, Iterable) else [given]:
         if isinstance(each, bool) or not isinstance(each, _SINGLE_VALUES):

@@ -9,6 +9,7 @@ from typing import Any
 from ..bpf.kernel_filter import KernelFilter
 from ..bpf.loader import Loader
 from ..errors import Error, warn
+from ..keeper import record
 from ..operations import changing, report
 from ..operations.problems import Checker
 from ..parsing import values
@@ -19,6 +20,7 @@ from ..state.metadata import Metadata
 from ..targets.base import Survey
 from ..targets.running import RunningFilter
 from ..targets.socket_filter import SocketTarget
+from . import state_folder
 from .calls import Addresses, quietly, texts
 from .late_keeper import LateKeeper
 
@@ -57,7 +59,7 @@ class Firewall:
         return RunningFilter(backend or Loader(loaded.owner), loaded, found or [SocketTarget([])])
 
     def _change(self, addresses: Addresses, listing: int, seconds: float | None) -> None:
-        with quietly():
+        with quietly(), state_folder.writable():
             prefixes = []
             for text in texts("address", addresses):
                 try:
@@ -86,10 +88,12 @@ class Firewall:
 
     def status(self) -> dict[str, Any]:
         """This filter's object in `alfwrapper status --json`."""
-        with quietly():
+        with quietly(), state_folder.writable():
             if self._keeper:
                 self._keeper.wait()
             found = report.of(self._running(targets=True), _Checker())
+        if self._keeper and self._keeper.is_waiting:
+            found["problems"] = [problem for problem in found["problems"] if problem != record.GONE]
         if self._keeper and self._keeper.failure and not found["keeper_pid"]:
             found["problems"].append(self._keeper.failure)
         return found

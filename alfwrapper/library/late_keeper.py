@@ -69,9 +69,13 @@ class LateKeeper:
         finally:
             self._is_done.set()
 
+    @property
+    def is_waiting(self) -> bool:
+        return os.getpid() == self._pid and not self._is_done.is_set()
+
     def wait(self) -> None:
         """If the socket is bound, return only after the keeper has started or failed to."""
         with suppress(OSError):
-            if os.getpid() == self._pid and not self._is_done.is_set() and (sock := self._bound_copy()):
+            if self.is_waiting and (sock := self._bound_copy()):
                 sock.close()
                 self._is_done.wait()

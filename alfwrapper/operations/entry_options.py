@@ -33,7 +33,7 @@ def add(parser: argparse.ArgumentParser, tag_help: str) -> None:
 
 
 def add_with_lifetime(parser: argparse.ArgumentParser) -> None:
-    add(parser, "who asks for the entry; it lasts until every tag has released it or expired")
+    add(parser, "label the entry; it stays until all of its tags are forgotten or have expired")
     parser.add_argument(
         "--for", dest="time", type=shared.typed(values.duration), metavar="TIME", help="how long it lasts (no limit)"
     )

@@ -7,7 +7,7 @@ import re
 import socket
 
 from ..bpf import set_entries
-from ..bpf.compiler import compile_filter
+from ..bpf.compiler import Compiled, compile_filter
 from ..bpf.compiler.driver import MapsNeedPrivilege
 from ..bpf.compiler.source import Source, locate
 from ..bpf.loader import Loader
@@ -18,7 +18,16 @@ from ..rules.model import Policy
 from ..targets.socket_filter import attach_and_lock
 
 
+def _compiled(policy: Policy, variant: str) -> Compiled:
+    compiled = compile_filter(locate(policy.filter), {"ALF_TCP": int(variant == "tcp")})
+    for fault in compiled.faults():
+        raise CompileError(fault)
+    return compiled
+
+
 def _load(policy: Policy, variants: list[str]) -> str:
+    for variant in variants:
+        _compiled(policy, variant)
     loaded = Loader(os.geteuid(), own=OwnFilter(policy, variants)).create("check", policy.kinds, variants, (), 1)
     for variant in variants:  # Only attaching shows whether it is too large.
         with socket.socket(type=socket.SOCK_STREAM if variant == "tcp" else socket.SOCK_DGRAM) as unbound:
@@ -31,7 +40,7 @@ def _compile(policy: Policy, variants: list[str]) -> str:
     left_out = "the kernel's verifier"
     for variant in variants:
         try:
-            set_entries.parse(policy, source, compile_filter(source.path, {"ALF_TCP": int(variant == "tcp")}).tables)
+            set_entries.parse(policy, source, _compiled(policy, variant).tables)
         except MapsNeedPrivilege:
             left_out = "the maps, the keys and values of Set=, and the kernel's verifier"
             words = set(re.findall(r"\w+", "\n".join(source.users_lines())))

@@ -6,14 +6,20 @@ import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from ..bpf.kernel_filter import KernelFilter
 from ..errors import Error
+
+# Set by the Python interface, for a process that can write to no state folder.
+STAND_IN: ContextVar[str] = ContextVar("state folder", default="")
 
 
 def lasting_folder() -> str:
     if os.geteuid() == 0:
         return "/var/lib/alfwrapper"
+    if STAND_IN.get():
+        return STAND_IN.get()
     home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return os.environ.get("STATE_DIRECTORY", "").partition(":")[0] or f"{home}/alfwrapper"
 
@@ -28,7 +34,11 @@ def open_private(folder: str, name: str) -> int:
         os.makedirs(folder, 0o755, exist_ok=True)
         return os.open(f"{folder}/{name}", os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
     except OSError as error:
-        fix = "make it writable; in a unit, StateDirectory=alfwrapper does"
+        fix = (
+            "make that folder writable"
+            if os.geteuid() == 0
+            else "set STATE_DIRECTORY to a writable folder, or add StateDirectory=alfwrapper to the unit"
+        )
         raise Error(f"{folder}/{name}: {error.strerror}; {fix}") from None
 
 

@@ -26,6 +26,13 @@ class Compiled(NamedTuple):
     code: bytes
     tables: dict[str, Table]
     uses: list[tuple[int, str]]  # The byte offset of each instruction that names a map.
+    missing_returns: list[int]  # Lines of the joined source.
+
+    def faults(self) -> list[str]:
+        fix = "so it may pass any packet; end it with a return, such as `return ALF_DROP;`"
+        return [
+            f"{self.source().place(line)}: a function can end without a result, {fix}" for line in self.missing_returns
+        ]
 
     def patched(self, fds: dict[str, int]) -> bytes:
         code = bytearray(self.code)
@@ -68,7 +75,9 @@ def compile_entries(
     fields = json.loads(result)
     tables = {name: Table(Shape(*shape), *types) for name, (shape, *types) in fields["maps"].items()}
     return {
-        entry: Compiled(source, bytes.fromhex(program["code"]), tables, program["uses"])
+        entry: Compiled(
+            source, bytes.fromhex(program["code"]), tables, program["uses"], fields.get("missing_returns", [])
+        )
         for entry, program in fields["programs"].items()
     }
 

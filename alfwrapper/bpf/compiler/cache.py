@@ -19,7 +19,7 @@ _DRAFT_SECONDS = 60  # An older draft was left by a writer that was killed.
 def _toolchain() -> bytes:
     """Covers the files of ours that decide how a source is compiled."""
     digest = blake2b(f"{__version__} {os.uname().machine}".encode())
-    for name in ("child.py", "headers.py", "../linker.py"):
+    for name in ("child.py", "driver.py", "headers.py", "../linker.py"):
         with open(os.path.join(os.path.dirname(__file__), name), "rb") as file:
             digest.update(file.read())
     return digest.digest()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import signal
@@ -14,6 +15,7 @@ from . import child
 from .source import Source
 
 _TIMEOUT = 300
+_MISSING_RETURN = r"^/virtual/main\.c:(\d+):\d+: warning: .*\[-Wreturn-type\]$"
 # What the dynamic loader, Python, LLVM and the C++ library say when memory runs out.
 _OUT_OF_MEMORY = re.compile(
     "failed to map segment|cannot map zero-fill|cannot allocate|MemoryError|out of memory|bad_alloc", re.IGNORECASE
@@ -53,10 +55,16 @@ def _errors(source: Source, output: str) -> list[str]:
     return [f"{source.place(int(line))}:{column}: {cause}" for line, column, cause in errors[:4]]
 
 
+def _with_missing_returns(source: Source, result: bytes) -> bytes:
+    """Adds the lines at which a function can end without a result, which may then be ALF_PASS."""
+    lines = re.findall(_MISSING_RETURN, _run(source.numbered())[1], re.MULTILINE)
+    return json.dumps({**json.loads(result), "missing_returns": list(map(int, lines))}).encode()
+
+
 def run_bcc(source: Source) -> bytes:
     status, output, result = _run(source.text)
     if status == 0:
-        return result
+        return _with_missing_returns(source, result) if re.search(_MISSING_RETURN, output, re.MULTILINE) else result
     if status == -signal.SIGKILL or (_OUT_OF_MEMORY.search(output) and not _errors(source, output)):
         fix = "raise MemoryMax= or `ulimit -v`, or free some memory"
         raise Error(f"{source.path}: the compiler ran out of memory; {fix}")
@@ -98,6 +106,8 @@ def verifier_error(source: Source, log: str, start: int) -> CompileError:
     message += "; ".join(causes)
     if "_or_null" in message:
         message += "; test the result of lookup() against NULL before you use it"
+    elif "invalid mem access 'scalar'" in message:
+        message += "; if this is a global variable or a constant table, use a map instead"
     if os.environ.get("ALFWRAPPER_VERIFIER_LOG"):
         return CompileError(f"{log}\n{message}")
     return CompileError(f"{message}\nset ALFWRAPPER_VERIFIER_LOG=1 to see the whole log")
