@@ -75,8 +75,8 @@ def nftables(listing: Listing, tcp: bool, as_set: bool, conntrack: bool = False,
     rules = [f"{family} saddr {each} {listed}" for each in (["@listed"] if as_set else listing.words)]
     first = [
         f"type filter hook {'prerouting priority raw' if early else 'input priority filter'};",
-        "ct state established accept" * conntrack,
-        f"{'tcp' if tcp else 'udp'} dport != {PORT} accept" * (not early),
+        "ct state established accept" if conntrack else "",
+        "" if early else f"{'tcp' if tcp else 'udp'} dport != {PORT} accept",
     ]
     lines = [f"table {family} bench {{", nft_set_text(listing) if as_set else "", "chain service {"]
     tool("nft", "-f", "-", stdin="\n".join([*lines, *first, *rules, others, "}", "}\n"]))

@@ -22,12 +22,12 @@ def _outliers(rounds: int) -> int | None:
 
     Each value is below the true median with a chance of one half, so the count below it is binomial.
     """
-    skipped, ways, total = None, 1, 0
+    skipped, combinations, total = None, 1, 0
     for count in range(rounds // 2):
-        total += ways
+        total += combinations
         if total * 40 > 2**rounds:
             break
-        skipped, ways = count, ways * (rounds - count) // (count + 1)
+        skipped, combinations = count, combinations * (rounds - count) // (count + 1)
     return skipped
 
 

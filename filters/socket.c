@@ -36,10 +36,6 @@ int filter(struct __sk_buff *skb)
 #define ALF_SKIP_OWN 2 /* As if it had dropped the packet. */
 
 /* A reload sets `paused` while it changes the Set= entries. See alfwrapper/bpf/own_maps.py. */
-struct alf_pause {
-    u64 paused;
-    u8 digest[16];
-};
 BPF_ARRAY(pause, struct alf_pause, 1);
 
 int filter(struct __sk_buff *skb)

@@ -403,6 +403,8 @@ def test_update_follows_a_feed_and_a_host_name_when_they_are_due(lab, server):
     resolve()
     assert "cannot resolve" in failed_update(lab)
     assert "cannot resolve" in str(lab.status()["problems"])
+    audit = lab.run("audit")
+    assert audit.returncode == 1 and "cannot resolve" in audit.stdout
     assert served("127.0.0.9") and served("127.0.0.8") and dropped("127.0.0.2")
     assert {request.path for request in server.requests} == {"/feed"}
 

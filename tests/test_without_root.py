@@ -81,7 +81,7 @@ def test_all_three_ways_agree_with_explain(lab, seed):
     sh("echo 131072 >/proc/sys/net/core/optmem_max")
     rules, probes = random_rules(random.Random(seed))
     # One address is always in, so that every run has a pass to wait for.
-    rules += ["--allow", "127.9.9.9"] * ("--allow" in rules)
+    rules += ["--allow", "127.9.9.9"] if "--allow" in rules else []
     allowed = {address for address in probes if lab.run("explain", address, *rules).returncode == 0}
     services = {1001: lab.serve(*rules, port=1001, user=ALICE, caps=["bpf", "net_bind_service"])}
     services[2002] = lab.serve(*rules, port=2002, user=ALICE)

@@ -16,6 +16,7 @@ from typing import Any, Callable, NamedTuple
 from ..errors import warn
 from ..parsing import prefixes, values
 from ..parsing.prefixes import BITS, Prefix
+from . import layouts
 
 _INTEGER_SIZES = {"_Bool": 1, "char": 1, "short": 2, "int": 4, "long": 8, "__int128": 16}
 InterfaceIndex = Callable[[str], int]
@@ -112,7 +113,7 @@ def _address_codecs(version: int) -> Iterator[Codec]:
 
 def _parse_alf_address(text: str) -> bytes:
     address = prefixes.parse_address(text)
-    return struct.pack("=Q16s", address.version, address.packed)
+    return bytes(layouts.Address(version=address.version, half=layouts.halves(address)))
 
 
 def _show_alf_address(data: bytes) -> str:

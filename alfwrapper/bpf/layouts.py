@@ -43,13 +43,13 @@ CODES = {
 ROLES = {code: role for role, code in CODES.items()}
 assert len(ROLES) == len(CODES) and max(map(len, ROLES)) <= 4
 
-PASSES = ("passed", "unparsed")
-DROPS = (
-    "interface", "mac", "denied", "unlisted", "rate", "filter", "port", "malformed",
+# Running filters count by these numbers, so a new reason goes at the end. The first two are passes.
+REASONS = (
+    "passed", "unparsed", "interface", "mac", "denied", "unlisted", "rate", "filter", "port", "malformed",
     "knock", "granted", "unknown_key", "forged", "wrong_port", "clock_skew", "before_start", "replayed",
+    "sent", "refused",
 )  # fmt: skip
 OUTGOING = ("sent", "refused")
-REASONS = PASSES + DROPS + OUTGOING
 
 _CONSTANTS = {
     **{f"ALF_R_{reason.upper()}": number for number, reason in enumerate(REASONS)},
@@ -141,6 +141,9 @@ Exempt = _struct("exempt", refuse=u64, word=u64 * (ports.SLOTS // 64))
 Tag = _struct("tag", half=u64 * 2)
 Spent = _struct("spent", tag=Tag, time_ms=u64)
 
+# A reload sets `paused` while it changes the entries of Set=, whose digest this holds.
+Pause = _struct("pause", paused=u64, digest=u8 * 16)
+
 
 def _declaration(name: str, kind: Any) -> str:
     if issubclass(kind, ctypes.Array):
@@ -161,14 +164,14 @@ def c_header() -> str:
     return "\n".join(lines)
 
 
-def _halves(prefix: Prefix) -> Any:
+def halves(prefix: Prefix) -> Any:
     return (u64 * 2).from_buffer_copy(prefix.packed.ljust(16, b"\0"))
 
 
-def _address(version: int, halves: Any) -> Prefix:
+def _address(version: int, half: Any) -> Prefix:
     """Root reads maps that other users wrote, so any version is taken."""
     version = 4 if version == 4 else 6
-    return Prefix(version, int.from_bytes(bytes(halves)[: BITS[version] // 8], "big"), BITS[version])
+    return Prefix(version, int.from_bytes(bytes(half)[: BITS[version] // 8], "big"), BITS[version])
 
 
 def address_of(address: Any) -> Prefix:
@@ -176,7 +179,7 @@ def address_of(address: Any) -> Prefix:
 
 
 def prefix_key(prefix: Prefix) -> bytes:
-    return bytes(PrefixKey(head=prefix.version << 32 | 32 + prefix.length, half=_halves(prefix)))
+    return bytes(PrefixKey(head=prefix.version << 32 | 32 + prefix.length, half=halves(prefix)))
 
 
 def prefix_of(key: bytes) -> Prefix:

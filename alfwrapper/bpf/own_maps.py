@@ -27,7 +27,6 @@ _VERSION = 1
 _NO_PREALLOC = 1
 # A trie, because unlike a hash it takes no memory while it is empty.
 RECORD_SHAPE = bpf.Shape(bpf.LPM_TRIE, 28, 16, 1 << 24, _NO_PREALLOC)
-_PAUSE = struct.Struct("=Q16s")  # As in filters/socket.c.
 
 
 def _digest(data: bytes) -> bytes:
@@ -108,16 +107,16 @@ def find(loaded: KernelFilter) -> dict[str, OwnMap]:
 
 
 def read_pause(pause: bpf.Map) -> tuple[bool, str]:
-    paused, digest = _PAUSE.unpack(pause.get(layouts.FIRST) or b"")
-    return bool(paused), digest.hex()
+    state = layouts.Pause.from_buffer_copy(pause.get(layouts.FIRST))
+    return bool(state.paused), bytes(state.digest).hex()
 
 
 def write_pause(pause: bpf.Map, paused: bool, digest: str) -> None:
-    pause.put(layouts.FIRST, _PAUSE.pack(paused, bytes.fromhex(digest)))
+    pause.put(layouts.FIRST, bytes(layouts.Pause(paused=paused, digest=tuple(bytes.fromhex(digest)))))
 
 
 def is_paused(loaded: KernelFilter) -> bool:
-    return "pause" in loaded and any((loaded["pause"].get(layouts.FIRST) or b"")[:8])
+    return "pause" in loaded and read_pause(loaded["pause"])[0]
 
 
 def note_change(loaded: KernelFilter, own: OwnMap, key: bytes) -> None:

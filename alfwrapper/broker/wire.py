@@ -19,7 +19,7 @@ MAX_FDS = 64
 MAX_PAGES = 4096
 
 _MAGIC = b"ALFB"
-REQUEST = struct.Struct("<4sBBBBI64s")
+REQUEST = struct.Struct("<4sBBHI64s")
 _REPLY = struct.Struct("<4sBBB")
 MAX_REPLY = 1024
 
@@ -32,7 +32,7 @@ class Request(NamedTuple):
 
     def packed(self) -> bytes:
         bits = sum(1 << KIND_BITS[kind] for kind in self.kinds if kind not in BUILT_IN_KINDS)
-        return REQUEST.pack(_MAGIC, VERSION, self.operation, bits, 0, self.number, self.name.encode())
+        return REQUEST.pack(_MAGIC, VERSION, self.operation, bits, self.number, self.name.encode())
 
 
 def parse_request(data: bytes) -> Request:
@@ -41,7 +41,7 @@ def parse_request(data: bytes) -> Request:
         raise ValueError(f"it speaks version {VERSION}; use the alfwrapper that the admin installed")
     if len(data) != REQUEST.size:
         raise ValueError("not a request")
-    _, _, operation, bits, _, number, name = REQUEST.unpack(data)
+    _, _, operation, bits, number, name = REQUEST.unpack(data)
     request = Request(operation, 0 if operation == LIST else number)
     if operation in (CREATE, CREATE_FOR_CGROUP):
         kinds = tuple(kind for kind, bit in KIND_BITS.items() if bits >> bit & 1)

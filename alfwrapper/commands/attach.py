@@ -6,10 +6,10 @@ import os
 from .. import arguments as shared
 from ..errors import Error, printable, say, warn
 from ..kernel import diag, sockets
-from ..operations import hooks
 from ..parsing import values
 from ..process import processes
 from ..systemd import units
+from ..systemd.filtering import hooks
 from ..systemd.origin import PORTS
 from ..targets import adoption
 from ..targets.base import Job
@@ -58,7 +58,7 @@ def _process(options: argparse.Namespace) -> None:
     }
     was_filtered = any(map(sockets.is_filtered, listeners))
     made = adoption.adopt(Job(policy, origin, name, bool(options.name)), listeners)
-    print(f"filtered {len(listeners)} socket{'s' * (len(listeners) > 1)}, until the program closes them")
+    print(f"filtered {len(listeners)} socket{'s' if len(listeners) > 1 else ''}, until the program closes them")
     for loaded in made if was_filtered else ():
         warn(f"the new sockets have a filter of their own, {loaded.label.name}; give it each `allow` and `deny` too")
     cookies = set(map(sockets.cookie, listeners))

@@ -68,7 +68,7 @@ def execute(options: argparse.Namespace) -> None:
     if not options.json:
         print(f"total: {', '.join(f'{count} {verdict}' for verdict, count in totals.items())}")
     print(end="", flush=True)
-    for note in (*policy.warnings, *player.notes()):
+    for note in (*policy.warnings, *player.caveats()):
         warn(note)
     if not any(totals.values()):
         say(f"{options.capture} holds no packets")

@@ -7,8 +7,8 @@ from typing import NoReturn
 
 from .. import arguments as shared
 from ..errors import Error
+from ..operations.launching import start
 from ..parsing import listen, prefixes, values
-from . import run
 
 
 def _address(text: str) -> str:
@@ -42,4 +42,4 @@ def execute(options: argparse.Namespace) -> NoReturn:
         raise Error(f"{program[0]}: options go before the filter")
     options.flags = [*options.flags, ("Filter", words[0])]
     options.listen = [listen.Listen(options.type == "SOCK_STREAM", options.address, options.port)]
-    run.start(options, program)
+    start(options, program)

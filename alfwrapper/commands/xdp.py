@@ -6,10 +6,10 @@ from functools import partial
 from .. import arguments as shared
 from ..errors import Error, printable
 from ..kernel.links import XDP_MODES
-from ..operations import lockout, starting
+from ..operations import lockout
 from ..parsing import values
 from ..rules.model import Place
-from ..state import judge
+from ..state import judge, starting
 from ..systemd import own_unit
 from ..targets import xdp
 from ..targets.base import Job

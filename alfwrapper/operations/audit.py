@@ -8,10 +8,10 @@ from typing import Any
 from ..errors import Error
 from ..kernel import diag, privileges
 from ..state import metadata
+from ..systemd.unit_audit import NOT_IN_FORCE, Enforcer, SystemUnits
 from ..targets import running
 from .inventory import DRY_RUN, FILTERED, OPEN, Inventory, is_service_manager, process_name
 from .problems import Checker
-from .unit_audit import NOT_IN_FORCE, Enforcer, SystemUnits
 
 Record = dict[str, Any]
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 
 from ..errors import printable
+from ..systemd.unit_audit import IN_FORCE, NOT_IN_FORCE
 from .audit import Record
 from .formats import columns, metric
 from .inventory import DRY_RUN, EPHEMERAL, OPEN, STATES
-from .unit_audit import IN_FORCE, NOT_IN_FORCE
 
 
 def _count(number: int, one: str, several: str) -> list[str]:

@@ -17,7 +17,7 @@ from ..state.judge import Judge
 from ..state.live import Target
 from ..targets import running
 from ..targets.running import RunningFilter
-from . import keeping, lockout
+from . import kept_changes, lockout
 from .kill import end_connections, require_possible
 
 _MAX_WARNINGS = 10  # Of one kind.
@@ -92,7 +92,7 @@ def _commit(
         if guarded and (session := lockout.session()):
             for each, planned in zip(filters, ledgers):
                 lockout.check_change(session, each.targets, Judge(each.loaded, live.View(each.loaded, planned.changes)))
-        store, altered_in_store = keeping.plan(stack, filters, targets, edit, warnings)
+        store, altered_in_store = kept_changes.plan(stack, filters, targets, edit, warnings)
         try:
             for planned in ledgers:
                 planned.write()
@@ -164,7 +164,7 @@ def change_stopped(name: str, targets: Collection[Target], edit: Edit, force: bo
         for target in targets:
             if isinstance(target, Prefix) and target.covers(session.client):
                 raise session.refusal(f"{name} would drop it from its next start")
-    if (altered := keeping.change_stopped(name, targets, edit)) is None:
+    if (altered := kept_changes.change_stopped(name, targets, edit)) is None:
         return None
     notice = f"{name} is not running, so only the entries that are kept for its next start were changed"
     return Outcome([notice, *_not_found(targets, altered, edit)])

@@ -15,14 +15,14 @@ from ..kernel import bpf, cgroups, privileges
 from ..process import listening
 from ..rules import review
 from ..rules.model import Place, Policy
-from ..state import files, metadata
+from ..state import files, metadata, starting
 from ..systemd import checks
 from ..systemd.origin import Origin
 from ..targets import creation, swapping
 from ..targets.cgroup import CgroupTarget, require_supported
 from ..targets.opening import opens_to_everyone
 from ..targets.running import RunningFilter, find_all
-from . import lockout, staleness, starting
+from . import lockout, staleness
 
 _TRIES = 5
 
@@ -96,8 +96,8 @@ def _require_outgoing_enforced(running: RunningFilter, candidate: _Candidate) ->
         return
     why = f"{running.name} filters only sockets, so it cannot enforce this; put the rule on the whole service"
     if service.endswith(".service"):
+        from ..systemd.filtering.hooks import cgroup_of
         from ..systemd.manager import UnitProperties
-        from .hooks import cgroup_of
 
         if any(map(_is_on_a_cgroup_alone, find_all(running.name))) or not cgroup_of(UnitProperties(service)):
             return  # If the service is stopped, its hook will read the rules.

@@ -59,6 +59,6 @@ def pages() -> dict[str, str]:
     return {
         path.stem: publish_string(
             Template(path.read_text("utf-8")).substitute(parts), writer_name="manpage", settings_overrides=settings
-        )
+        ).replace("\n.ft C\n", "\n.ft CR\n")  # Older docutils names a font that groff 1.23 no longer has.
         for path in sorted(Path(__file__).with_name("man").glob("*.rst"))
     }

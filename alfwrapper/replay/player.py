@@ -180,6 +180,6 @@ class Player:
             self._noted[FRAGMENT] += result.reason == FRAGMENT
             yield result
 
-    def notes(self) -> list[str]:
+    def caveats(self) -> list[str]:
         """What the replay could not judge as the real service would have."""
         return [f"{text}: {self._noted[kind]}" for kind, text in _NOTES.items() if self._noted[kind]]

@@ -124,8 +124,8 @@ def _manager_sockets() -> list[socket.socket]:
 
 def _serves(sock: socket.socket, address: listen.Listen) -> bool:
     with suppress(OSError):
-        held, wanted = sockets.endpoint(sock), listening.endpoint(address)
-        return (held.tcp, held.port, held.packed) == (wanted.tcp, wanted.port, wanted.packed)
+        actual, wanted = sockets.endpoint(sock), listening.endpoint(address)
+        return (actual.tcp, actual.port, actual.packed) == (wanted.tcp, wanted.port, wanted.packed)
     return False
 
 
@@ -135,10 +135,10 @@ def unit_sockets(unit: UnitProperties, anywhere: bool = False) -> list[socket.so
     count = 0 if anywhere else listening.passed_count()
     if count:
         return listening.passed(range(listening.FIRST_FD, listening.FIRST_FD + count))
-    held = [sock for sock in _manager_sockets() if anywhere or sockets.in_this_namespace(sock)]
+    candidates = [sock for sock in _manager_sockets() if anywhere or sockets.in_this_namespace(sock)]
     found = []
     for address in dict.fromkeys(addresses):
-        where, matches = listening.endpoint(address), [sock for sock in held if _serves(sock, address)]
+        where, matches = listening.endpoint(address), [sock for sock in candidates if _serves(sock, address)]
         if len(matches) < addresses.count(address):
             raise Error(f"{unit.name}: systemd holds no socket on {where} in this network namespace; start the unit")
         if len(matches) > addresses.count(address) and not anywhere:

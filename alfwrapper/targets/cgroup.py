@@ -198,8 +198,8 @@ def foreign_listeners(path: str) -> list[diag.Entry]:
     for pid in cgroups.processes(path):
         with suppress(OSError):
             inodes.update(sockets.open_in(pid))
-    held = (entry for entry in survey.listeners.values() if entry.inode in inodes and entry.is_unconnected)
-    foreign = {entry.cookie: entry for entry in held if entry.cgroup not in ids}
+    listeners = (entry for entry in survey.listeners.values() if entry.inode in inodes and entry.is_unconnected)
+    foreign = {entry.cookie: entry for entry in listeners if entry.cgroup not in ids}
     for each in running.every() if foreign and backends.for_finding() else ():
         for entry in each.listeners:
             foreign.pop(entry.cookie, None)

@@ -103,7 +103,7 @@ def _verdicts(bench: Bench, listing: Listing, entries: str) -> tuple[Table, list
         for loader in (_ROOT, _BROKER):
             on_socket, on_cgroup = times[loader, "socket"], times[loader, "cgroup"]
             rows.append([packets, loader, on_socket, on_cgroup, on_cgroup / on_socket])
-            if loader == _ROOT and packets.startswith(("TCP", "UDP from denied")):
+            if loader == _ROOT:
                 measure = f"a verdict on a cgroup at {entries}, {packets}: times the socket filter's"
                 targets.append(Target(measure, on_cgroup / on_socket, "at most", 1))
     head = ["packets", "filter", "on a socket, ns", "on a cgroup, ns", "ratio"]

@@ -61,18 +61,19 @@ def _subnet_hosts(bench: Bench) -> Setups:
 
 def _by_interface(name: str, size: int, with_loopback: bool) -> socket.socket:
     """Loopback comes last. The other interfaces need not exist."""
-    others = range(2, size + 2 - with_loopback)
+    others = range(2, size + 1 if with_loopback else size + 2)
     if name == _LINEAR:
-        return contenders.open_socket(True, programs.linear_interfaces([*others, *[1] * with_loopback]))
-    return contenders.wrapped([("Interface", " ".join([*(f"eth{n}" for n in others), *["lo"] * with_loopback]))], True)
+        return contenders.open_socket(True, programs.linear_interfaces([*others, *([1] if with_loopback else [])]))
+    names = [*(f"eth{n}" for n in others), *(["lo"] if with_loopback else [])]
+    return contenders.wrapped([("Interface", " ".join(names))], True)
 
 
 def _interface_hosts(bench: Bench) -> Setups:
     made: Setups = {}
     source = host_in(LOCAL_SUBNETS.within, random.Random(0))
     for name, sizes in _INTERFACES.items():
-        shut = Host(bench, name, partial(_by_interface, name, 23, False))
-        require(not shut.reaches(source, 0.05), f"{name} passes an interface that is not listed")
+        closed = Host(bench, name, partial(_by_interface, name, 23, False))
+        require(not closed.reaches(source, 0.05), f"{name} passes an interface that is not listed")
         for size in sizes:
             host = Host(bench, f"{name} with {size:,} interfaces", partial(_by_interface, name, size, True))
             require(host.reaches(source), f"{host.name} drops a listed interface")

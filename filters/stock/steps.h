@@ -11,6 +11,9 @@
 #pragma once
 #include "../alfwrapper.h"
 
+/* Otherwise a rule whose kind is misspelt in an #if would be left out in silence. */
+#pragma clang diagnostic error "-Wundef"
+
 #define ALF_CALL(step, state) ((u64(*)(void *))ALF_STEP_##step)(state)
 
 /* Takes a step until it gives 0, at most so many times. */

@@ -51,7 +51,7 @@ def test_units_survive_broken_files_follow_edits_and_are_audited(scene):
     for name in ("whole", "whole.socket"):
         assert filters[name]["rules"] == [f"Allow={DENIED}", "ConnectDeny=192.0.2.7"] and not filters[name]["problems"]
 
-    scene.run("alfwrapper detach whole; systemctl stop web.socket")
+    scene.run("alfwrapper detach whole; systemctl stop web.socket web.service")
     scene.unit(
         "bare.socket.d/rules.conf", "[Socket]\nExecStartPost=+alfwrapper attach --unit %n\n[X-Alfwrapper]\nAllow=::1"
     )

@@ -46,7 +46,7 @@ def test_sshd_does_not_start_by_itself_when_the_rules_break(scene):
     scene.file("/etc/friends.txt", f"192.0.2.{FRIEND}\n")
     scene.protect_ssh("--allow-file /etc/friends.txt")
     assert_only_the_friend_logs_in(scene)
-    scene.run("systemctl stop ssh.socket ssh.service; rm /etc/friends.txt")
+    scene.run("systemctl stop ssh.socket ssh.service; rm -r /etc/friends.txt /var/lib/alfwrapper/last-good")
     assert scene.run("systemctl start ssh.service", check=False).returncode
     assert scene.output("ss -Hltn sport = :22") == ""
 

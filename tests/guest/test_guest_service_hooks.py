@@ -33,6 +33,17 @@ def test_sandboxed_service_ships_rules_for_each_of_its_ports(scene):
     assert scene.ask(ALLOWED, port=8081) == ["refused"]
 
 
+def test_run_in_a_unit_covers_the_whole_program_and_leaves_no_cgroup(scene):
+    start = f"ExecStart=alfwrapper run --allow {ALLOWED} -- {GREETER} 8081"
+    scene.unit("app.service", f"[Service]\nType=notify\nTimeoutStartSec=5min\n{start}\n")
+    leaves = "find /sys/fs/cgroup -name 'alfwrapper-run-*' | wc -l"
+    scene.run("systemctl daemon-reload; systemctl start app.service; systemctl restart app.service", timeout=400)
+    scene.assert_filtered(8081)
+    assert scene.output(leaves) == "1"
+    assert scene.output(f"systemctl stop app.service; {leaves}") == "0"
+    assert scene.show("app.service", "Result") == "success"
+
+
 def test_protect_covers_a_service_s_socket_unit_and_a_socket_s_port_cannot_be_retaken(scene):
     scene.unit("app.socket", f"[Socket]\nListenStream=127.0.0.1:{PORT}\n")
     scene.unit("app.service", f"[Service]\nType=notify\nExecStart={GREETER} 8081 127.0.0.4:{PORT}\n")

@@ -8,8 +8,8 @@ from contextlib import nullcontext
 
 from ... import sets
 from ...errors import Error, warn
-from ...operations import starting
 from ...rules.model import Policy
+from ...state import starting
 from ..manager import systemctl
 from ..origin import Origin
 from . import drop_ins, finding, storage, trials

@@ -7,13 +7,14 @@ from contextlib import suppress
 
 from ...errors import Error, say, warn
 from ...kernel import cgroups, diag, links
-from ...operations import hooks, lockout
+from ...operations import lockout
 from ...parsing import prefixes
 from ...rules.model import Policy
 from ...state import judge, metadata
 from ...targets import cgroup, creation, running
 from ...targets.base import Survey
 from .. import checks, manager, own_command
+from ..filtering import hooks
 from ..manager import UnitProperties, systemctl
 from ..origin import Origin
 from ..units import Unit

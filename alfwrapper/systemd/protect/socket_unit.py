@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 from ...errors import Error, warn
 from ...kernel import diag, sockets
-from ...operations import hooks, lockout
+from ...operations import lockout
 from ...parsing.listen import Listen
 from ...rules.model import Policy
 from ...state import metadata
 from ...targets import cgroup, creation
 from .. import checks, manager, own_command
+from ..filtering import hooks
 from ..manager import UnitProperties, systemctl
 from ..origin import Origin
 from ..units import Unit

@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from glob import glob
 
 from ...errors import Error, collected_warnings, warn
-from ...operations import starting
 from ...parsing import ini
+from ...state import starting
 from ...targets import creation
 from .. import checks
 from ..manager import systemctl

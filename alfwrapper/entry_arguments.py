@@ -5,14 +5,14 @@ from __future__ import annotations
 import argparse
 import sys
 
-from .. import arguments as shared
-from ..errors import Error, warn
-from ..parsing import values
-from ..parsing.prefixes import Prefix, parse_prefixes
-from ..state import claims
-from ..state.live import Target
-from ..targets import running
-from . import changing
+from . import arguments as shared
+from .errors import Error, warn
+from .operations import changing
+from .parsing import values
+from .parsing.prefixes import Prefix, parse_prefixes
+from .state import claims
+from .state.live import Target
+from .targets import running
 
 USAGE = "%(prog)s NAME (PREFIX... | --from FILE) [--port PORTS] [--tag TAG]"
 
@@ -42,7 +42,7 @@ def add_with_lifetime(parser: argparse.ArgumentParser) -> None:
 
 def _listed(path: str) -> list[Prefix]:
     """An empty list changes nothing, so a pipeline that has found nothing succeeds."""
-    from .. import lists
+    from . import lists
 
     if path == "-":
         entries = lists.parse_list(sys.stdin.buffer.read(), "standard input", may_be_empty=True)

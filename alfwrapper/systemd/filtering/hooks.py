@@ -6,15 +6,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
-from ..errors import Error, collected_warnings, warn
-from ..kernel import cgroups, namespaces, sockets
-from ..parsing import values
-from ..state import metadata
-from ..systemd import checks, manager, own_unit
-from ..systemd.manager import UnitProperties
-from ..targets import adoption, cgroup, running
-from ..targets.base import Job
-from . import starting
+from ...errors import Error, collected_warnings, warn
+from ...kernel import cgroups, namespaces, sockets
+from ...parsing import values
+from ...state import metadata, starting
+from ...targets import adoption, cgroup, running
+from ...targets.base import Job
+from .. import checks, manager, own_unit
+from ..manager import UnitProperties
 
 
 def cgroup_of(service: UnitProperties) -> str:

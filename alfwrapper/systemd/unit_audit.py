@@ -14,9 +14,9 @@ from typing import NamedTuple
 from ..errors import Error
 from ..parsing.ports import slot_of
 from ..rules.table import RULES
-from ..systemd import checks, manager, units
-from ..systemd.origin import RULES_FILE
-from ..systemd.units import Unit
+from . import checks, manager, units
+from .origin import RULES_FILE
+from .units import Unit
 
 IN_FORCE, STOPPED, NOT_IN_FORCE = "in force", "stopped", "not in force"
 _PROPERTIES = "Id,Names,LoadState,ActiveState,SubState,FragmentPath,DropInPaths,Listen"

@@ -18,8 +18,8 @@ from ..errors import Error, warn
 from ..rules import review
 from ..rules.files import FileReader, list_identity
 from ..rules.model import Policy
-from ..state import files
 from ..systemd.origin import Origin
+from . import files
 
 if TYPE_CHECKING:
     from ..knock.keys import Key
