@@ -7,6 +7,7 @@ import struct
 
 import pytest
 from lab import PORT, dropped, eventually, served, sh
+from own_ports import Program
 from scapy.layers.inet import IP, UDP
 from scapy.layers.inet6 import IPv6
 
@@ -90,6 +91,16 @@ def test_alternative_name_counts_while_the_interface_has_it(lab, rules):
         eventually(lambda: not dropped("10.2.0.2", to="10.2.0.1"))
     with other.entered():
         assert dropped("10.1.0.2", to="10.1.0.1")
+
+
+def test_alternative_name_is_found_among_many_and_only_in_its_own_rule(lab):
+    other = lab.neighbour()
+    sh("ip link property add dev veth0 altname one altname two altname three altname four altname fifth")
+    many = ",".join(f"eth{number}" for number in range(300))
+    rules = f"[X-Alfwrapper {PORT}]\nInterface={many},fifth\n[X-Alfwrapper {PORT + 1}]\nInterface={many}\n"
+    Program(lab, "run", "--rules", lab.write("rules", rules)).listen(PORT, PORT + 1)
+    with other.entered():
+        assert served("10.1.0.2", to="10.1.0.1") and dropped("10.1.0.2", PORT + 1, to="10.1.0.1")
 
 
 def test_xdp_takes_an_alternative_name(lab):

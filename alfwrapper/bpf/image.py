@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import json
 import mmap
+from collections import Counter
 from hashlib import blake2b
 from typing import Any
 
@@ -46,6 +47,7 @@ class TableImage:
     def __init__(self, policy: Policy, metadata: dict[str, Any], details: dict[str, Any]) -> None:
         self._policy = policy
         self._parts: list[tuple[int, bytes | bytearray]] = []
+        self._names: set[int] = set()
         self._size = len(policy.sections) * layouts.SECTION_SIZE + ctypes.sizeof(layouts.Rules)
         self._flattened = [{version: flatten(part.addresses, version) for version in BITS} for part in policy.parts]
 
@@ -60,6 +62,8 @@ class TableImage:
         self._digested = len(self._parts)
         text = json.dumps(details).encode()
         self._header.details_at, self._header.details_size = self._add(text), len(text)
+        if self._names:
+            self._add_names()
         self._parts.append((0, bytes(self._header)))
 
     def ranges(self, slot: int | None = None) -> dict[int, Ranges]:
@@ -74,7 +78,7 @@ class TableImage:
             section=number,
             v4=self._ranges(self._flattened[number][4]),
             v6=self._ranges(self._flattened[number][6]),
-            interfaces=self._set(set(map(interface_hash, policy.interfaces))),
+            interfaces=self._interfaces(policy.interfaces),
             macs=self._set({int.from_bytes(mac, "little") for mac in policy.macs}),
             grantors=self._set({number for number, _ in grantors}),
             keys_at=self._keys([secret for _, secret in sorted(grantors) if secret]),
@@ -91,7 +95,7 @@ class TableImage:
             sequence=_sequence(policy, "sequence"),
         )
         if policy.trusted_interfaces:
-            header.trusted_interfaces = self._set(set(map(interface_hash, policy.trusted_interfaces)))
+            header.trusted_interfaces = self._interfaces(policy.trusted_interfaces)
         return header
 
     def _add_port_table(self) -> None:
@@ -143,6 +147,22 @@ class TableImage:
     def _set(self, members: set[int]) -> Any:
         items = b"".join(member.to_bytes(16, "little") for member in sorted(members))
         return layouts.Set(values_at=self._add(items), count=len(members), first=min(members, default=2**64 - 1))
+
+    def _interfaces(self, names: list[str]) -> Any:
+        hashes = set(map(interface_hash, names))
+        made = self._set(hashes)
+        self._names.update(each ^ made.values_at for each in hashes)
+        return made
+
+    def _add_names(self) -> None:
+        count, room = 1, len(layouts.Names().name)
+        while max(Counter(name % count for name in self._names).values()) > room:
+            count *= 2
+        table, used = (layouts.Names * count)(), Counter[int]()
+        for name in self._names:
+            table[name % count].name[used[name % count]] = name
+            used[name % count] += 1
+        self._header.names_at, self._header.names_mask = self._add(bytes(table)), count - 1
 
     def _keys(self, secrets: list[bytes]) -> int:
         if not secrets:

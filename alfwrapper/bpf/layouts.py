@@ -117,8 +117,10 @@ Rules = _struct(
     destination_ports_at=u32,  # For each slot, which of the Destinations holds.
     destinations_at=u32,
     outgoing_closed=u32,
+    names_at=u32, names_mask=u32,  # Buckets of Names, picked by a name's low bits.
 )  # fmt: skip
 assert ctypes.sizeof(Rules) <= 768, "the first tables have zeros up to here, and data from here on"
+Names = _struct("names", name=u64 * 4)  # The hashes of interface names, each XORed with its set's values_at.
 Destinations = _struct("destinations", v4=Ranges, v6=Ranges, unused=u64 * 2)
 
 # An LPM trie takes 32 bits of length, and then matches the rest. So `head` is the version, above 32 plus the length.

@@ -10,29 +10,47 @@ BPF_F_TABLE("hash", u64, u64, altnames, 16384, BPF_F_NO_PREALLOC);
 
 struct alf_naming {
     struct alf_member name;
+    const struct alf_rules *plain;
     u64 key, found;
 };
 
-/* Returns 0 at a name that is in the set, and after the last one. */
-u64 alf_step_next_name(void *state)
+/* Returns 0 at a name that is in the set, and after the last one. It looks in a hash table of the names in all
+ * such sets, because a search for each name would be too much for the verifier. */
+u64 alf_step_next_altname(void *state)
+{
+    struct alf_naming *naming = state;
+
+    naming->key += 1ULL << 32;
+    const u64 *hash = altnames.lookup(&naming->key);
+    if (!hash)
+        return 0;
+    u64 wanted = *hash ^ naming->name.set->values_at;
+    u64 at = naming->plain->names_at + (wanted & naming->plain->names_mask) * sizeof(struct alf_names);
+    const struct alf_names *bucket = alf_item(naming->name.search.pages, at, sizeof(*bucket));
+
+    if (!bucket)
+        return 0;
+#pragma unroll
+    for (int i = 0; i < sizeof(*bucket) / sizeof(u64); i++)
+        if (bucket->name[i] == wanted)
+            return naming->found += 1, 0;
+    return 1;
+}
+
+u64 alf_step_has_name(void *state)
 {
     struct alf_naming *naming = state;
     struct alf_member *name = &naming->name;
-    const u64 *hash;
+    const u64 *hash = links.lookup((void *)&naming->key);
 
-    if (naming->key >> 32)
-        hash = altnames.lookup(&naming->key);
-    else
-        hash = links.lookup((void *)&naming->key);
-    naming->found = name->zero;
     if (!hash)
-        return 0;
-    naming->key += 1ULL << 32;
+        return name->zero;
     name->search.low = *hash;
-    if (name->search.low != name->set->first && (s64)ALF_CALL(find, name) < 0)
-        return 1;
-    naming->found += 1;
-    return 0;
+    if (name->search.low == name->set->first || (s64)ALF_CALL(find, name) >= 0)
+        return name->zero + 1;
+    naming->found = name->zero;
+    ALF_REPEAT(ALF_ALTNAMES, next_altname, naming);
+    return naming->found;
 }
 
 ALF_INLINE bool alf_interface_is_in(const struct alf_table *table, const struct alf_set *names, u64 ifindex)
@@ -40,11 +58,11 @@ ALF_INLINE bool alf_interface_is_in(const struct alf_table *table, const struct 
     struct alf_naming naming;
 
     naming.key = alf_blur(ifindex, table->rules->zero);
+    naming.plain = (const void *)ALF_FIRST_PAGE(table);
     naming.name.set = names;
     naming.name.zero = table->rules->zero;
     naming.name.search.pages = table->pages;
-    ALF_REPEAT(1 + ALF_ALTNAMES, next_name, &naming);
-    return naming.found;
+    return ALF_CALL(has_name, &naming);
 }
 #endif
 
