@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import socket
 
 from ..bpf import set_entries
 from ..bpf.compiler import Compiled, compile_filter
@@ -15,7 +14,7 @@ from ..bpf.own_filter import OwnFilter
 from ..errors import CompileError, Error, warn
 from ..kernel import privileges
 from ..rules.model import Policy
-from ..targets.socket_filter import attach_and_lock
+from ..targets.socket_filter import require_attachable
 
 
 def _compiled(policy: Policy, variant: str) -> Compiled:
@@ -28,10 +27,8 @@ def _compiled(policy: Policy, variant: str) -> Compiled:
 def _load(policy: Policy, variants: list[str]) -> str:
     for variant in variants:
         _compiled(policy, variant)
-    loaded = Loader(os.geteuid(), own=OwnFilter(policy, variants)).create("check", policy.kinds, variants, (), 1)
-    for variant in variants:  # Only attaching shows whether it is too large.
-        with socket.socket(type=socket.SOCK_STREAM if variant == "tcp" else socket.SOCK_DGRAM) as unbound:
-            attach_and_lock(loaded, unbound)
+    loader = Loader(os.geteuid(), own=OwnFilter(policy, variants))
+    require_attachable(loader.create("check", policy.kinds, variants, (), 1))
     return ""
 
 

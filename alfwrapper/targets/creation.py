@@ -68,7 +68,7 @@ def review_interfaces(policy: Policy, loaded: KernelFilter) -> None:
             warn(f"this filter cannot match the alternative name {name}; write {link.name} instead")
 
 
-def precompile(policy: Policy, variants: list[str]) -> None:
+def precompile(policy: Policy, variants: list[str]) -> KernelFilter:
     """Compile all that these rules need, and have the verifier accept it. Nothing is attached."""
     backend = backends.for_loading(policy, backends.privilege(), [each for each in variants if each != "cgroup"])
     loaded = backend.create("precompile", policy.kinds, variants, [], 1)
@@ -77,6 +77,7 @@ def precompile(policy: Policy, variants: list[str]) -> None:
     for variant, kind in (("sequence", "sequence"), ("tokens", "keys")):
         if kind in policy.kinds:
             backend.program(loaded, variant)
+    return loaded
 
 
 def prepare_keeper(

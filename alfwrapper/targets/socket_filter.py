@@ -47,6 +47,14 @@ def attach_and_lock(loaded: KernelFilter, sock: socket.socket) -> None:
     sockets.lock(sock)
 
 
+def require_attachable(loaded: KernelFilter) -> None:
+    """Only attaching shows whether a filter is too large."""
+    for variant, kind in (("tcp", socket.SOCK_STREAM), ("udp", socket.SOCK_DGRAM)):
+        if variant in loaded.programs:
+            with socket.socket(type=kind) as unbound:
+                attach_and_lock(loaded, unbound)
+
+
 def join(loaded: KernelFilter, newcomers: list[socket.socket]) -> None:
     """Put a running filter on more sockets, which then share its live entries and grants. The caller holds the lock."""
     unlisted = [sock for sock in newcomers if sockets.cookie(sock) not in loaded.label.cookies]

@@ -89,12 +89,18 @@ u64 alf_step_look_up(void *state)
 /* A live entry comes before every configured one but Trust=. Root's filter makes no call until there are such entries. */
 ALF_INLINE u64 alf_listing(const struct alf_table *table, const struct alf_address *address)
 {
-    struct alf_question question = {*table, *address};
+    struct alf_question question;
+
+    if (ALF_HARDENED)
+        question = (struct alf_question){*table, *address};
     u64 listing = ALF_HARDENED ? ALF_CALL(look_up, &question) : alf_look_up(table, address);
 
-    if (listing == ALF_TRUST || !alf_any_live())
-        return alf_blur(listing, table->rules->zero);
-    return alf_blur(ALF_CALL(look_up_live, &question) ?: listing, table->rules->zero);
+    if (listing != ALF_TRUST && alf_any_live()) {
+        if (!ALF_HARDENED)
+            question = (struct alf_question){*table, *address};
+        listing = ALF_CALL(look_up_live, &question) ?: listing;
+    }
+    return alf_blur(listing, table->rules->zero);
 }
 
 /* Cuts an IPv6 address to its /64, and an IPv4 one by a mask in host order. */

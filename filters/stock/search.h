@@ -18,9 +18,11 @@ struct alf_search {
     u64 items_at, at, left, high, low;
 };
 
-/* Blurred, so that each step is verified once, whichever way led to the search. */
+/* Blurred, so that a hardened verifier follows each step once, whichever way led to the search. */
 ALF_INLINE struct alf_search alf_new_search(void *pages, u64 items_at, u64 count, u64 high, u64 low, u64 zero)
 {
+    if (!ALF_HARDENED)
+        return (struct alf_search){pages, items_at, 0, count, high, low};
     return (struct alf_search){
         pages, alf_blur(items_at, zero), zero, alf_blur(count, zero), alf_blur(high, zero), alf_blur(low, zero),
     };

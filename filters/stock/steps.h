@@ -16,8 +16,14 @@
 
 #define ALF_CALL(step, state) ((u64(*)(void *))ALF_STEP_##step)(state)
 
+#if ALF_HARDENED
+#define ALF_LOOP _Pragma("unroll") for
+#else
+#define ALF_LOOP _Pragma("nounroll") for /* It leaves more room for a user's filter. */
+#endif
+
 /* Takes a step until it gives 0, at most so many times. */
-#define ALF_REPEAT(times, step, state) _Pragma("unroll") for (int i = 0; i < (times) && ALF_CALL(step, state); i++)
+#define ALF_REPEAT(times, step, state) ALF_LOOP (int i = 0; i < (times) && ALF_CALL(step, state); i++)
 
 /* The same number, but the verifier knows nothing about it, since it cannot know that `zero` is 0. Where many ways
  * through the code meet, it then takes them for one. Otherwise Linux 6.1 verifies the rest for each, and gives up. */

@@ -31,11 +31,17 @@ u64 alf_step_scan_one(void *state)
 }
 
 /* Once the search has ended, more steps change nothing. So there is no branch for the verifier to follow. */
-u64 alf_step_scan_eight(void *state)
+#define ALF_SCAN(times, step, state) _Pragma("unroll") for (int i = 0; i < (times); i++) ALF_CALL(step, state)
+
+u64 alf_step_scan_5(void *state)
 {
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-        ALF_CALL(scan_one, state);
+    ALF_SCAN(5, scan_one, state);
+    return 0;
+}
+
+u64 alf_step_scan_25(void *state)
+{
+    ALF_SCAN(5, scan_5, state);
     return 0;
 }
 
@@ -49,9 +55,7 @@ ALF_INLINE u64 alf_token_at(const struct alf_table *table, const struct alf_pack
     if (size != sizeof(struct alf_token))
         return (size ? length % size : length) == sizeof(struct alf_token) ? at + length - sizeof(struct alf_token) : 0;
     struct alf_scan scan = {packet->skb, at + table->rules->zero};
-#pragma unroll
-    for (int i = 0; i < 16; i++)
-        ALF_CALL(scan_eight, &scan);
+    ALF_SCAN(6, scan_25, &scan);
     return scan.at;
 }
 

@@ -33,6 +33,18 @@ def shared_scene(guest):
         yield made
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "only_on(release): a slow test that does not depend on the release runs on one")
+
+
+def pytest_collection_modifyitems(items):
+    def is_wanted(item):
+        marker = item.get_closest_marker("only_on")
+        return not marker or marker.args == (item.callspec.params["guest"],)
+
+    items[:] = filter(is_wanted, items)
+
+
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item, call):
     report = (yield).get_result()

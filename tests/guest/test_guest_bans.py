@@ -1,5 +1,6 @@
 """fail2ban on a protected service."""
 
+import pytest
 from guest_scene import ALLOWED, DENIED
 
 JAIL = """
@@ -12,6 +13,7 @@ action = alfwrapper[target=nginx]
 """
 
 
+@pytest.mark.only_on("debian13")
 def test_long_ban_outlasts_the_short_ones_end_and_a_restart(scene):
     def answers():
         return scene.ask(ALLOWED, DENIED, port=80, protocol="http")

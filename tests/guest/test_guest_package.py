@@ -53,6 +53,7 @@ def copy_without_the_deb(guest):
     guest.run("rm -r /opt/own; dpkg --install /root/alfwrapper.deb", timeout=600)
 
 
+@pytest.mark.only_on("debian13")
 def test_install_works_without_the_deb(copy_without_the_deb, scene):
     installed = scene.output("cd /opt/own; python3 -m alfwrapper install", timeout=600).split()
     scene.afterwards(f"rm {' '.join(installed)}")

@@ -125,7 +125,7 @@ def test_a_service_that_cannot_start_is_rolled_back_and_dependent_units_keep_run
     scene.unit("needy.service", "[Unit]\nRequires=web.socket\n[Service]\nExecStart=sleep infinity\n")
     scene.unit("needier.service", "[Unit]\nBindsTo=needy.service\n[Service]\nExecStart=sleep infinity\n")
     scene.web(rules="", hook="", wrapper="", service="ExecStartPre=ls /run/web-may-start")
-    scene.afterwards("rm -f /run/web-may-start; alfwrapper protect --undo web.socket")
+    scene.afterwards("rm -f /run/web-may-start; alfwrapper protect --undo web.socket; systemctl stop web.socket")
     scene.run("systemctl start needier.service")
     states = "systemctl is-active web.socket needy.service needier.service web.service || true"
     protect = f"alfwrapper protect web --allow {ALLOWED}"
@@ -157,6 +157,7 @@ def test_a_socket_that_conflicts_with_an_enabled_service_as_on_fedora(scene):
     scene.run("alfwrapper protect --undo twin.socket; systemctl is-active twin.service")
 
 
+@pytest.mark.only_on("debian13")
 def test_sections_add_up_and_only_a_confirmed_trial_stays(scene):
     other_port, third = PORT + 1, "127.0.0.3"
     scene.unit("web.socket.d/port.conf", f"[Socket]\nListenStream={other_port}\n")

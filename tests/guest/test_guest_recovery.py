@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from guest_machine import TREE
 from guest_scene import NETWORK, SERVER, UNITS
 
@@ -20,6 +21,7 @@ def documented_recovery():
     return re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1]
 
 
+@pytest.mark.only_on("debian12")
 def test_an_allowed_login_stays_possible(scene):
     scene.network()
     scene.file(LIST, f"192.0.2.{FRIEND}\n")

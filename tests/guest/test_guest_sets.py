@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from guest_scene import HOOK, INSIDE, PYTHON, WITNESS
 
 SETS, FEED = "/etc/alfwrapper/sets", "/run/feed"
@@ -40,6 +41,7 @@ def run_timer(scene):
     )
 
 
+@pytest.mark.only_on("debian13")
 def test_sets_are_shared_updated_by_the_timer_and_outranked_by_trust(scene):
     scene.afterwards(f"rm -rf {FEED} /var/lib/alfwrapper/sets; sed -i /home.example/d /etc/hosts")
     scene.file(f"{SETS}/office.set", f"[Set]\nAddress={TRUSTED} {OLD_OFFICE}\n")

@@ -16,7 +16,7 @@ from ...operations import lockout
 from ...parsing.listen import Listen
 from ...rules.model import Policy
 from ...state import metadata
-from ...targets import cgroup, creation
+from ...targets import cgroup, creation, socket_filter
 from .. import checks, manager, own_command
 from ..filtering import hooks
 from ..manager import UnitProperties, systemctl
@@ -30,7 +30,7 @@ _SETTLING_SECONDS = 1  # systemd calls a service of Type=simple started before i
 def precompile(policy: Policy, addresses: list[Listen], is_guarded: bool) -> None:
     """Compile what the hooks of a socket unit and its service will load."""
     variants = sorted({"tcp" if address.tcp else "udp" for address in addresses})
-    creation.precompile(policy, variants)
+    socket_filter.require_attachable(creation.precompile(policy, variants))
     if is_guarded:
         with suppress(Error):  # Where a guard is impossible, the service's hook says so and goes on.
             creation.precompile(policy, [*variants, "cgroup"])
