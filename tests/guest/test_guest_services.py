@@ -7,7 +7,7 @@ from recipes import recipe
 
 LOG = "/var/log/prowler"
 PORTS = "80 5432 6379 53 2222"
-ADDED_PORTS = "8088 6380"
+ADDED_PORTS = "8088 6380 2223"
 ANSWERS = {
     "http:80": "200",
     "postgres:5432": "postgres",
@@ -117,8 +117,9 @@ def test_denied_client_gets_through_no_restart_crash_reload_or_new_port(daemons)
     assert not set(daemons.pids()) & set(before)
     daemons.assert_protected()
     scene.file("/etc/nginx/conf.d/proxy.conf", PROXY_SITE)
+    scene.file("/etc/ssh/sshd_config.d/second-port.conf", "Port 2223\n")
     scene.run(f"systemctl reload {daemons.units.replace('redis-server.service', '')}; redis-cli config set port 6380")
-    assert daemons.talk("http:8088:allowed", "redis:6380") == ["200", "+PONG"]
+    assert daemons.talk("http:8088:allowed", "redis:6380", "ssh:2223") == ["200", "+PONG", "SSH-2.0"]
     scene.run("redis-cli -p 6380 config set port 6379; redis-cli config set bind 0.0.0.0")
     daemons.assert_protected()
 

@@ -1,6 +1,7 @@
 """Usage: prowler.py SOURCE LOG PORT...  Tries every port in a loop, and notes each one that lets it in.
 
-53 is asked over UDP too. The number of rounds so far is in LOG.rounds.
+A TCP port that is in LOG is left alone, or an unprotected sshd would be swamped. 53 is asked over UDP too.
+The number of rounds so far is in LOG.rounds.
 """
 
 import select
@@ -25,7 +26,11 @@ resolver = socket.socket(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
 resolver.bind((source, 0))
 deadline, rounds = time.monotonic() + LIMIT, 0
 while time.monotonic() < deadline:
-    attempts = {socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK): port for port in ports}
+    with open(log, "a+") as file:
+        file.seek(0)
+        leaked = file.read().split()
+    tight = [port for port in ports if str(port) not in leaked]
+    attempts = {socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK): port for port in tight}
     for sock, port in attempts.items():
         sock.bind((source, 0))
         sock.connect_ex(("127.0.0.1", port))
