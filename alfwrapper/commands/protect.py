@@ -29,7 +29,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     action("--confirm", action="store_true", help="keep the rules that are on trial")
     action("--undo", action="store_true", help="remove the rules and drop-ins that protect added")
     add("--all", action="store_true", help="with --undo: every protected unit")
-    add("--force", action="store_true", help="skip the lock-out check, and the checks of a socket unit's service")
+    add("--force", action="store_true", help="skip the checks for a lock-out, an opened port and a failing service")
     shared.add_rules(parser)
     shared.add_ports(parser)
 

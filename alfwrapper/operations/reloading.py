@@ -17,7 +17,7 @@ from ..rules import review
 from ..rules.model import Place, Policy
 from ..state import files, metadata, starting
 from ..systemd import checks
-from ..systemd.origin import Origin
+from ..systemd.origin import RULES_STAMP, TRIAL_FOLDER, Origin
 from ..targets import creation, swapping
 from ..targets.cgroup import CgroupTarget, require_supported
 from ..targets.opening import opens_to_everyone
@@ -127,9 +127,8 @@ def _check(running: RunningFilter, candidate: _Candidate, caution: Caution) -> N
     if caution is Caution.UNATTENDED and _starts_a_dry_run(running, candidate.policy):
         raise Error(f"its rules now ask for a dry run; if that is meant, run `alfwrapper reload {running.name}`")
     if opens_to_everyone(running, candidate.policy, candidate.image):
-        raise Error(
-            "these rules would open a closed port: every unlisted address would pass; add Deny=any, or use --force"
-        )
+        cause = "these rules would open a closed port to every unlisted address, as they will at the next start"
+        raise Error(f"{cause}; add Deny=any, or use --force")
     if session := lockout.session():
         lockout.check_reload(session, running, candidate.policy)
 
@@ -192,6 +191,9 @@ def reload_together(filters: list[RunningFilter], caution: Caution) -> Policy:
         if part.dry_run:
             where = f" on port {part.ports}" if part.ports else ""
             policy.warnings.append(f"this is a dry run, so nothing is dropped{where}")
+    for path in policy.files.stamps.get(RULES_STAMP) or ():
+        if path.startswith(f"{TRIAL_FOLDER}/"):
+            policy.warnings.append(f"a trial is running, so the rules come from {path}, and not from that file in /etc")
     for number, candidate in applied.items():
         if candidate.origin.unit and _has_moved_sockets(filters[number], candidate.origin):
             policy.warnings.append(f"a change to the Listen lines needs `systemctl restart {candidate.unit}`")

@@ -57,3 +57,8 @@ class Ports(NamedTuple):
             (str(first) if first == last else f"{first}-{last}") + (f":{names[0]}" if len(names) == 1 else "")
             for (first, last), names in sorted(protocols.items())
         )
+
+
+def representatives(groups: Iterable[Ports]) -> set[int]:
+    """A slot for each way in which these groups can overlap, and for what lies outside them."""
+    return {1, UDP + 1, *(edge for group in groups for span in group.spans for edge in span if edge % UDP)}

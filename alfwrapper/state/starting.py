@@ -18,7 +18,7 @@ from ..errors import Error, warn
 from ..rules import review
 from ..rules.files import FileReader, list_identity
 from ..rules.model import Policy
-from ..systemd.origin import Origin
+from ..systemd.origin import TRIAL_FOLDER, Origin
 from . import files
 
 if TYPE_CHECKING:
@@ -118,7 +118,7 @@ def remember(policy: Policy, unit: str) -> None:
         _mark_started(folder)
         copies = {_copy_name(identity): identity for identity in lists}
         # `protect --try` may go back to the earlier rules, which then need their copies.
-        is_trial = os.path.exists(f"/run/systemd/system.control/{unit}.d/alfwrapper.conf")
+        is_trial = os.path.exists(f"{TRIAL_FOLDER}/{unit}.d/alfwrapper.conf")
         for name in os.listdir(folder):
             if name.endswith(".list") and name not in copies and not is_trial:
                 os.unlink(f"{folder}/{name}")

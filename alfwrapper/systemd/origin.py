@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .units import Unit
 
 RULES_FILE, PORTS = "--rules", table.SECTIONS.flag
+TRIAL_FOLDER = "/run/systemd/system.control"  # For the drop-ins of `protect --try`.
 RULES_STAMP = "rules"  # The one key of FileReader.stamps that is not a path.
 
 

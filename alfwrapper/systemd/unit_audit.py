@@ -19,7 +19,7 @@ from .origin import RULES_FILE
 from .units import Unit
 
 IN_FORCE, STOPPED, NOT_IN_FORCE = "in force", "stopped", "not in force"
-_PROPERTIES = "Id,Names,LoadState,ActiveState,SubState,FragmentPath,DropInPaths,Listen"
+_PROPERTIES = "Id,Names,LoadState,ActiveState,SubState,Result,NRestarts,FragmentPath,DropInPaths,Listen"
 _RULE_FLAGS = {RULES_FILE, *(rule.flag for rule in RULES.values())}
 
 
@@ -45,6 +45,7 @@ class _Loaded(NamedTuple):
     has_exited: bool = False
     paths: tuple[str, ...] = ()
     slots: tuple[int, ...] = ()
+    is_retrying: bool = False  # Restart= can keep a unit that never starts from counting as failed.
 
 
 def _parse_loaded(block: str) -> _Loaded | None:
@@ -59,6 +60,8 @@ def _parse_loaded(block: str) -> _Loaded | None:
         has_exited=fields["SubState"] == "exited",
         paths=(fields["FragmentPath"], *shlex.split(fields.get("DropInPaths", ""))),
         slots=tuple(slot_of(kind == "Stream", int(port)) for port, kind in listens),
+        is_retrying=fields["ActiveState"] in ("activating", "deactivating")
+        and (fields.get("Result", "success") != "success" or fields.get("NRestarts", "0") != "0"),
     )
 
 
@@ -122,7 +125,7 @@ def _judge(loaded: _Loaded, filters: Mapping[str, list[Enforcer]]) -> UnitState 
         return UnitState(name, NOT_IN_FORCE, "this is a dry run; remove DryRun=, then reload it")
     if found:
         return UnitState(name, IN_FORCE)
-    if loaded.activity == "failed":
+    if loaded.activity == "failed" or loaded.is_retrying:
         return UnitState(name, NOT_IN_FORCE, f"the unit has failed; see `journalctl -u {name}`")
     is_done = loaded.has_exited and not any("xdp" in words for words in commands)
     if loaded.activity in ("active", "reloading") and commands and not is_done:

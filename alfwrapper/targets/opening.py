@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Callable
 
 from ..bpf.image import TableImage
-from ..parsing.ports import UDP
+from ..parsing.ports import representatives
 from ..parsing.prefixes import Prefix
 from ..rules.model import DENY, NOT_LISTED, Policy
 from ..state.judge import Judge
@@ -30,7 +30,7 @@ def _slots(running: RunningFilter, judge: Judge, policy: Policy) -> Iterable[int
     if not running.target.covers_future_ports:
         return {entry.slot for entry in running.listeners}
     named = [*(each.ports for each in judge.metadata.sections), *(each.ports for each in policy.sections)]
-    return {1, UDP + 1, *(edge for ports in named if ports for span in ports.spans for edge in span if edge % UDP)}
+    return representatives(filter(None, named))
 
 
 def opens_to_everyone(running: RunningFilter, policy: Policy, image: TableImage) -> bool:

@@ -81,21 +81,35 @@ ALF_INLINE bool alf_interface_is_in(const struct alf_table *table, const struct 
 #endif
 
 #if ALF_MACS
-ALF_INLINE bool alf_mac_matches(const struct alf_table *table, struct __sk_buff *skb)
+#define ALF_NO_MAC (1ULL << 48)
+
+ALF_INLINE u64 alf_read_mac(struct __sk_buff *skb)
 {
-    if (!table->rules->macs.count)
-        return true;
     /* From the destination address to the IP header's eighth byte, placed so that the words fall right. */
     u64 link[3] = {}, network = 0;
 
     if (bpf_skb_load_bytes_relative(skb, 0, (u8 *)link + 2, 22, BPF_HDR_START_MAC) ||
         bpf_skb_load_bytes_relative(skb, 0, &network, 8, BPF_HDR_START_NET))
-        return false;
+        return ALF_NO_MAC;
     /* On tun the link header is the IP header, whose bytes the sender picks. In a tunnel it is the
      * carrier's. So the IP header must come right behind an Ethernet header, and not be it. */
     if (link[2] != network || link[0] >> 16 == network << 16 >> 16 || link[1] >> 48 != skb->protocol)
-        return false;
-    return alf_find(table, &table->rules->macs, link[1] << 16 >> 16) >= 0;
+        return ALF_NO_MAC;
+    return link[1] << 16 >> 16;
+}
+
+u64 alf_step_read_mac(void *skb)
+{
+    return alf_read_mac(skb);
+}
+
+ALF_INLINE bool alf_mac_matches(const struct alf_table *table, struct __sk_buff *skb)
+{
+    if (!table->rules->macs.count)
+        return true;
+    u64 mac = ALF_HARDENED ? ALF_CALL(read_mac, skb) : alf_read_mac(skb);
+
+    return alf_find(table, &table->rules->macs, alf_blur(mac, table->rules->zero)) >= 0;
 }
 #else
 #define alf_mac_matches(table, skb) true

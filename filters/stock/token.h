@@ -18,19 +18,17 @@ struct alf_scan {
     u64 at;
 };
 
-/* Returns 0 at a token, and past the end. */
+/* Moves on, unless it is at a token. It has no branch, so the verifier follows the whole search once. */
 u64 alf_step_scan_one(void *state)
 {
     struct alf_scan *scan = state;
     u64 magic = 0;
 
-    if (bpf_skb_load_bytes(scan->skb, scan->at, &magic, 4) || magic == ALF_MAGIC)
-        return 0;
-    scan->at += sizeof(struct alf_token);
-    return 1;
+    bpf_skb_load_bytes(scan->skb, scan->at, &magic, 4); /* Past the end, it gives zeros. */
+    scan->at += sizeof(struct alf_token) & alf_at_most(1, magic ^ ALF_MAGIC);
+    return 0;
 }
 
-/* Once the search has ended, more steps change nothing. So there is no branch for the verifier to follow. */
 #define ALF_SCAN(times, step, state) _Pragma("unroll") for (int i = 0; i < (times); i++) ALF_CALL(step, state)
 
 u64 alf_step_scan_5(void *state)

@@ -1,5 +1,6 @@
 """Rules in a service's own unit, a service with a socket unit, and a user's service."""
 
+import pytest
 from guest_scene import ALLOWED, DENIED, INSIDE, PORT, PYTHON, SERVED, UNITS
 
 GREETER = f"{PYTHON} {INSIDE}/greeter.py"
@@ -42,6 +43,31 @@ def test_run_in_a_unit_covers_the_whole_program_and_leaves_no_cgroup(scene):
     assert scene.output(leaves) == "1"
     assert scene.output(f"systemctl stop app.service; {leaves}") == "0"
     assert scene.show("app.service", "Result") == "success"
+
+
+@pytest.mark.only_on("debian13")
+def test_second_thoughts_and_typos_neither_open_a_service_nor_stop_it_in_silence(scene):
+    scene.unit("app.service", f"[Service]\nType=notify\nRestart=always\nRestartSec=1h\nExecStart={GREETER} {PORT}\n")
+    scene.file("/run/allowed.txt", ALLOWED)
+    scene.afterwards("systemctl stop app.service; alfwrapper protect --undo --all")
+    protect, drop_in = "alfwrapper protect app.service", f"{UNITS}/app.service.d/alfwrapper.conf"
+    scene.run("systemctl daemon-reload; systemctl start app.service")
+    assert "gone after a reboot" in scene.run(f"{protect} --allow-file /run/allowed.txt", timeout=400).stderr
+    for rules in (f"--deny {OTHER}", f"--port {PORT} --deny {OTHER}"):
+        assert "was closed to unlisted addresses" in scene.run(f"{protect} {rules}", check=False).stderr
+    scene.assert_filtered()
+
+    scene.run(f"{protect} --try 1h --allow {DENIED}; echo Allow=typo >>{drop_in}")
+    assert "a trial is running" in scene.run("alfwrapper reload app").stderr
+    assert "was edited during the trial" in scene.run("alfwrapper protect --confirm app", check=False).stderr
+    pid = scene.show("app.service", "MainPID")
+    scene.run("systemctl stop 'alfwrapper-trial@*'", timeout=300)
+    scene.assert_filtered()
+    assert scene.show("app.service", "MainPID") == pid
+
+    scene.run("systemctl daemon-reload; systemctl restart --no-block app.service")
+    scene.run("until systemctl show --property=SubState app.service | grep -q auto-restart; do sleep 0.5; done")
+    assert "see `journalctl -u app.service`" in scene.output("alfwrapper audit", check=False)
 
 
 def test_protect_covers_a_service_s_socket_unit_and_a_socket_s_port_cannot_be_retaken(scene):

@@ -9,12 +9,15 @@ import subprocess
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Callable, Optional
 
 from ... import sets
-from ...errors import Error, say, warn
+from ...errors import Error, collected_warnings, say, warn
+from ...parsing import ports
 from ...rules import building, review
 from ...rules.model import Policy, Setting
+from ...state import starting
 from .. import unit_syntax
 from ..manager import systemctl
 from ..origin import Origin
@@ -24,6 +27,7 @@ from . import drop_ins, storage
 Texts = dict[str, Optional[str]]  # By a drop-in's path under /etc. None means that there is no such file.
 
 _LINES_OF_CAUSE = 3
+_TEMPORARY = ("/tmp/", "/var/tmp/", "/run/", "/dev/shm/")
 _NO_RULES = "no rules; give some, like --allow localhost"
 
 
@@ -70,7 +74,23 @@ def judge(unit: Unit) -> Policy:
     policy = read_fetching(lambda: building.build(unit.settings(), False, _NO_RULES))
     for warning in dict.fromkeys((*policy.warnings, *review.surprises(policy), *review.at_start(policy))):
         warn(warning)
+    for path in policy.files.stamps:
+        if path.startswith(_TEMPORARY):
+            warn(f"{path} may be gone after a reboot, which could lock you out; keep it in /etc/alfwrapper instead")
     return policy
+
+
+def opening(unit: Unit, policy: Policy) -> str:
+    """What to say if these rules open a port to everyone that the unit's present rules keep closed."""
+    with suppress(Error), collected_warnings():
+        earlier = starting.read(Origin([], unit=unit.name, unit_files=tuple(unit.paths)), unit.name)
+        named = [each.ports for each in (*earlier.sections, *policy.sections) if each.ports]
+        for slot in sorted(ports.representatives(named)):
+            if earlier.section(slot).drops_strangers and not (section := policy.section(slot)).drops_strangers:
+                where = section.ports or earlier.section(slot).ports
+                cause = f"{f'port {where}' if where else unit.name} was closed to unlisted addresses"
+                return f"{cause}, and the rules that replace it let them in; repeat the earlier rules too"
+    return ""
 
 
 def _last_words(units: Iterable[str], since: float) -> str:
@@ -158,7 +178,7 @@ class Protected(ABC):
     def undo(self) -> None:
         """Remove the drop-ins. They stay removed even if the unit then fails, or a broken unit could never be freed."""
         if not any((*self.permanent.values(), *self.in_force.values())):
-            raise Error(f"{self.name} has no drop-in from `protect`; there is nothing to undo")
+            raise Error(f"{self.name} has no drop-in from `protect`; if it still has a filter, restart it")
         ignore_hangups()
         try:
             self.apply({})

@@ -89,8 +89,10 @@ class ProtectedService(base.Protected):
             # A failed condition would skip the start without an error, so the hook below is the one that counts.
             hook = f"{_EARLY}ExecCondition=-+{command} attach --unit %n\n{hook}"
         texts: base.Texts = {self.paths[0]: f"{drop_ins.HEADER}[Service]\n{drop_ins.timeout_line(unit)}{hook}{rules}"}
-        unit = base.with_drop_in(unit, self.paths[0], texts[self.paths[0]] or "")
+        present, unit = unit, base.with_drop_in(unit, self.paths[0], texts[self.paths[0]] or "")
         policy = self._policy = base.judge(unit)
+        if not force and (opening := base.opening(present, policy)):
+            raise Error(f"{opening}, or add --force")
         checks.require_enforced(unit)
         cgroups.mount_point()  # Without cgroup v2, the service would never start again.
         self._require_processes(unit, policy)

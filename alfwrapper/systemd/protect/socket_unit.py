@@ -187,8 +187,10 @@ class ProtectedSocket(base.Protected):
             raise Error(f"{lent[0]}: {self.name} has the rules of its service; {fix}")
         service = self._service.origin().read_unit() if self._service else Unit(self._service_name, user=False)
         socket_text = drop_ins.for_socket(command, unit, rules, self._was_stopped)
-        unit = base.with_drop_in(unit, self.paths[0], socket_text)
+        present, unit = unit, base.with_drop_in(unit, self.paths[0], socket_text)
         policy = base.judge(unit)
+        if opening := base.opening(present, policy):
+            warn(opening)  # The first release allowed this, and scripts may rely on it.
         checks.require_enforced(unit)
         self._require_no_rival()
         addresses = self._socket.addresses()

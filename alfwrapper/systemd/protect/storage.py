@@ -12,9 +12,9 @@ from glob import glob
 
 from ...errors import Error
 from ...rules import table
+from ..origin import TRIAL_FOLDER
 from .drop_ins import FOLDER, NOTICE
 
-TRIAL_FOLDER = "/run/systemd/system.control"
 _HIDDEN = f"{NOTICE}# A trial does without the drop-in of this name.\n"
 
 

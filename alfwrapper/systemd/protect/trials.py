@@ -23,7 +23,7 @@ from ..own_command import quote
 from . import storage
 
 if TYPE_CHECKING:
-    from .base import Protected
+    from .base import Protected, Texts
 
 _FOLDER = "/run/alfwrapper/trials"
 _VERSION = 1
@@ -47,6 +47,7 @@ class Trial(NamedTuple):
     id: str
     unit: str
     paths: list[str]  # Its drop-ins, by their permanent paths.
+    earlier: Texts  # The permanent drop-ins when it began.
     deadline: float = 0  # On the monotonic clock. It is 0 until the rules are in force, so half a trial ends at once.
 
     @property
@@ -107,7 +108,7 @@ def _start_watchdog(trial: Trial) -> None:
 @contextmanager
 def trying(protected: Protected, seconds: float) -> Iterator[None]:
     """Makes the change inside the block a trial. Its time starts when the block ends."""
-    trial = Trial(os.urandom(4).hex(), protected.name, list(protected.paths))
+    trial = Trial(os.urandom(4).hex(), protected.name, list(protected.paths), protected.permanent)
 
     def arm() -> None:
         trial.save()
@@ -136,6 +137,8 @@ def confirm(unit: str) -> str:
     if not trials or any(trial.deadline < time.monotonic() for trial in trials):
         raise Error(f"{unit} is not on trial; if its time ran out, run `alfwrapper protect {unit} --try` again")
     paths = trials[0].paths
+    for path in (path for path in paths if storage.read(path) != trials[0].earlier[path]):
+        raise Error(f"{path} was edited during the trial, and confirming would lose that; run `protect` again")
     for path in paths:
         storage.write(path, storage.read_in_force(path))
     for path in paths:
@@ -143,6 +146,17 @@ def confirm(unit: str) -> str:
     close_all(unit)
     systemctl("daemon-reload")
     return paths[0]
+
+
+def _apply_earlier(protected: Protected, trial: Trial) -> None:
+    try:
+        protected.apply(protected.permanent)
+    except Error as error:
+        if protected.permanent == trial.earlier:
+            raise
+        warn(f"{trial.unit} goes back to its rules from before the trial, and may not start again: {error}")
+        protected.is_trial = True  # So that the edit stays in its file.
+        protected.apply(trial.earlier)
 
 
 def _take_back(trial: Trial) -> None:
@@ -153,7 +167,7 @@ def _take_back(trial: Trial) -> None:
         if systemctl("show", "--value", "-p", "SystemState").strip() != "stopping":
             protected = finding.by_name(trial.unit)
             try:
-                protected.apply(protected.permanent)
+                _apply_earlier(protected, trial)
             except Error as error:
                 # The trial's rules must not stay. The unit's own start may cope, as it would after a reboot.
                 warn(f"restarting {trial.unit}, because its earlier rules did not load: {error}")
