@@ -65,6 +65,11 @@ ALF_INLINE u64 alf_screen(const struct alf_table *table, const struct alf_packet
 {
     if (!alf_packet_source(packet, &event->source))
         return ALF_R_MALFORMED;
+    if (ALF_HARDENED && (ALF_SECTIONS || ALF_TRUSTED_INTERFACES)) { /* The other kinds need the room more. */
+        event->source.version = alf_blur(event->source.version, table->rules->zero);
+        event->source.half[0] = alf_blur(event->source.half[0], table->rules->zero);
+        event->source.half[1] = alf_blur(event->source.half[1], table->rules->zero);
+    }
     *listing = alf_interface_is_trusted(table, event->ifindex) ? ALF_TRUST : alf_listing(table, &event->source);
     if (*listing == ALF_TRUST)
         return 0;
