@@ -127,7 +127,7 @@ def _check(running: RunningFilter, candidate: _Candidate, caution: Caution) -> N
     if caution is Caution.UNATTENDED and _starts_a_dry_run(running, candidate.policy):
         raise Error(f"its rules now ask for a dry run; if that is meant, run `alfwrapper reload {running.name}`")
     if opens_to_everyone(running, candidate.policy, candidate.image):
-        cause = "these rules would open a closed port to every unlisted address, as they will at the next start"
+        cause = "these rules would open a closed port: every unlisted address would pass, also after a restart"
         raise Error(f"{cause}; add Deny=any, or use --force")
     if session := lockout.session():
         lockout.check_reload(session, running, candidate.policy)
