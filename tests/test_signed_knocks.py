@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from lab import PORT, PYTHON, ROOT, client, dropped, eventually, loopback, served, sh, tap
 
+from alfwrapper.keeper import lifetime
+from alfwrapper.kernel import diag, sockets
 from alfwrapper.knock import keys, token
 from alfwrapper.parsing.prefixes import parse_address
 
@@ -230,6 +232,20 @@ def test_keeper_outlasts_a_paused_listener_and_frees_the_port_when_it_closes(lab
     serve(lab)
     in_datagram("127.0.0.3", token.make(key, PORT))
     assert served("127.0.0.3") and dropped("127.0.0.2")
+
+
+def test_keeper_outlasts_a_socket_dump_that_skips_its_listener(lab, monkeypatch):
+    listener = lab.enter_context(socket.create_server(("", PORT)))
+    orders = {"fds": {}, "cgroup": None, "watched": [], "cookies": [sockets.cookie(listener)], "slots": [PORT]}
+    monkeypatch.setattr(lifetime, "_REST_PER_WORK", 0)
+    monkeypatch.setattr(lifetime, "_GRACE", 0.2)
+    service, whole_dump, skipped = lifetime.Service({**orders, "token_ports": []}), diag.listeners, [[]]
+    assert service.is_at_work()
+    monkeypatch.setattr(diag, "listeners", lambda *words: skipped.pop() if skipped else whole_dump(*words))
+    time.sleep(0.3)
+    assert service.is_at_work() and not skipped
+    listener.close()
+    eventually(lambda: not service.is_at_work())
 
 
 def netlink_bytes(pid, during):
