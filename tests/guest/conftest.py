@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import pytest
 from guest_image import GUESTS
@@ -34,15 +35,16 @@ def shared_scene(guest):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "only_on(release): a slow test that does not depend on the release runs on one")
+    config.addinivalue_line("markers", "only_on(*guests): to save time, run there alone, unless EVERY_RELEASE is set")
 
 
 def pytest_collection_modifyitems(items):
     def is_wanted(item):
         marker = item.get_closest_marker("only_on")
-        return not marker or marker.args == (item.callspec.params["guest"],)
+        return not marker or item.callspec.params["guest"] in marker.args
 
-    items[:] = filter(is_wanted, items)
+    if not os.environ.get("EVERY_RELEASE"):
+        items[:] = filter(is_wanted, items)
 
 
 @pytest.hookimpl(hookwrapper=True)

@@ -4,6 +4,8 @@ import pytest
 from guest_knocks import LOGINS, RULES, assert_login_needs_the_knock, make_key
 from guest_scene import ALLOWED, NETWORK, SERVER
 
+pytestmark = pytest.mark.only_on("debian13")
+
 BLOCKED = 66
 
 

@@ -1,6 +1,9 @@
 """Each example works as the package installs it. The one for users is in test_guest_without_root.py."""
 
+import pytest
 from guest_scene import ALLOWED, DENIED, EXAMPLES, INSIDE, PYTHON, SERVED, UNITS
+
+pytestmark = pytest.mark.only_on("debian13")
 
 
 def start(scene, folder, unit):
@@ -40,6 +43,7 @@ def test_own_filter_takes_its_value_from_the_unit(scene):
     assert scene.ask(f"{ALLOWED},255", f"{ALLOWED},254", port=8005) == [SERVED, "dropped"]
 
 
+@pytest.mark.only_on("debian12", "debian13")
 def test_service_listens_with_cap_bpf_and_does_not_keep_it(scene):
     start(scene, "no-socket-unit", "standalone.service")
     scene.run(f'while [ "$({PYTHON} {INSIDE}/ask.py tcp 8007 {ALLOWED})" = refused ]; do sleep 1; done')

@@ -4,6 +4,8 @@ import pytest
 from guest_knocks import KEY, LOGINS, PROXY, RULES, SEQUENCE, SOURCE_PORTS, assert_login_needs_the_knock, make_key
 from guest_scene import SERVER
 
+pytestmark = pytest.mark.only_on("debian12")
+
 GRANT = 8
 LOSS = """
     nft add table inet loss

@@ -2,7 +2,10 @@
 
 import json
 
+import pytest
 from guest_scene import ALLOWED, DENIED, HOOK, PORT, UNITS
+
+pytestmark = pytest.mark.only_on("debian13")
 
 SERVICE_PORT = PORT + 1
 

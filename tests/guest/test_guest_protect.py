@@ -3,6 +3,8 @@
 import pytest
 from guest_scene import ALLOWED, DENIED, PORT, SERVER, UNITS, WITNESS
 
+pytestmark = pytest.mark.only_on("debian12")
+
 FRIEND, STRANGER = 10, 11
 RULES = f"--allow 192.0.2.{FRIEND}"
 STATE = f"""
@@ -21,6 +23,7 @@ def assert_only_the_friend_logs_in(scene):
     assert scene.logs_in(FRIEND) and not scene.logs_in(STRANGER)
 
 
+@pytest.mark.only_on("debian12", "debian13")
 def test_only_the_allowed_address_logs_in_however_sshd_is_started(scene):
     scene.protect_ssh(RULES)
     assert_only_the_friend_logs_in(scene)
@@ -233,6 +236,7 @@ def test_undo_frees_the_port_while_a_login_keeps_the_services_cgroup(scene):
     assert scene.logs_in(STRANGER) and scene.status() == {}
 
 
+@pytest.mark.only_on("debian12", "debian13")
 def test_units_are_read_as_this_systemd_reads_them(scene):
     scene.unit("a-b@.socket", f"[Socket]\nListenStream={PORT}\n")
     scene.afterwards(f"rm {UNITS}/other@.socket")

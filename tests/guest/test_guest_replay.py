@@ -3,11 +3,14 @@
 import base64
 import subprocess
 
+import pytest
 from scapy.layers.dns import DNS, DNSQR
 from scapy.layers.inet import IP, TCP, UDP
 from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import Ether
 from scapy.utils import wrpcap
+
+pytestmark = pytest.mark.only_on("debian12")
 
 READS = """
 #include "alfwrapper_read.h"

@@ -8,6 +8,7 @@ ALICE = "/home/alice/.config/systemd/user"
 OTHER = "127.0.0.3"
 
 
+@pytest.mark.only_on("debian13")
 def test_sandboxed_service_ships_rules_for_each_of_its_ports(scene):
     scene.unit(
         "app.service",
@@ -34,6 +35,7 @@ def test_sandboxed_service_ships_rules_for_each_of_its_ports(scene):
     assert scene.ask(ALLOWED, port=8081) == ["refused"]
 
 
+@pytest.mark.only_on("debian13")
 def test_run_in_a_unit_covers_the_whole_program_and_leaves_no_cgroup(scene):
     start = f"ExecStart=alfwrapper run --allow {ALLOWED} -- {GREETER} 8081"
     scene.unit("app.service", f"[Service]\nType=notify\nTimeoutStartSec=5min\n{start}\n")
@@ -70,6 +72,7 @@ def test_second_thoughts_and_typos_neither_open_a_service_nor_stop_it_in_silence
     assert "see `journalctl -u app.service`" in scene.output("alfwrapper audit", check=False)
 
 
+@pytest.mark.only_on("debian13")
 def test_protect_covers_a_service_s_socket_unit_and_a_socket_s_port_cannot_be_retaken(scene):
     scene.unit("app.socket", f"[Socket]\nListenStream=127.0.0.1:{PORT}\n")
     scene.unit("app.service", f"[Service]\nType=notify\nExecStart={GREETER} 8081 127.0.0.4:{PORT}\n")
@@ -92,6 +95,7 @@ def test_protect_covers_a_service_s_socket_unit_and_a_socket_s_port_cannot_be_re
     assert scene.ask(DENIED, port=8081) == [f"hello, {DENIED}"]
 
 
+@pytest.mark.only_on("debian12")
 def test_user_s_service_gets_both_directions_through_the_broker(scene):
     scene.unit("upstream.service", f"[Service]\nExecStart={PYTHON} {INSIDE}/upstream.py\n")
     scene.afterwards(f"systemctl stop user@$(id -u alice).service; rm -r {ALICE}")

@@ -4,6 +4,8 @@ import pytest
 from guest_knocks import KEY, make_key
 from guest_scene import ALLOWED, HOOK, INSIDE, PORT, SERVED, SERVER, WITNESS
 
+pytestmark = pytest.mark.only_on("debian12")
+
 
 def test_free_bind_socket_with_a_key_starts_before_its_address_is_up(scene):
     make_key(scene)

@@ -3,6 +3,8 @@
 import pytest
 from guest_scene import ALLOWED, DENIED, HOOK, INSIDE, PORT, PYTHON, SERVED, UNITS, WITNESS
 
+pytestmark = pytest.mark.only_on("debian13")
+
 RESTARTS = 30
 
 
@@ -91,6 +93,7 @@ def test_template_takes_its_drop_ins_and_leaves_a_unix_socket_alone(scene):
     assert "hello, unix" in scene.output(f'{PYTHON} -c "{client}"')
 
 
+@pytest.mark.only_on("debian12", "debian13")
 def test_passed_descriptors_spare_the_hook_from_tracing_systemd(scene):
     """Debian 12's systemd ignores PassFileDescriptorsToExec=, so there the same unit must stay closed."""
     untraced = "setpriv --bounding-set=-sys_ptrace alfwrapper attach --unit %n"
@@ -135,6 +138,7 @@ def test_run_with_rules_serves_the_client_that_started_the_service(scene, servic
     assert scene.ask(DENIED, ALLOWED) == ["reset", SERVED]
 
 
+@pytest.mark.only_on("debian12", "debian13")
 def test_own_filter_fits_behind_the_stock_one_with_cap_bpf_alone(scene):
     """These kernels round each function's stack up further than newer ones do."""
     last_byte = "load_byte(skb, -0x100000 + 15)"  # Of the source.
