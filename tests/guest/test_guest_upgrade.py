@@ -9,6 +9,7 @@ from guest_scene import NETWORK, SERVER, Scene, prepare
 FRIEND, STRANGER, KNOCKER = 10, 11, 12
 KEY = "/etc/alfwrapper/laptop.key"
 BROKER = "alfwrapper-broker.service"
+PATIENCE = "/run/systemd/system/ssh.socket.d/timeout.conf"
 
 
 @pytest.fixture
@@ -28,7 +29,11 @@ def assert_only_the_friend_logs_in(scene):
 def test_debian12_keeps_its_login_through_an_upgrade_a_refused_purge_and_a_reboot(scene, debian_package):
     scene.run(NETWORK)
     scene.run(f"alfwrapper keygen {KEY}")
-    scene.run(f"alfwrapper protect ssh.socket --allow 192.0.2.{FRIEND} --knock-key {KEY}", timeout=600)
+    # The first release compiles within the unit's timeout, which a slow guest exceeds. Only that release gets longer.
+    scene.guest.put(PATIENCE, "[Socket]\nTimeoutSec=10min\n")
+    scene.run(f"alfwrapper protect ssh.socket --allow 192.0.2.{FRIEND} --knock-key {KEY}", timeout=900)
+    scene.run(f"rm {PATIENCE}; systemctl daemon-reload")
+    assert scene.show("ssh.socket", "TimeoutUSec") == "1min 30s"
     scene.run(f"systemctl start {BROKER}")
     old_broker = scene.show(BROKER, "InvocationID")
     assert_only_the_friend_logs_in(scene)
@@ -38,6 +43,7 @@ def test_debian12_keeps_its_login_through_an_upgrade_a_refused_purge_and_a_reboo
     assert "warning" not in upgrade.stderr
     assert_only_the_friend_logs_in(scene)
     assert scene.status()["ssh"]["problems"] == []
+    assert scene.show("ssh.socket", "TimeoutUSec") == "10min"
     assert scene.show(BROKER, "InvocationID") not in ("", old_broker)
     assert scene.show("alfwrapper-broker.socket", "UnitFileState") == "disabled"
     assert scene.show("alfwrapper-update.timer", "ActiveState") == "active"
