@@ -5,6 +5,7 @@ import importlib.util
 import re
 import shlex
 import subprocess
+from pathlib import Path
 
 import pytest
 from lab import PYTHON, ROOT, eventually, sh
@@ -63,6 +64,19 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_hook_that_users_copy_has_time_to_compile():
+    shipped = [*ROOT.glob("examples/*/*"), *ROOT.glob("units/drop-ins/*"), *ROOT.glob("alfwrapper/packaging/man/*.rst")]
+    hook = r"^[ >]*(.*)\n[ >]*ExecStart(Pre|Post)=\S*alfwrapper attach --unit"
+    found = [
+        (path.name, *match)
+        for path in [*PAGES.values(), *filter(Path.is_file, shipped)]
+        for match in re.findall(hook, path.read_text(), re.MULTILINE)
+    ]
+    assert len(found) > 10
+    for name, line_above, stage in found:
+        assert line_above == ("TimeoutStartSec=10min" if stage == "Pre" else "TimeoutSec=10min"), name
 
 
 def test_commands_in_tables_parse():

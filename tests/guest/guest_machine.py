@@ -115,7 +115,7 @@ class Guest:
             self._qemu.wait()
             self._channel.close()
 
-    def run(self, script, check=True, timeout=120):
+    def run(self, script, check=True, timeout=600):
         """Run a script with `bash -e` as root. Background children live on, unless it times out."""
         script = textwrap.dedent(script)
         reply = self._call("run", timeout + REPLY_MARGIN, script=script, timeout=timeout)

@@ -9,7 +9,7 @@ INSIDE = "/usr/local/lib/alfwrapper-tests"
 PYTHON = "/usr/bin/python3 -IS"
 EXAMPLES = "/usr/share/doc/alfwrapper/examples"
 UNITS = "/etc/systemd/system"
-HOOK = "ExecStartPost=+alfwrapper attach --unit %n"
+HOOK = "TimeoutSec=10min\nExecStartPost=+alfwrapper attach --unit %n"
 WITNESS = f"{PYTHON} {INSIDE}/witness.py"
 LOG = "/run/witness.log"
 PORT = 8080

@@ -24,11 +24,10 @@ def test_units_survive_broken_files_follow_edits_and_are_audited(scene):
     scene.stop_afterwards("whole.service")
     service = "[Service]\nExecStartPre=+alfwrapper attach --unit %n\nExecStart=sleep infinity\nTimeoutSec=600\n"
     scene.file("/usr/lib/systemd/system/whole.service", f"{service}[X-Alfwrapper]\nAllowFile=/etc/web.list\n")
-    hook = f"{HOOK}\nTimeoutSec=600"  # An emulated guest compiles slowly.
-    scene.unit("whole.socket", f"[Socket]\nListenStream={SERVICE_PORT}\n{hook.replace('%n', 'whole.service')}")
+    scene.unit("whole.socket", f"[Socket]\nListenStream={SERVICE_PORT}\n{HOOK.replace('%n', 'whole.service')}")
     scene.unit("bare.socket", f"[Socket]\nListenStream={PORT + 2}")
     scene.unit("bare.service", "[Service]\nExecStart=sleep infinity")
-    scene.web(rules="AllowFile=/etc/web.list", hook=hook)
+    scene.web(rules="AllowFile=/etc/web.list")
     scene.run("systemctl start web.socket; systemctl start bare.socket whole.socket whole.service", timeout=900)
 
     scene.run("echo '<html>' >/etc/web.list; systemctl restart web.socket whole.service", timeout=600)

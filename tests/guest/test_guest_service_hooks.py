@@ -17,6 +17,7 @@ def test_sandboxed_service_ships_rules_for_each_of_its_ports(scene):
         Type=notify
         DynamicUser=yes
         ProtectControlGroups=yes
+        TimeoutStartSec=10min
         ExecStartPre=+alfwrapper attach --unit %n
         ExecStart={GREETER} 8081 8082
         [X-Alfwrapper]
@@ -103,7 +104,8 @@ def test_user_s_service_gets_both_directions_through_the_broker(scene):
     scene.as_alice(f"mkdir -p {ALICE}")
     rules = f"Allow={ALLOWED}\nConnectAllow=127.0.0.5 port 9001"
     start = f"ExecStart={GREETER} 8081 to=127.0.0.5:9001 to=127.0.0.5:9002 to=127.0.0.6:9001"
-    unit = f"[Service]\nType=notify\nExecStartPre=alfwrapper attach --unit %n\n{start}\n[X-Alfwrapper]\n{rules}\n"
+    hook = "TimeoutStartSec=10min\nExecStartPre=alfwrapper attach --unit %n"
+    unit = f"[Service]\nType=notify\n{hook}\n{start}\n[X-Alfwrapper]\n{rules}\n"
     scene.guest.put(f"{ALICE}/app.service", unit)
     assert scene.as_alice("systemctl --user daemon-reload; systemctl --user start app.service", check=False).returncode
     assert "systemctl enable --now alfwrapper-broker.socket" in scene.said()

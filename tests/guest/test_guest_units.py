@@ -1,7 +1,7 @@
 """Rules in a socket unit are enforced from the first packet, or the unit does not start."""
 
 import pytest
-from guest_scene import ALLOWED, DENIED, HOOK, INSIDE, PORT, PYTHON, SERVED, UNITS, WITNESS
+from guest_scene import ALLOWED, DENIED, INSIDE, PORT, PYTHON, SERVED, UNITS, WITNESS
 
 pytestmark = pytest.mark.only_on("debian13")
 
@@ -54,7 +54,7 @@ def test_filter_holds_through_reload_reexec_and_service_restarts(scene):
 @pytest.mark.parametrize(
     ("rules", "cause"),
     [
-        ("Allow=10.0.0.0/33", "web.socket:7: Allow=10.0.0.0/33"),
+        ("Allow=10.0.0.0/33", "web.socket:8: Allow=10.0.0.0/33"),
         ("DenyFile=/etc/missing.txt", "/etc/missing.txt"),
         ("Alow=localhost", "Allow="),
         ("", "no rules"),
@@ -77,7 +77,8 @@ def test_template_takes_its_drop_ins_and_leaves_a_unix_socket_alone(scene):
         ListenStream=127.0.0.1:%i
         ListenStream=/run/site-%i.sock
         ListenStream=[::1]:%i
-        {HOOK}
+        TimeoutSec=10min
+        ExecStartPost=+alfwrapper attach --unit %n
         [X-Alfwrapper]
         Allow={DENIED}
         """,
@@ -97,7 +98,7 @@ def test_template_takes_its_drop_ins_and_leaves_a_unix_socket_alone(scene):
 def test_passed_descriptors_spare_the_hook_from_tracing_systemd(scene):
     """Debian 12's systemd ignores PassFileDescriptorsToExec=, so there the same unit must stay closed."""
     untraced = "setpriv --bounding-set=-sys_ptrace alfwrapper attach --unit %n"
-    scene.web(hook=f"PassFileDescriptorsToExec=yes\nExecStartPost=+{untraced}")
+    scene.web(hook=f"TimeoutSec=10min\nPassFileDescriptorsToExec=yes\nExecStartPost=+{untraced}")
     started = scene.run("systemctl start web.socket", check=False).returncode == 0
     assert started == (scene.guest.release >= 13)
     if started:

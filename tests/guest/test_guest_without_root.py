@@ -6,7 +6,7 @@ import pytest
 from guest_scene import ALLOWED, DENIED, EXAMPLES, PORT, SERVED, WITNESS
 
 FOLDER = "/home/alice/.config/systemd/user"
-HOOK = "ExecStartPost=alfwrapper attach --unit %n"
+HOOK = "TimeoutSec=10min\nExecStartPost=alfwrapper attach --unit %n"
 PASSING = "PassFileDescriptorsToExec=yes\n"
 EXAMPLE_PORT = 8006
 
