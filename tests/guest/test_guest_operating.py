@@ -30,7 +30,7 @@ def test_units_survive_broken_files_follow_edits_and_are_audited(scene):
     scene.web(rules="AllowFile=/etc/web.list")
     scene.run("systemctl start web.socket; systemctl start bare.socket whole.socket whole.service", timeout=900)
 
-    scene.run("echo '<html>' >/etc/web.list; systemctl restart web.socket whole.service", timeout=600)
+    scene.run("echo '<html>' >/etc/web.list; systemctl restart web.socket whole.service")
     scene.assert_filtered()
     filters = scene.status()
     assert all("last good copy" in filters[name]["problems"][0] for name in ("web", "whole", "whole.socket"))
@@ -47,7 +47,7 @@ def test_units_survive_broken_files_follow_edits_and_are_audited(scene):
     scene.afterwards(f"rm -f {UNITS}/whole.service")
     scene.run("SYSTEMD_EDITOR='sh /run/editor' script -qec 'systemctl edit --full whole.service' /dev/null")
     assert f"{UNITS}/whole.service has changed" in scene.output("alfwrapper status whole")
-    assert scene.output("alfwrapper reload whole.service", timeout=600).count("reloaded") == 2
+    assert scene.output("alfwrapper reload whole.service").count("reloaded") == 2
     assert scene.ask(ALLOWED, port=SERVICE_PORT) == ["dropped"]
     filters = scene.status()
     for name in ("whole", "whole.socket"):

@@ -48,14 +48,14 @@ def test_install_refuses_code_that_a_user_can_write(scene):
 
 @pytest.fixture
 def copy_without_the_deb(guest):
-    guest.run(COPY.format("/opt/own") + "ALFWRAPPER_FORCE_REMOVE=1 dpkg --remove alfwrapper", timeout=600)
+    guest.run(COPY.format("/opt/own") + "ALFWRAPPER_FORCE_REMOVE=1 dpkg --remove alfwrapper")
     yield
-    guest.run("rm -r /opt/own; dpkg --install /root/alfwrapper.deb", timeout=600)
+    guest.run("rm -r /opt/own; dpkg --install /root/alfwrapper.deb")
 
 
 @pytest.mark.only_on("debian13")
 def test_install_works_without_the_deb(copy_without_the_deb, scene):
-    installed = scene.output("cd /opt/own; python3 -m alfwrapper install", timeout=600).split()
+    installed = scene.output("cd /opt/own; python3 -m alfwrapper install").split()
     scene.afterwards(f"rm {' '.join(installed)}")
     scene.afterwards("systemctl disable --now alfwrapper-update.timer")
     assert scene.output("man --where alfwrapper").startswith("/usr/local/")
@@ -63,10 +63,10 @@ def test_install_works_without_the_deb(copy_without_the_deb, scene):
     scene.broker()
     assert scene.status(scene.as_alice) == {}
     broker = scene.show("alfwrapper-broker.service", "InvocationID")
-    scene.run("cd /opt/own; python3 -m alfwrapper install", timeout=600)
+    scene.run("cd /opt/own; python3 -m alfwrapper install")
     assert scene.show("alfwrapper-broker.service", "InvocationID") not in ("", broker)
 
     scene.web(rules="", hook="", wrapper="")
     scene.afterwards("alfwrapper protect --undo web.socket")
-    scene.run(f"alfwrapper protect web.socket --allow {ALLOWED}", timeout=600)
+    scene.run(f"alfwrapper protect web.socket --allow {ALLOWED}")
     scene.assert_filtered()

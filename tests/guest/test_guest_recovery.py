@@ -38,7 +38,7 @@ def test_an_allowed_login_stays_possible(scene):
     assert KEY in problems and LIST in problems
 
     # An upgrade, whose new version cannot use the old cache, and then a purge.
-    scene.run(f"rm -r {CACHE}/*; dpkg --install /root/alfwrapper.deb", timeout=600)
+    scene.run(f"rm -r {CACHE}/*; dpkg --install /root/alfwrapper.deb")
     compiled = scene.output(f"ls {CACHE}")
     purge = scene.run("apt-get purge --yes alfwrapper", check=False, timeout=300)
     scene.run("echo alfwrapper install | dpkg --set-selections")
@@ -59,14 +59,13 @@ def test_an_allowed_login_stays_possible(scene):
         kill -KILL $!
         flock /run/alfwrapper/trials/lock true
         """,
-        timeout=600,
     )
     assert not scene.logs_in(FRIEND)
     scene.await_trials()
     assert admitted(scene) == [FRIEND]
 
     # A trial that a power cut ends, so that nothing can clean up.
-    scene.run(f"{LOCK_OUT} 1h; sync", timeout=600)
+    scene.run(f"{LOCK_OUT} 1h; sync")
     assert admitted(scene) == [STRANGER]
     assert scene.output(f"grep -rl 192.0.2.{STRANGER} {UNITS} || true") == ""
     scene.guest.power_off()

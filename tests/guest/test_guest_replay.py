@@ -42,6 +42,5 @@ def test_own_filter_is_replayed_and_its_reads_load_with_cap_bpf_alone(scene, tmp
         setpriv --reuid=alice --inh-caps=+bpf --ambient-caps=+bpf \
             alfwrapper run --listen udp:4999 --filter /etc/reads.c -- echo started
         """,
-        timeout=600,
     )
     assert said.split() == ["passed", "passed", "filter", "passed", "passed", "established", "started"]

@@ -92,7 +92,7 @@ def test_one_command_protects_each_running_daemon(daemons):
 c = socket.create_connection(("127.0.0.1", 6379), source_address=("127.0.0.9", 0)); time.sleep(300)' &""")
     for unit, title in zip(daemons.units.split(), ("nginx", "PostgreSQL", "Redis", "unbound", "sshd")):
         script = recipe(title).replace("localhost", ALLOWED).replace("postgresql@15-main.service", daemons.postgres)
-        daemons.said[unit] = scene.run(script, timeout=600)
+        daemons.said[unit] = scene.run(script)
     assert "tcp:0.0.0.0:80" in daemons.said["nginx.service"].stdout
     assert "udp:127.0.0.1:53" in daemons.said["unbound.service"].stdout
     assert "127.0.0.9" in daemons.said["redis-server.service"].stderr
@@ -103,7 +103,7 @@ c = socket.create_connection(("127.0.0.1", 6379), source_address=("127.0.0.9", 0
 
 def test_denied_client_gets_through_no_restart_crash_reload_or_new_port(daemons):
     scene = daemons.scene
-    scene.run(f"systemctl restart {daemons.units}", timeout=600)
+    scene.run(f"systemctl restart {daemons.units}")
     daemons.assert_protected()
     before = daemons.pids()
     scene.run(
@@ -112,7 +112,6 @@ def test_denied_client_gets_through_no_restart_crash_reload_or_new_port(daemons)
         for pid in {" ".join(before)}; do while [ -e /proc/$pid ]; do sleep 0.2; done; done
         sleep 2; systemctl start {daemons.units}
         """,
-        timeout=600,
     )
     assert not set(daemons.pids()) & set(before)
     daemons.assert_protected()
@@ -129,7 +128,7 @@ def test_reverse_proxy_reaches_its_one_back_end(daemons):
     scene.file("/etc/nginx/conf.d/proxy.conf", PROXY_SITE)
     scene.run("systemctl reload nginx")
     assert daemons.talk(*requests) == ["200", "200", "200"]
-    scene.run(f"alfwrapper protect nginx.service --allow {ALLOWED} --connect-allow '127.0.0.5 port 9001'", timeout=600)
+    scene.run(f"alfwrapper protect nginx.service --allow {ALLOWED} --connect-allow '127.0.0.5 port 9001'")
     assert daemons.talk(*requests) == ["200", "502", "502"]
     scene.run("grep -q 'Operation not permitted' /var/log/nginx/error.log")
 

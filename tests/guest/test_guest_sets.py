@@ -75,7 +75,6 @@ def test_sets_are_shared_updated_by_the_timer_and_outranked_by_trust(scene):
         SSL_CERT_FILE={FEED}/cert.pem alfwrapper update feed home
         for name in one two three; do systemctl start $name.socket; done
         """,
-        timeout=600,
     )
 
     # The feed, a ban and the rate limit all stand against the trusted address.

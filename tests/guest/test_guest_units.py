@@ -1,7 +1,7 @@
 """Rules in a socket unit are enforced from the first packet, or the unit does not start."""
 
 import pytest
-from guest_scene import ALLOWED, DENIED, INSIDE, PORT, PYTHON, SERVED, UNITS, WITNESS
+from guest_scene import ALLOWED, DENIED, HOOK, INSIDE, PORT, PYTHON, SERVED, UNITS, WITNESS
 
 pytestmark = pytest.mark.only_on("debian13")
 
@@ -70,19 +70,8 @@ def test_bad_rules_leave_the_port_closed(scene, rules, cause):
 
 
 def test_template_takes_its_drop_ins_and_leaves_a_unix_socket_alone(scene):
-    scene.unit(
-        "site@.socket",
-        f"""
-        [Socket]
-        ListenStream=127.0.0.1:%i
-        ListenStream=/run/site-%i.sock
-        ListenStream=[::1]:%i
-        TimeoutSec=10min
-        ExecStartPost=+alfwrapper attach --unit %n
-        [X-Alfwrapper]
-        Allow={DENIED}
-        """,
-    )
+    listen = "ListenStream=127.0.0.1:%i\nListenStream=/run/site-%i.sock\nListenStream=[::1]:%i"
+    scene.unit("site@.socket", f"[Socket]\n{listen}\n{HOOK}\n[X-Alfwrapper]\nAllow={DENIED}\n")
     scene.unit("site@.socket.d/10-all.conf", f"[X-Alfwrapper]\nAllow=\nAllow={ALLOWED}\n")
     scene.unit("site@8082.socket.d/20-one.conf", "[X-Alfwrapper]\nAllow=127.0.0.3 \\\n  ::1\n")
     scene.unit("site@.service", f"[Service]\nExecStart=alfwrapper run -- {WITNESS}\n")

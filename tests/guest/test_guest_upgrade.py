@@ -48,7 +48,7 @@ def test_debian12_keeps_its_login_through_an_upgrade_a_refused_purge_and_a_reboo
     assert scene.show("alfwrapper-broker.socket", "UnitFileState") == "disabled"
     assert scene.show("alfwrapper-update.timer", "ActiveState") == "active"
 
-    purge = scene.run("apt-get --yes purge alfwrapper", check=False, timeout=600)
+    purge = scene.run("apt-get --yes purge alfwrapper", check=False)
     assert purge.returncode and "  ssh.socket: /etc/systemd/system/ssh.socket.d/" in purge.stdout + purge.stderr
     assert scene.show(BROKER, "ActiveState") == "active"
 
@@ -59,5 +59,5 @@ def test_debian12_keeps_its_login_through_an_upgrade_a_refused_purge_and_a_reboo
     assert scene.logs_in(KNOCKER)
 
     scene.run("alfwrapper protect --undo ssh.socket", timeout=300)
-    scene.run(f"dpkg --purge alfwrapper; test -s {KEY}; test ! -e /var/cache/alfwrapper", timeout=600)
+    scene.run(f"dpkg --purge alfwrapper; test -s {KEY}; test ! -e /var/cache/alfwrapper")
     assert scene.logs_in(STRANGER)
