@@ -104,6 +104,17 @@ def test_a_filter_that_does_not_compile_stops_nothing(scene):
     assert scene.logs_in(STRANGER)
 
 
+def test_a_compile_that_outlasts_the_units_timeout_does_not_fail_its_start(scene):
+    # A limit of two seconds is to this guest what systemd's 90 are to a slow or busy machine.
+    scene.web(rules="", hook="TimeoutSec=2", wrapper="")
+    scene.afterwards("alfwrapper protect --undo web.socket; systemctl stop web.socket")
+    scene.run(f"systemctl start web.socket; alfwrapper protect web.socket --allow {ALLOWED}")
+    scene.afterwards("umount /var/cache/alfwrapper")
+    scene.run("mount -t tmpfs -o mode=755 empty /var/cache/alfwrapper; systemctl restart web.socket")
+    assert scene.output("ls /var/cache/alfwrapper"), "the hook did not compile"
+    scene.assert_filtered()
+
+
 def test_it_refuses_to_move_sshd_to_more_addresses(scene):
     scene.afterwards("systemctl restart ssh.service")
     scene.file("/etc/ssh/sshd_config.d/address.conf", "ListenAddress 127.0.0.1\n")
