@@ -9,7 +9,9 @@ from types import ModuleType
 
 from .errors import Error
 
-_DEBIAN_MODULES = "/usr/lib/python3/dist-packages"
+DEBIAN_MODULES = "/usr/lib/python3/dist-packages"
+# For the programs that we start for our own work.
+ENVIRONMENT = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "LC_ALL": "C.UTF-8"}
 PACKAGE = os.path.dirname(os.path.abspath(__file__))
 
 
@@ -20,14 +22,14 @@ def folder(name: str) -> str:
 
 
 def python(module: str) -> list[str]:
-    """The command that calls main() in one of our modules, whatever the environment and directory hold."""
+    """The command that calls main() in one of our modules, whatever the directory holds. Give it ENVIRONMENT."""
     start = f"import sys; sys.path.append(sys.argv.pop(1)); from alfwrapper.{module} import main; sys.exit(main())"
     return [sys.executable, "-I", "-S", "-c", start, os.path.dirname(PACKAGE)]
 
 
 def import_optional(module: str, debian_package: str) -> ModuleType:
     """Units run us without site-packages, and a venv hides Debian's, so that folder is searched too."""
-    sys.path.append(_DEBIAN_MODULES)
+    sys.path.append(DEBIAN_MODULES)
     try:
         return import_module(module)
     except ImportError:

@@ -8,6 +8,7 @@ import os
 from hashlib import blake2s
 from typing import NamedTuple
 
+from .. import ownership
 from ..errors import Error
 
 _FORMAT = "alfwrapper-key-"
@@ -51,7 +52,7 @@ def generate(path: str) -> Key:
 
 def read(path: str) -> Key:
     try:
-        with open(os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)), "rb") as file:
+        with open(path, "rb", opener=ownership.opener) as file:
             mode, data = os.fstat(file.fileno()).st_mode, file.read(4096) or b""
     except OSError as error:
         raise Error(f"{path}: {error.strerror}; give a key file that you can read, from `alfwrapper keygen`") from None

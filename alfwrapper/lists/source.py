@@ -8,6 +8,7 @@ import os
 import select
 import time
 
+from alfwrapper import ownership
 from alfwrapper.lists.entries import Refusal
 
 MAX_BYTES = 256 << 20
@@ -25,8 +26,7 @@ REPLACEMENTS = {
 def read_bytes(path: str) -> bytes:
     data, patience, poll = io.BytesIO(), PATIENCE, select.poll()
     try:
-        # Without O_NONBLOCK, opening a FIFO waits for a writer for ever.
-        with open(path, "rb", 0, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK | os.O_NOCTTY)) as file:
+        with open(path, "rb", 0, opener=ownership.opener) as file:
             poll.register(file, select.POLLIN)
             while data.tell() <= MAX_BYTES:
                 start = time.monotonic()

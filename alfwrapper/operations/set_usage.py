@@ -46,8 +46,9 @@ def _named_in_files() -> set[str]:
     ]
     texts = [text for pattern in patterns for text in map(_text, glob.glob(pattern)) if "alfwrapper" in text.lower()]
     rules_files = [] if is_user else glob.glob(_RULES_FILES)
+    home = os.path.expanduser("~" if is_user else "~root")
     for text in texts:
-        rules_files += re.findall(r"""--rules[ =]+["']?([^\s"']+)""", text.replace("%h", os.path.expanduser("~")))
+        rules_files += re.findall(r"""--rules[ =]+["']?([^\s"']+)""", text.replace("%h", home))
     return set(re.findall(rf"(?<![\w.-])@({NAME})", "\n".join([*texts, *map(_text, rules_files)])))
 
 

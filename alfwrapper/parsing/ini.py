@@ -8,6 +8,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from .. import ownership
 from ..errors import Error
 
 _MAX_BYTES = 4 << 20
@@ -28,7 +29,7 @@ class Line(NamedTuple):
 
 def read_text(path: str) -> str:
     try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        with open(path, "rb", opener=ownership.opener) as file:
             if os.path.realpath(path) == os.devnull:  # Masked.
                 return ""
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):

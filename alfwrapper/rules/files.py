@@ -6,6 +6,8 @@ import os
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from .. import ownership
+
 if TYPE_CHECKING:
     from ..knock.keys import Key
     from ..lists import AddressList
@@ -28,7 +30,7 @@ def stamp_of(path: str) -> str:
     with suppress(OSError):
         if os.path.isfile(path) and os.path.getsize(path) <= _MAX_STAMPED_BYTES:
             digest = sha256()
-            with open(path, "rb") as file:
+            with open(path, "rb", opener=ownership.opener) as file:
                 while block := file.read(1 << 20):
                     digest.update(block)
             return digest.hexdigest()[:32]

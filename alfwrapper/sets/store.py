@@ -18,6 +18,7 @@ from contextlib import contextmanager, suppress
 from hashlib import sha256
 from typing import Any, NamedTuple
 
+from .. import ownership
 from ..errors import Error
 from .definition import Definition, Source
 from .sources import DAY
@@ -42,7 +43,7 @@ class State(NamedTuple):
 
 def own_folder() -> str:
     if os.geteuid() == 0:
-        return SYSTEM_FOLDER
+        return ownership.require_roots(SYSTEM_FOLDER)
     return f"{os.environ.get('XDG_STATE_HOME') or os.path.expanduser('~/.local/state')}/alfwrapper/sets"
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from .. import ownership
 from ..errors import Error
 from . import files
 
@@ -40,7 +41,9 @@ class Transaction:
         if writing and not os.path.exists(path):
             os.close(files.open_private(*os.path.split(path)))
         with _as_errors(path):
-            self._connection = sqlite3.connect(path, timeout=_WAIT_SECONDS, isolation_level=None)
+            self._connection = sqlite3.connect(
+                ownership.require_roots(path), timeout=_WAIT_SECONDS, isolation_level=None
+            )
         try:
             self.rows(f"PRAGMA synchronous = {'EXTRA' if durable else 'OFF'}")
             self.rows("BEGIN IMMEDIATE" if writing else "BEGIN")

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from .. import ownership
 from ..bpf.kernel_filter import KernelFilter
 from ..errors import Error
 
@@ -32,14 +33,20 @@ def _lock_folder() -> str:
 def open_private(folder: str, name: str) -> int:
     try:
         os.makedirs(folder, 0o755, exist_ok=True)
-        return os.open(f"{folder}/{name}", os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
+        fd = os.open(f"{folder}/{name}", os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
     except OSError as error:
         fix = (
             "make that folder writable"
             if os.geteuid() == 0
-            else "set STATE_DIRECTORY to a writable folder, or add StateDirectory=alfwrapper to the unit"
+            else "set STATE_DIRECTORY to a writable folder, or add StateDirectory=%N to the unit"
         )
         raise Error(f"{folder}/{name}: {error.strerror}; {fix}") from None
+    try:
+        ownership.require_roots(f"{folder}/{name}")  # Only now, since until it existed anyone may have made it.
+    except Error:
+        os.close(fd)
+        raise
+    return fd
 
 
 def _file_name(loaded: KernelFilter, purpose: str) -> str:

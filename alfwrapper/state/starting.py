@@ -14,6 +14,7 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from .. import ownership
 from ..errors import Error, warn
 from ..rules import review
 from ..rules.files import FileReader, list_identity
@@ -32,7 +33,7 @@ _STARTED = "started"
 def _folder(unit: str) -> str:
     # With Accept=yes each connection has an instance of its own, named after its addresses. They share a folder.
     shared = re.sub(r"@\d+-.*:\d+-.*:\d+\.service$", "@.service", os.path.basename(unit))
-    return f"{files.lasting_folder()}/last-good/{shared}"
+    return ownership.require_roots(f"{files.lasting_folder()}/last-good/{shared}")
 
 
 def _copy_name(identity: tuple[str, str, str]) -> str:
@@ -98,8 +99,11 @@ class _ForgivingReader(FileReader):
 
 def read(origin: Origin, unit: str) -> Policy:
     """The rules to start with. It prints their warnings. Without a unit, nothing is forgiven."""
-    has_started = unit and os.path.exists(f"{_folder(unit)}/{_STARTED}")
-    policy = origin.read(_ForgivingReader(_folder(unit)) if has_started else None)
+    reader = None
+    with suppress(Error):  # remember() reports a folder that cannot be trusted.
+        if unit and os.path.exists(f"{_folder(unit)}/{_STARTED}"):
+            reader = _ForgivingReader(_folder(unit))
+    policy = origin.read(reader)
     for warning in (*policy.files.problems, *policy.warnings, *review.at_start(policy)):
         warn(warning)
     return policy
@@ -109,7 +113,11 @@ def remember(policy: Policy, unit: str) -> None:
     """Call it once these rules are in force for the unit. If they cannot be stored, it only warns."""
     if not unit:
         return
-    folder, lists = _folder(unit), policy.files.lists
+    try:
+        folder, lists = _folder(unit), policy.files.lists
+    except Error as error:
+        warn(f"a broken list or key may stop the next start: {error}")
+        return
     if not lists and "keys" not in policy.kinds and not os.path.isdir(folder):
         with suppress(OSError):  # Nothing can break yet, so a unit without a state folder hears nothing of it.
             _mark_started(folder)
@@ -126,7 +134,7 @@ def remember(policy: Policy, unit: str) -> None:
             if (entries := lists[identity]) is not None:
                 _save_copy(f"{folder}/{name}", identity[0], policy.files.stamps.get(identity[0]), entries)
     except OSError as error:
-        fix = "free some space or make it writable (in a unit, StateDirectory=alfwrapper does)"
+        fix = "free some space or make it writable (in a unit, StateDirectory=%N does)"
         warn(f"{folder}: {error.strerror}, so a broken list or key may stop the next start; {fix}")
 
 
@@ -141,4 +149,5 @@ def forget(unit: str) -> None:
     """Makes the unit's next start a first one."""
     import shutil
 
-    shutil.rmtree(_folder(unit), ignore_errors=True)
+    with suppress(Error):
+        shutil.rmtree(_folder(unit), ignore_errors=True)

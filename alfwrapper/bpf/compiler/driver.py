@@ -26,16 +26,23 @@ class MapsNeedPrivilege(Error):
     """The C is valid, but BCC creates the maps as part of a compile, and this process may not."""
 
 
+def _temporary_folder() -> str | None:
+    """Whoever can rename the compiler's folder chooses the code that is loaded. So root ignores TMPDIR."""
+    if os.geteuid() != 0:
+        return None
+    return next((folder for folder in ("/tmp", "/var/tmp") if os.access(folder, os.W_OK)), "/run")
+
+
 def _run(text: str, *options: str) -> tuple[int, str, bytes]:
     # The working directory is first on the include path, so it must hold nothing.
-    with tempfile.TemporaryDirectory(prefix="alfwrapper-") as folder:
+    with tempfile.TemporaryDirectory(prefix="alfwrapper-", dir=_temporary_folder()) as folder:
         with open(f"{folder}/filter.c", "w", encoding="utf-8") as file:
             file.write(text)
         try:
             done = subprocess.run(
                 [*shipped.python("bpf.compiler.child"), *options],
                 cwd=folder,
-                env={"PATH": os.defpath, "LC_ALL": "C.UTF-8"},
+                env=shipped.ENVIRONMENT,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

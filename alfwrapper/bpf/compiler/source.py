@@ -7,7 +7,7 @@ import os
 import re
 import stat
 
-from ... import shipped
+from ... import ownership, shipped
 from ...errors import Error
 from .headers import C_HEADERS
 
@@ -46,7 +46,7 @@ class Source:
         if path == _GENERATED:
             return self._layouts.split("\n")
         try:
-            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            with open(path, "rb", opener=ownership.opener) as file:
                 if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                     raise Error(f"{path}: not a regular file; give the filter's C source")
                 data = file.read(_MAX_BYTES + 1)
