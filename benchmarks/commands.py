@@ -6,19 +6,11 @@ import socket
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from alfwrapper.packaging import launcher as installed
+
 from .bench import PORT, Bench, lab, require, tool
 
 DENIED, ALLOWED = "127.66.0.1", "127.0.0.1"
-
-# What pip makes of a console_scripts entry point.
-_ENTRY_SCRIPT = f"""#!{lab.PYTHON}
-import re
-import sys
-from alfwrapper.cli import main
-if __name__ == "__main__":
-    sys.argv[0] = re.sub(r"(-script\\.pyw|\\.exe)?$", "", sys.argv[0])
-    sys.exit(main())
-"""
 
 # A child's peak memory starts at its parent's, so a small parent stands between.
 _TIMER = """
@@ -37,7 +29,7 @@ class Cost(NamedTuple):
 
 def launcher(bench: Bench, *rules: object, listen: bool = True) -> list[object]:
     """`alfwrapper run` on byte-compiled modules, with a program that ends at once."""
-    script = bench.lab.write("bin/alfwrapper", _ENTRY_SCRIPT, 0o755)
+    script = bench.lab.write("bin/alfwrapper", installed.text(lab.PYTHON, str(bench.lab.product)), 0o755)
     return [script, "run", *(("--listen", PORT) if listen else ()), *rules, "--", "/bin/true"]
 
 

@@ -10,6 +10,8 @@ from typing import Callable
 
 from alfwrapper.kernel.bpf import Program
 from alfwrapper.kernel.sockets import SO_ATTACH_BPF, Endpoint
+from alfwrapper.process import listening
+from alfwrapper.state import metadata
 from alfwrapper.systemd.origin import Origin
 from alfwrapper.targets import socket_filter
 from alfwrapper.targets.base import Job
@@ -36,7 +38,9 @@ def wrapped(flags: list[tuple[str, str]], tcp: bool) -> socket.socket:
     origin = Origin(flags)
     with redirect_stderr(io.StringIO()):  # It warns of each interface that does not exist yet.
         job = Job(origin.read(), origin, "bench")
-        created, _ = socket_filter.listen(job, [Endpoint(tcp=tcp, host="::", port=PORT)])
+        addresses = [Endpoint(tcp=tcp, host="::", port=PORT)]
+        created = [listening.create(addresses[0], addresses)]
+        socket_filter.attach(job, socket_filter.Sockets(created, metadata.image(job.policy, job.origin, ""), addresses))
     return created[0]
 
 

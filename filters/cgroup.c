@@ -26,6 +26,7 @@ ALF_INLINE u64 alf_load(struct __sk_buff *skb, u64 offset, u64 size)
 #define alf_packet_is_tcp(packet) ((packet)->tcp)
 #define alf_packet_port(packet) ((packet)->port)
 #define alf_packet_source_port(packet) ((packet)->source_port)
+#define alf_hears_only_tokens() false
 
 ALF_INLINE bool alf_packet_is_opening(const struct alf_packet *packet)
 {
@@ -40,9 +41,7 @@ ALF_INLINE u64 alf_packet_payload_at(const struct alf_packet *packet)
 #include "stock/headers.h"
 #include "stock/verdict.h"
 #include "stock/peers.h"
-#if ALF_OUTGOING
 #include "stock/outgoing.h"
-#endif
 
 BPF_ARRAY(exempt, struct alf_exempt, 1);
 
@@ -172,10 +171,8 @@ ALF_INLINE int alf_leaves(struct bpf_sock_addr *call, struct alf_address *to, bo
     struct alf_peer peer = alf_peer(to, call->sk->src_port, port);
     if (udp && alf_is_client(&peer))
         return 1;
-#if ALF_OUTGOING
-    if (!alf_may_reach(to, port + (udp ? ALF_UDP : 0)))
+    if (ALF_OUTGOING && !alf_may_reach(to, port + (udp ? ALF_UDP : 0)))
         return 0;
-#endif
     if (datagram)
         alf_expect_reply(&peer);
     return 1;
@@ -217,7 +214,6 @@ int alf_entry_send6(struct bpf_sock_addr *call)
     return alf_leaves6(call, true);
 }
 
-#if ALF_OUTGOING
 int alf_entry_connect4(struct bpf_sock_addr *call)
 {
     return alf_leaves4(call, false);
@@ -227,4 +223,3 @@ int alf_entry_connect6(struct bpf_sock_addr *call)
 {
     return alf_leaves6(call, false);
 }
-#endif

@@ -1,6 +1,6 @@
 /* The stock rules on a socket. The packet starts at its transport header.
- * The loader defines ALF_TCP, and ALF_TOKENS_ONLY for the UDP socket that hears tokens for a TCP service. */
-#include "alfwrapper.h"
+ * ALF_TCP and ALF_CHAINED are set at compile time. As switches they would make the largest filters too large to attach. */
+#include "stock/table.h"
 
 struct alf_packet {
     struct __sk_buff *skb;
@@ -10,6 +10,7 @@ struct alf_packet {
 #define alf_packet_is_tcp(packet) ALF_TCP
 #define alf_packet_is_opening(packet) alf_opening((packet)->skb)
 #define alf_packet_source_port(packet) alf_source_port((packet)->skb)
+#define alf_hears_only_tokens() (!ALF_TCP && ALF_TOKENS_ONLY)
 
 ALF_INLINE u64 alf_packet_port(const struct alf_packet *packet)
 {

@@ -12,9 +12,8 @@ int filter(struct bpf_sk_lookup *packet)
 
     if (!alf_open(&table))
         return SK_PASS;
-#if ALF_SECTIONS
-    alf_enter_section(&table, table.rules->sequence_section);
-#endif
+    if (ALF_SECTIONS)
+        alf_enter_section(&table, table.rules->sequence_section);
     if (!table.rules->sequence.count)
         return SK_PASS;
     if (packet->family == 10) { /* AF_INET6 */

@@ -267,7 +267,7 @@ def test_keeper_does_not_read_other_programs_sockets_and_interfaces(lab, key, li
     script = f"import socket, time; s = {'0' if listen else f'socket.create_server((str(), {PORT}))'}; time.sleep(99)"
     rules = ("--knock-key", "laptop.key", "--interface", "lo")
     lab.spawn("run", *listen, "--name", "web", *rules, "--", PYTHON, "-c", script)
-    eventually(lambda: sh("ss -Hlun"), timeout=120)
+    eventually(lambda: sh("ss -Hlun") and sh(f"ss -Hltn sport = :{PORT}"), timeout=120)
     keeper = eventually(lambda: lab.status()["keeper_pid"])
     assert 0 < netlink_bytes(keeper, lambda: sh("ip link set a1 mtu 1400")) < 10000
 

@@ -125,9 +125,9 @@ def stack_stores(code):
 @pytest.mark.parametrize("variant", ["tcp", "udp", "tokens", "ingress", "send4", "send6", "connect4", "connect6"])
 def test_stock_filter_makes_no_narrow_store_to_its_stack(lab, variant):
     """Linux 6.1 refuses some of those with CAP_BPF alone, and newer kernels don't."""
-    assert stack_stores(Loader(0, hardened=True)._compile(variant, list(KINDS)).code) == {0x7B}
+    assert stack_stores(Loader(0, hardened=True)._stock_program(variant, list(KINDS)).code) == {0x7B}
 
 
 def test_count_of_a_user_s_drop_makes_no_narrow_store_to_its_stack(lab):
     loader = Loader(0, own=SimpleNamespace(compiled={"udp"}), hardened=True)
-    assert stack_stores(loader._compile("udp", list(KINDS), "alf_entry_refused").code) == {0x7B}
+    assert stack_stores(loader._stock_program("udp", list(KINDS), "alf_entry_refused").code) == {0x7B}

@@ -8,45 +8,19 @@ import os
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from .. import shipped
 from ..errors import Error
 from ..kernel import bpf, privileges, sockets
-from ..rules.table import BUILT_IN_KINDS, KEEPER_KINDS, KINDS
-from . import layouts
-from .compiler import Compiled, cache, compile_entries
+from ..rules.table import BUILT_IN_KINDS, KEEPER_KINDS
+from . import layouts, stock
+from .compiler import Compiled, cache
 from .kernel_filter import Attachment, KernelFilter, Label, kernel_name, owner_of, role_of
+from .stock import ON_CGROUP, VARIANTS
 
 if TYPE_CHECKING:
     from .own_filter import OwnFilter
 
-
-class _Variant(NamedTuple):
-    source: str
-    type: int
-    entry: str = "filter"
-    hook: int = 0
-
-
-# "tokens" hears signed knocks in datagrams for a TCP service. "cgroup" stands for the programs in _ON_CGROUP.
-_VARIANTS = {
-    "tcp": _Variant("socket.c", bpf.SOCKET_FILTER),
-    "udp": _Variant("socket.c", bpf.SOCKET_FILTER),
-    "tokens": _Variant("socket.c", bpf.SOCKET_FILTER),
-    "sequence": _Variant("watcher.c", bpf.SK_LOOKUP),
-    "xdp": _Variant("xdp.c", bpf.XDP),
-    "cgroup": _Variant("cgroup.c", bpf.CGROUP_SKB),
-}
-# In the order of attaching: the service's own datagrams must be noted before their replies are judged.
-_ON_CGROUP = {
-    "connect4": _Variant("cgroup.c", bpf.CGROUP_SOCK_ADDR, "alf_entry_connect4", bpf.CONNECT4),
-    "connect6": _Variant("cgroup.c", bpf.CGROUP_SOCK_ADDR, "alf_entry_connect6", bpf.CONNECT6),
-    "send4": _Variant("cgroup.c", bpf.CGROUP_SOCK_ADDR, "alf_entry_send4", bpf.SENDMSG4),
-    "send6": _Variant("cgroup.c", bpf.CGROUP_SOCK_ADDR, "alf_entry_send6", bpf.SENDMSG6),
-    "ingress": _Variant("cgroup.c", bpf.CGROUP_SKB, "filter", bpf.INGRESS),
-}
-_VARIANTS.update(_ON_CGROUP)
 _DROP_ALL = bpf.INSTRUCTION.pack(0xB7, 0, 0, 0) + bpf.INSTRUCTION.pack(0x95, 0, 0, 0)
 
 
@@ -84,30 +58,21 @@ class Loader:
         self, owner: int, store: cache.Cache = cache.SYSTEM, own: OwnFilter | None = None, hardened: bool = False
     ) -> None:
         """`hardened` says that programs will be loaded with CAP_BPF alone, whatever this process has now."""
-        self._hardened = hardened or not privileges.has(privileges.PERFMON | privileges.SYS_ADMIN)
-        self._owner, self._store, self._own = owner, store, own
-        self._layouts = layouts.c_header()
-        self._compiled: dict[tuple[object, ...], dict[str, Compiled]] = {}
+        hardened = hardened or not privileges.has(privileges.PERFMON | privileges.SYS_ADMIN)
+        self._owner, self._own, self._stock = owner, own, stock.StockPrograms(hardened, store)
 
     def _is_chained(self, variant: str) -> bool:
         return bool(self._own and variant in self._own.compiled)
 
-    def _compile(self, variant: str, kinds: list[str], entry: str = "") -> Compiled:
-        defines = {f"ALF_{kind.upper()}": int(kind in kinds and kind not in BUILT_IN_KINDS) for kind in KINDS}
-        defines.update(ALF_TCP=int(variant == "tcp"), ALF_TOKENS_ONLY=int(variant == "tokens"))
-        defines.update(ALF_HARDENED=int(self._hardened), ALF_CHAINED=int(self._is_chained(variant)))
-        source = _VARIANTS[variant].source
-        if (key := (source, *defines.values())) not in self._compiled:
-            path = os.path.join(shipped.folder("filters"), source)
-            self._compiled[key] = compile_entries(path, defines, self._store, self._layouts)
-        return self._compiled[key][entry or _VARIANTS[variant].entry]
+    def _stock_program(self, variant: str, kinds: list[str], entry: str = "") -> Compiled:
+        return self._stock.program(variant, kinds, self._is_chained(variant), entry)
 
     def shapes(self, kinds: list[str], variants: list[str]) -> dict[str, bpf.Shape]:
-        """The maps of such a filter, besides its table and label."""
+        """The maps of such a filter, besides its table and label. "cgroup" stands for all the programs there."""
         found = {"keeper": bpf.Shape(bpf.ARRAY, 4, 16, 1)} if KEEPER_KINDS.intersection(kinds) else {}
         for variant in [*variants, "sequence"] if "sequence" in kinds else variants:
-            found.update({name: table.shape for name, table in self._compile(variant, kinds).tables.items()})
-        del found["template"]  # The first table is the template, so that both are made the same way.
+            for each in stock.on_cgroup(kinds) if variant == "cgroup" else [variant]:
+                found.update({name: table.shape for name, table in self._stock_program(each, kinds).tables.items()})
         return found
 
     def table(self, pages: int) -> bpf.Map:
@@ -156,7 +121,7 @@ class Loader:
         return program
 
     def _code(self, loaded: KernelFilter, variant: str, entry: str = "") -> tuple[Compiled, bytes]:
-        compiled = self._compile(variant, loaded.label.kinds, entry)
+        compiled = self._stock_program(variant, loaded.label.kinds, entry)
         return compiled, compiled.patched({name: loaded[name].fd for _, name in compiled.uses})
 
     def finished(self, code: bytes) -> bytes:
@@ -172,7 +137,7 @@ class Loader:
             compiled, own = self._own.code(variant)
             accepted, refused = (self._code(loaded, variant, f"alf_entry_{end}")[1] for end in ("accepted", "refused"))
             code, start = chain(code, own, accepted, refused)
-        kind = _VARIANTS[variant]
+        kind = VARIANTS[variant]
         try:
             return bpf.Program.load(kernel_name(self._owner, variant), kind.type, self.finished(code), kind.hook)
         except bpf.Rejected as rejection:
@@ -182,11 +147,11 @@ class Loader:
 
     def cgroup_programs(self, loaded: KernelFilter) -> dict[str, bpf.Program]:
         """`loaded` gains the maps that they need, if it lacks them."""
-        for role, table in self._compile("ingress", loaded.label.kinds).tables.items():
-            if role != "template" and role not in loaded:
-                loaded.maps[role] = bpf.Map.create(kernel_name(self._owner, role), table.shape)
-        wanted = (each for each in _ON_CGROUP if "outgoing" in loaded.label.kinds or not each.startswith("connect"))
-        return {variant: self._bound(self.program(loaded, variant), loaded) for variant in wanted}
+        kinds = loaded.label.kinds
+        for role, shape in self.shapes(kinds, ["cgroup"]).items():
+            if role not in loaded:
+                loaded.maps[role] = bpf.Map.create(kernel_name(self._owner, role), shape)
+        return {variant: self._bound(self.program(loaded, variant), loaded) for variant in stock.on_cgroup(kinds)}
 
     def attach_cgroup(
         self, loaded: KernelFilter, cgroup: bpf.Descriptor, guard: bool, namespace: int | None = None
@@ -197,19 +162,19 @@ class Loader:
         programs["ingress"].bind(record)
         try:
             for variant, program in programs.items():
-                program.attach_to(cgroup, hook := _VARIANTS[variant].hook)
+                program.attach_to(cgroup, hook := VARIANTS[variant].hook)
                 if program.id not in bpf.attached_ids(cgroup, hook):
                     raise OSError(errno.ENOENT, "it was detached at once")
         except OSError as error:
             for variant, program in programs.items():
                 with suppress(OSError):
-                    program.detach_from(cgroup, _VARIANTS[variant].hook)
+                    program.detach_from(cgroup, VARIANTS[variant].hook)
             fix = "another program there may exclude others; see `bpftool cgroup tree` and `alfwrapper doctor`"
             raise Error(f"{path}: the filter cannot be attached ({error.strerror}); {fix}") from None
         return KernelFilter([*loaded.maps.values(), record], loaded.programs.values())
 
     def detach_cgroup(self, loaded: KernelFilter, cgroup: bpf.Descriptor) -> None:
-        for variant in reversed(_ON_CGROUP.values()):
+        for variant in reversed(ON_CGROUP.values()):
             for program in bpf.Program.every(bpf.attached_ids(cgroup, variant.hook)):
                 if loaded.id in program.map_ids():
                     program.detach_from(cgroup, variant.hook)
@@ -243,7 +208,7 @@ class Loader:
                 map_ids = {number for program in programs for number in program.map_ids()}
                 # Whoever holds the descriptor of a cgroup program can attach it to any cgroup, so those stay here.
                 loaded = KernelFilter(
-                    map(bpf.Map.by_id, map_ids), (each for each in programs if role_of(each) not in _ON_CGROUP)
+                    map(bpf.Map.by_id, map_ids), (each for each in programs if role_of(each) not in ON_CGROUP)
                 )
                 _open_table(loaded)
                 yield loaded

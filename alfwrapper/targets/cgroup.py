@@ -170,6 +170,11 @@ class CgroupTarget(Target):
         return RunningFilter(current.backend, new, [CgroupTarget(new.attachments[0], new, Survey())])
 
     def detach(self, loaded: KernelFilter) -> None:
+        from ..systemd import companion
+
+        with suppress(Error):  # The cgroup may outlive the filter, and must then not pass for a filtered one.
+            if (unit := metadata.read(loaded).origin.unit).endswith(".service") and "/" not in unit:
+                companion.remove_link(unit)
         backends.for_cgroup().detach_cgroup(loaded, cgroups.open_folder(self.path))
         if not self.is_guard:
             record.retire(loaded)

@@ -8,13 +8,12 @@ import struct
 from functools import partial
 
 from alfwrapper import shipped
-from alfwrapper.bpf import layouts
+from alfwrapper.bpf import layouts, stock
 from alfwrapper.bpf.compiler import compile_filter
 from alfwrapper.bpf.kernel_filter import KernelFilter
 from alfwrapper.kernel import bpf
 from alfwrapper.knock import keys, token
 from alfwrapper.parsing.prefixes import Prefix
-from alfwrapper.rules.table import KINDS
 from alfwrapper.state import events
 
 from .. import judging, loops, programs
@@ -88,10 +87,10 @@ def _forged(bench: Bench) -> tuple[Table, Target]:
 
 def _without_events(loaded: KernelFilter) -> bpf.Program:
     """Reasons up to ALF_R_UNPARSED are never reported. With that at the top, the compiler drops the reporting."""
-    defines = {"ALF_TCP": 1, "ALF_TOKENS_ONLY": 0, "ALF_HARDENED": 0, "ALF_CHAINED": 0}
-    defines.update({f"ALF_{kind.upper()}": 0 for kind in KINDS})
-    header = layouts.c_header() + "\n#undef ALF_R_UNPARSED\n#define ALF_R_UNPARSED -1"
-    compiled = compile_filter(os.path.join(shipped.folder("filters"), "socket.c"), defines, layouts=header)
+    defines = {"ALF_TCP": 1, "ALF_HARDENED": 0, "ALF_CHAINED": 0}
+    header = stock.header() + "\n#undef ALF_R_UNPARSED\n#define ALF_R_UNPARSED -1"
+    image = compile_filter(os.path.join(shipped.folder("filters"), "socket.c"), defines, layouts=header)
+    compiled = stock.switched(image, ())
     used = {name: loaded[name].fd for _, name in compiled.uses}
     require(not used.keys() & {"watch", "events"}, "the build without events still has them")
     return bpf.Program.load("silent", bpf.SOCKET_FILTER, compiled.patched(used))

@@ -12,12 +12,13 @@
 /* The fence puts the state back after each mix, so that the compiler spills none of it. */
 #define ALF_MIX(a, b, c, d, i)                  \
     ALF_HALF_MIX(a, b, c, d, m[i], 16, 12);     \
-    ALF_HALF_MIX(a, b, c, d, m[i + 1], 8, 7);   \
+    ALF_HALF_MIX(a, b, c, d, m[i + 4], 8, 7);   \
     asm volatile("" : : : "memory")
 
 /* Each round's order of words is code, which spares the verifier an index.
- * A digit of `order` names a word, and those past the message are zero. */
-#define ALF_WORD(order, i) m[i] = (order >> (60 - 4 * (i)) & 15) < 12 ? message[(order >> (60 - 4 * (i)) & 15) % 12] : 0
+ * A digit of `order` names a word, and those past the message are zero. The two words of a mix lie four apart. */
+#define ALF_WORD(order, i) \
+    m[((i) & 8) + (i) % 2 * 4 + (i) % 8 / 2] = (order >> (60 - 4 * (i)) & 15) < 12 ? message[(order >> (60 - 4 * (i)) & 15) % 12] : 0
 #define ALF_WORDS(order, i) ALF_WORD(order, i); ALF_WORD(order, i + 1); ALF_WORD(order, i + 2); ALF_WORD(order, i + 3)
 #define ALF_ORDERED_ROUND(order) \
     ALF_WORDS(order, 0); ALF_WORDS(order, 4); ALF_WORDS(order, 8); ALF_WORDS(order, 12); ALF_CALL(round, room)
@@ -29,19 +30,33 @@ struct alf_scratch {
 };
 BPF_PERCPU_ARRAY(scratch, struct alf_scratch, 1);
 
+/* Mixes the column that starts here. Its words lie in the same column of `words`. */
+u64 alf_step_column(void *top)
+{
+    u32 *v = top;
+    const u32 *m = v + 16;
+
+    ALF_MIX(0, 4, 8, 12, 0);
+    return 0;
+}
+
 ALF_INLINE void alf_round(struct alf_scratch *room)
 {
     u32 *v = room->state;
     const u32 *m = room->words;
 
-    ALF_MIX(0, 4, 8, 12, 0);
-    ALF_MIX(1, 5, 9, 13, 2);
-    ALF_MIX(2, 6, 10, 14, 4);
-    ALF_MIX(3, 7, 11, 15, 6);
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        if (ALF_HARDENED || ALF_CHAINED) { /* A call is slower, but those filters need the room. */
+            ALF_CALL(column, v + i);
+        } else {
+            ALF_MIX(i, 4 + i, 8 + i, 12 + i, i);
+        }
+    }
     ALF_MIX(0, 5, 10, 15, 8);
-    ALF_MIX(1, 6, 11, 12, 10);
-    ALF_MIX(2, 7, 8, 13, 12);
-    ALF_MIX(3, 4, 9, 14, 14);
+    ALF_MIX(1, 6, 11, 12, 9);
+    ALF_MIX(2, 7, 8, 13, 10);
+    ALF_MIX(3, 4, 9, 14, 11);
 }
 
 u64 alf_step_round(void *room)

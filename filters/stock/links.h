@@ -2,7 +2,6 @@
 #pragma once
 #include "search.h"
 
-#if ALF_INTERFACES || ALF_TRUSTED_INTERFACES
 /* The hashes of each interface's name, by its index, and of its alternative names, by its index and their number from 1.
  * The keeper follows the changes. They are two maps because a client of the first release fills only `links`. */
 BPF_F_TABLE("hash", u32, u64, links, 16384, BPF_F_NO_PREALLOC);
@@ -58,29 +57,27 @@ ALF_INLINE bool alf_interface_is_in(const struct alf_table *table, const struct 
     struct alf_naming naming;
 
     naming.key = alf_blur(ifindex, table->rules->zero);
-    naming.plain = (const void *)ALF_FIRST_PAGE(table);
+    naming.plain = (const void *)table->first_page;
     naming.name.set = names;
     naming.name.zero = table->rules->zero;
     naming.name.search.pages = table->pages;
     return ALF_CALL(has_name, &naming);
 }
-#endif
 
-#if ALF_INTERFACES
-#define alf_interface_matches(table, ifindex) \
-    (!(table)->rules->interfaces.count || alf_interface_is_in(table, &(table)->rules->interfaces, ifindex))
-#else
-#define alf_interface_matches(table, ifindex) true
-#endif
+ALF_INLINE bool alf_interface_matches(const struct alf_table *table, u64 ifindex)
+{
+    const struct alf_set *names = &table->rules->interfaces;
 
-#if ALF_TRUSTED_INTERFACES
-#define alf_interface_is_trusted(table, ifindex) \
-    ((table)->rules->trusted_interfaces.count && alf_interface_is_in(table, &(table)->rules->trusted_interfaces, ifindex))
-#else
-#define alf_interface_is_trusted(table, ifindex) false
-#endif
+    return !ALF_INTERFACES || !names->count || alf_interface_is_in(table, names, ifindex);
+}
 
-#if ALF_MACS
+ALF_INLINE bool alf_interface_is_trusted(const struct alf_table *table, u64 ifindex)
+{
+    const struct alf_set *names = &table->rules->trusted_interfaces;
+
+    return ALF_TRUSTED_INTERFACES && names->count && alf_interface_is_in(table, names, ifindex);
+}
+
 #define ALF_NO_MAC (1ULL << 48)
 
 ALF_INLINE u64 alf_read_mac(struct __sk_buff *skb)
@@ -105,12 +102,9 @@ u64 alf_step_read_mac(void *skb)
 
 ALF_INLINE bool alf_mac_matches(const struct alf_table *table, struct __sk_buff *skb)
 {
-    if (!table->rules->macs.count)
+    if (!ALF_MACS || !table->rules->macs.count)
         return true;
     u64 mac = ALF_HARDENED ? ALF_CALL(read_mac, skb) : alf_read_mac(skb);
 
     return alf_find(table, &table->rules->macs, alf_blur(mac, table->rules->zero)) >= 0;
 }
-#else
-#define alf_mac_matches(table, skb) true
-#endif

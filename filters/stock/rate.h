@@ -11,9 +11,7 @@ ALF_INLINE bool alf_within_rate(const struct alf_table *table, const struct alf_
     u64 now = bpf_ktime_get_boot_ns(), cost = count * table->rules->rate_interval_ns, first = now + cost;
     u64 latest = now + table->rules->rate_period_ns;
 
-#if ALF_SECTIONS
     source.version |= (u64)table->rules->section << 8; /* Each section has a budget of its own. */
-#endif
     u64 *rested = rates.lookup(&source);
     if (!rested)
         return first <= latest && !rates.update(&source, &first);

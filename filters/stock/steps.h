@@ -11,7 +11,7 @@
 #pragma once
 #include "../alfwrapper.h"
 
-/* Otherwise a rule whose kind is misspelt in an #if would be left out in silence. */
+/* Otherwise a misspelt name in an #if would leave code out in silence. */
 #pragma clang diagnostic error "-Wundef"
 
 #define ALF_CALL(step, state) ((u64(*)(void *))ALF_STEP_##step)(state)

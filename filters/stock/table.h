@@ -5,6 +5,7 @@
  * known number. So all that the stock socket filter keeps on its stack is 64 bits wide. */
 #pragma once
 #include "steps.h"
+#include "switches.h"
 #include "layouts.h" /* Generated. */
 
 #define ALF_SECOND 1000000000ULL
@@ -24,16 +25,8 @@ BPF_ARRAY_OF_MAPS(rules, "template", 1);
 struct alf_table {
     void *pages;
     const struct alf_rules *rules; /* Those of one section. The plain one's are at the start of the first page. */
-#if ALF_SECTIONS
     const u8 *first_page;
-#endif
 };
-
-#if ALF_SECTIONS
-#define ALF_FIRST_PAGE(table) (table)->first_page
-#else
-#define ALF_FIRST_PAGE(table) (const u8 *)(table)->rules
-#endif
 
 ALF_INLINE bool alf_open(struct alf_table *table)
 {
@@ -43,9 +36,7 @@ ALF_INLINE bool alf_open(struct alf_table *table)
     if (!table->pages)
         return false;
     table->rules = bpf_map_lookup_elem(table->pages, &first);
-#if ALF_SECTIONS
     table->first_page = (const u8 *)table->rules;
-#endif
     return table->rules;
 }
 
@@ -54,7 +45,7 @@ ALF_INLINE const u8 *alf_page(const struct alf_table *table, u64 offset)
 {
     u64 number = offset / ALF_PAGE;
 
-    return number ? bpf_map_lookup_elem(table->pages, &number) : ALF_FIRST_PAGE(table);
+    return number ? bpf_map_lookup_elem(table->pages, &number) : table->first_page;
 }
 
 /* An item whose size is a power of two. It is aligned, so it lies within one page. */
@@ -73,7 +64,6 @@ ALF_INLINE const void *alf_item(void *pages, u64 offset, u64 size)
     return alf_within(bpf_map_lookup_elem(pages, &number), offset, size);
 }
 
-#if ALF_SECTIONS
 ALF_INLINE void alf_enter_section(struct alf_table *table, u64 number)
 {
     u64 offset = number * ALF_SECTION_SIZE;
@@ -94,4 +84,3 @@ ALF_INLINE bool alf_choose_section(struct alf_table *table, u64 slot)
         alf_enter_section(table, *number);
     return number;
 }
-#endif

@@ -48,7 +48,7 @@ u64 alf_step_scan_25(void *state)
 ALF_INLINE u64 alf_token_at(const struct alf_table *table, const struct alf_packet *packet)
 {
     u64 at = alf_packet_payload_at(packet), length = packet->skb->len - at;
-    u64 size = alf_packet_is_tcp(packet) || ALF_TOKENS_ONLY ? 0 : packet->skb->gso_size;
+    u64 size = alf_packet_is_for_tcp(packet) ? 0 : packet->skb->gso_size;
 
     if (size != sizeof(struct alf_token))
         return (size ? length % size : length) == sizeof(struct alf_token) ? at + length - sizeof(struct alf_token) : 0;

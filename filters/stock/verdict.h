@@ -1,5 +1,5 @@
 /* The verdict of the stock rules on an incoming packet, in the order that docs/rules.md gives.
- * The loader defines ALF_<KIND> for each kind of rule in use, and the other kinds are compiled out.
+ * ALF_<KIND> is a switch that is on for each kind of rule in use. See switches.h.
  *
  * This does not know which hook the packet came from. The including file declares `struct alf_packet`,
  * which has at least `skb`, and these functions of it:
@@ -9,24 +9,19 @@
  *     alf_packet_is_opening(packet)         a datagram, or the SYN that asks for a connection
  *     alf_packet_source_port(packet), alf_packet_port(packet)
  *     alf_packet_payload_at(packet)         an offset for bpf_skb_load_bytes()
+ *     alf_hears_only_tokens()               on the UDP socket that hears tokens for a TCP service
  */
 #pragma once
+#define alf_packet_is_for_tcp(packet) (alf_packet_is_tcp(packet) || alf_hears_only_tokens())
 #include "addresses.h"
-#include "links.h"
-#include "report.h"
-#define ALF_KNOCKS (ALF_SOURCE_PORTS || ALF_SEQUENCE || ALF_KEYS)
-#if ALF_KNOCKS
 #include "grants.h"
-#endif
-#if ALF_SOURCE_PORTS
-#include "sequence.h"
-#endif
-#if ALF_KEYS
-#include "token.h"
-#endif
-#if ALF_RATE
+#include "links.h"
 #include "rate.h"
-#endif
+#include "report.h"
+#include "sequence.h"
+#include "token.h"
+
+#define ALF_KNOCKS (ALF_SOURCE_PORTS || ALF_SEQUENCE || ALF_KEYS)
 
 /* A socket with UDP_GRO gets several datagrams as one packet. */
 ALF_INLINE u64 alf_datagrams(const struct alf_packet *packet)
@@ -39,10 +34,9 @@ ALF_INLINE u64 alf_datagrams(const struct alf_packet *packet)
 /* Returns 0 when the packet goes on to the rate limit. */
 ALF_INLINE u64 alf_unlisted(const struct alf_table *table, const struct alf_packet *packet, struct alf_event *event)
 {
-#if ALF_SOURCE_PORTS
     const struct alf_sequence *sequence = &table->rules->source_ports;
 
-    if (sequence->count && alf_packet_is_opening(packet)) {
+    if (ALF_SOURCE_PORTS && sequence->count && alf_packet_is_opening(packet)) {
         u64 place = alf_place(sequence, ALF_KNOCK_TCP | alf_packet_source_port(packet));
 
         if (alf_advance_knock(table, sequence, &event->source, place)) {
@@ -52,11 +46,9 @@ ALF_INLINE u64 alf_unlisted(const struct alf_table *table, const struct alf_pack
         if (place)
             return ALF_R_KNOCK;
     }
-#endif
-#if ALF_KNOCKS
-    if (alf_granted(table, &event->source, !alf_packet_is_tcp(packet))) /* UDP has no connection to outlive a grant. */
+    /* UDP has no connection to outlive a grant. */
+    if (ALF_KNOCKS && alf_granted(table, &event->source, !alf_packet_is_tcp(packet)))
         return 0;
-#endif
     return table->rules->closed ? ALF_R_UNLISTED : 0;
 }
 
@@ -87,39 +79,32 @@ ALF_INLINE u64 alf_passes(const struct alf_packet *packet)
 
     if (!alf_open(&table))
         return false;
-#if ALF_SECTIONS
-    if (!alf_choose_section(&table, alf_packet_port(packet) + (alf_packet_is_tcp(packet) || ALF_TOKENS_ONLY ? 0 : ALF_UDP)))
+    if (ALF_SECTIONS &&
+        !alf_choose_section(&table, alf_packet_port(packet) + (alf_packet_is_for_tcp(packet) ? 0 : ALF_UDP)))
         return false;
-#endif
 
     struct alf_event event = {.ifindex = packet->skb->ingress_ifindex};
     u64 listing = ALF_DENY, reason = alf_screen(&table, packet, &event, &listing), pass = table.rules->dry_run;
-#if ALF_KNOCKS
-    reason = alf_blur(reason, table.rules->zero);
-    listing = alf_blur(listing, table.rules->zero);
-#endif
-#if ALF_KEYS
     struct alf_token token;
 
-    if (alf_read_token(&table, packet, &token)) {
+    if (ALF_KNOCKS) {
+        reason = alf_blur(reason, table.rules->zero);
+        listing = alf_blur(listing, table.rules->zero);
+    }
+    if (ALF_KEYS && alf_read_token(&table, packet, &token)) {
         pass = false; /* Not even a dry run shows the program a token. */
         if (!reason)
             reason = alf_redeem(&table, packet, &token, &event);
-    } else if (ALF_TOKENS_ONLY) {
+    } else if (alf_hears_only_tokens()) {
         return false;
     }
-#endif
     if (!reason && listing == ALF_NOT_LISTED)
         reason = alf_unlisted(&table, packet, &event);
-#if ALF_SOURCE_PORTS || ALF_KEYS
-    if (reason == ALF_R_GRANTED)
+    if ((ALF_SOURCE_PORTS || ALF_KEYS) && reason == ALF_R_GRANTED)
         alf_grant(&table, &event.source, event.grantor);
-#endif
-#if ALF_RATE
-    if (!reason && listing != ALF_TRUST && table.rules->rate_interval_ns && alf_packet_is_opening(packet) &&
+    if (ALF_RATE && !reason && listing != ALF_TRUST && table.rules->rate_interval_ns && alf_packet_is_opening(packet) &&
         !alf_within_rate(&table, &event.source, alf_datagrams(packet)))
         reason = ALF_R_RATE;
-#endif
     if (reason || !ALF_CHAINED) /* Behind a user's filter, the end of the chain counts a pass. */
         alf_report(&event, reason);
     return !reason ? 1 : pass ? 1 + ALF_CHAINED : 0;

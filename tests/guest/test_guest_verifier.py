@@ -6,4 +6,4 @@ from guest_scene import INSIDE
 def test_largest_filters_leave_the_verifier_room_for_other_combinations_of_rules(scene):
     rows = [line.split() for line in scene.output(f"python3 {INSIDE}/verifier_steps.py").splitlines()]
     print(rows)
-    assert len(rows) == 12 and all(0 < int(steps) < 600_000 for _, _, steps in rows), rows
+    assert len(rows) == 28 and all(0 < int(steps) < 600_000 for _, _, steps in rows), rows

@@ -65,7 +65,8 @@ def compile_entries(
         key = cache.key(f"{_stock_files()} {os.path.basename(path)} {defines}\n{layouts}")
     else:
         key = cache.key(source().text) if source().self_contained else ""
-    result = store.read(key) if key else None
+    # The broker has a cache of its own, for what an installation has not put into the system's.
+    result = (cache.SYSTEM.read(key) or store.read(key)) if key else None
     if result is None:
         from .driver import run_bcc
 

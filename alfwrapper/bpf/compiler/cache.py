@@ -55,29 +55,37 @@ class Cache(NamedTuple):
         if os.geteuid() != self.owner:
             return
         with suppress(OSError):
-            os.makedirs(self.folder, 0o755, exist_ok=True)
+            if not os.path.isdir(self.folder):
+                os.makedirs(self.folder, 0o755, exist_ok=True)
+                os.chmod(self.folder, 0o755)  # Whatever the umask is, since the broker and other users read it.
             if not self._trusted(os.stat(self.folder)):
                 return
-            self._prune()  # First, because that may be what makes room on a full disk.
+            mode = 0o644 if public else 0o600
+            self._prune(mode)  # First, because that may be what makes room on a full disk.
             draft = f"{self.folder}/.{os.urandom(8).hex()}"
-            fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644 if public else 0o600)
+            fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             try:
                 with open(fd, "wb") as file:
+                    os.fchmod(fd, mode)
                     file.write(_seal(name, content) + content)
                 os.rename(draft, f"{self.folder}/{name}")
             except BaseException:
                 os.unlink(draft)
                 raise
 
-    def _prune(self) -> None:
-        """Remove abandoned drafts, and enough of the oldest files to leave room for one more."""
+    def _prune(self, mode: int) -> None:
+        """Remove abandoned drafts, and enough of the oldest files with this mode to leave room for one more.
+
+        So users' own filters, however many, never push out the stock ones.
+        """
         files = []
         for entry in os.scandir(self.folder):
             with suppress(FileNotFoundError):  # Another process may be pruning too.
                 if not entry.is_file(follow_symlinks=False):
                     continue
                 if not entry.name.startswith("."):
-                    files.append((entry.stat().st_mtime, entry.path))
+                    if entry.stat().st_mode & 0o777 == mode:
+                        files.append((entry.stat().st_mtime, entry.path))
                 elif entry.stat().st_mtime < time.time() - _DRAFT_SECONDS:
                     os.unlink(entry.path)
         for _, path in sorted(files)[: 1 - _MAX_FILES]:

@@ -1,10 +1,16 @@
-"""Usage: verifier_steps.py  Loads the largest filters, and prints how many steps the verifier took for each."""
+"""Usage: verifier_steps.py  Loads the largest filters and a sample of others, and prints the verifier's steps."""
 
+import random
 import struct
 
 from alfwrapper.bpf.loader import Loader
 from alfwrapper.kernel import bpf, privileges
 from alfwrapper.rules.table import KINDS
+
+
+def steps(program):
+    return struct.unpack_from("=216xI", bpf._info(program.fd, bytes(220)))[0]
+
 
 for loader_name in ("root", "broker"):
     if loader_name == "broker":
@@ -13,4 +19,10 @@ for loader_name in ("root", "broker"):
     loaded = loader.create("largest", list(KINDS), ["udp", "cgroup"], [], 1)
     programs = {"udp": loaded.programs["udp"], **loader.cgroup_programs(loaded)}
     for variant, program in programs.items():
-        print(loader_name, variant, *struct.unpack_from("=216xI", bpf._info(program.fd, bytes(220))))
+        print(loader_name, variant, steps(program))
+
+chance = random.Random(0)
+for _ in range(8):
+    loaded = loader.create("sample", [kind for kind in KINDS if chance.random() < 0.5], ["tcp", "cgroup"], [], 1)
+    for variant, program in ("tcp", loaded.programs["tcp"]), ("ingress", loader.cgroup_programs(loaded)["ingress"]):
+        print("sample", variant, steps(program))
