@@ -25,6 +25,13 @@ def data_files(folder):
     return [path.relative_to(folder).as_posix() for path in paths]
 
 
+def command():
+    """The script that pip makes for an entry point obeys PYTHONPATH, which on a server a service could set for root."""
+    if sys.platform == "linux":
+        return {"scripts": [f"alfwrapper/packaging/scripts/{name}" for name in ("alfwrapper", "alfwrapper-python")]}
+    return {"entry_points": {"console_scripts": ["alfwrapper = alfwrapper.cli:main"]}}
+
+
 setup(
     name="alfwrapper",
     version=Path("alfwrapper/__init__.py").read_text("utf-8").split('__version__ = "')[1].split('"')[0],
@@ -40,6 +47,6 @@ setup(
         "alfwrapper.units": data_files("units"),
     },
     include_package_data=False,
-    entry_points={"console_scripts": ["alfwrapper = alfwrapper.cli:main"]},
+    **command(),
     cmdclass={"build_py": BuildWithManuals},
 )

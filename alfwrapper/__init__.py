@@ -6,7 +6,7 @@
 The names in __all__ are the whole Python interface, and docs/python.md describes them. Every submodule is internal.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Error", "Firewall", "attach"]
 
 # Every command imports this file, and the knock client also runs where Linux does not. So the names are imported

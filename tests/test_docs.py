@@ -13,7 +13,7 @@ from lab import PYTHON, ROOT, eventually, sh
 from alfwrapper import cli
 from alfwrapper.rules.table import RULES
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {path.name: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
 
 def blocks(page, language):
@@ -66,7 +66,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
-def test_every_hook_that_users_copy_has_time_to_compile():
+def test_every_hook_that_users_copy_is_a_sockets_and_has_time_to_compile():
     shipped = [*ROOT.glob("examples/*/*"), *ROOT.glob("units/drop-ins/*"), *ROOT.glob("alfwrapper/packaging/man/*.rst")]
     hook = r"^[ >]*(.*)\n[ >]*ExecStart(Pre|Post)=\S*alfwrapper attach --unit"
     found = [
@@ -74,9 +74,9 @@ def test_every_hook_that_users_copy_has_time_to_compile():
         for path in [*PAGES.values(), *filter(Path.is_file, shipped)]
         for match in re.findall(hook, path.read_text(), re.MULTILINE)
     ]
-    assert len(found) > 10
+    assert len(found) > 5
     for name, line_above, stage in found:
-        assert line_above == ("TimeoutStartSec=10min" if stage == "Pre" else "TimeoutSec=10min"), name
+        assert (stage, line_above) == ("Post", "TimeoutSec=10min"), name
 
 
 def test_commands_in_tables_parse():

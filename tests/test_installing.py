@@ -1,9 +1,13 @@
+import os
 import shutil
 import subprocess
 import sys
 
 import pytest
 from lab import PORT, PYTHON, ROOT, sh
+from planted import assert_ignores_what_is_planted
+
+COLD = ["unshare", "-m", "sh", "-ec", 'mount -t tmpfs -o mode=755 x /var/cache/alfwrapper; exec "$@"', "sh"]
 
 
 def copy_source(lab):
@@ -14,9 +18,14 @@ def copy_source(lab):
     return source
 
 
-def test_demo_runs():
-    said = subprocess.run([ROOT / "examples/demo"], check=True, stdout=subprocess.PIPE, text=True, timeout=300).stdout
-    assert [line.split()[2] for line in said.splitlines() if "client" in line] == ["ANSWERED", "DROPPED", "ANSWERED"]
+def test_demo_passes_ten_cold_runs_on_one_busy_processor(lab):
+    pinned = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
+    lab.popen([*pinned, "timeout", "1200", "sh", "-c", "while [ -e /proc/$PPID ]; do :; done"])
+    for _ in range(10):
+        command = [*pinned, *COLD, ROOT / "examples/demo"]
+        said = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=300).stdout
+        verdicts = [line.split()[2] for line in said.splitlines() if "client" in line]
+        assert verdicts == ["ANSWERED", "DROPPED", "ANSWERED"]
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
@@ -29,13 +38,14 @@ def test_install_into_a_plain_venv_works_outside_the_checkout(lab, route):
     sh(f"{PYTHON} -m venv {venv}; {venv}/bin/pip -q install --no-index {lab.folder}/*.whl")
 
     command, env = venv / "bin/alfwrapper", {"PYTHONPATH": ""}
-    cold = ["unshare", "-m", "sh", "-ec", 'mount -t tmpfs x /var/cache/alfwrapper; exec "$@"', "sh"]
     for words in (
         ["run", "--listen", PORT, "--allow", "::1", "--interface", "lo", "--"],
         ["--set", "allow6,0,::1", "subnets.c"],
     ):
-        process = lab.popen([*cold, command, *words, "echo", "started"], env, stdout=subprocess.PIPE)
+        process = lab.popen([*COLD, command, *words, "echo", "started"], env, stdout=subprocess.PIPE)
         assert process.communicate(timeout=120)[0] == "started\n"
+    (lab.folder / "linked").symlink_to(command)  # As pipx has it.
+    assert_ignores_what_is_planted(lab, lab.folder / "linked")
     assert list(venv.glob("lib/*/site-packages/alfwrapper/units/fail2ban/alfwrapper.conf"))
 
     (installed,) = venv.glob("lib/*/site-packages/alfwrapper")
@@ -67,6 +77,12 @@ def test_wheel_builds_without_the_manual_tools_and_can_knock(lab):
     lab.serve("--knock-key", lab.key())
     words = [venv / "bin/alfwrapper", "knock", "::1", PORT, "--key", "laptop.key"]
     assert lab.popen(words, {"PYTHONPATH": ""}).wait(timeout=120) == 0
+
+
+def test_install_for_one_user_finds_its_package(lab):
+    pip = f"{PYTHON} -m pip -q install --user --break-system-packages --no-index --no-build-isolation"
+    sh(f"PYTHONPATH= PYTHONUSERBASE={lab.folder}/base {pip} --no-warn-script-location {copy_source(lab)}")
+    assert_ignores_what_is_planted(lab, lab.folder / "base/bin/alfwrapper")
 
 
 def test_start_up_imports_nothing_slow(lab):

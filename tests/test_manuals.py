@@ -91,5 +91,5 @@ def test_every_shipped_unit_is_staged(staged):
     def names(folder, pattern):
         return sorted(path.name for path in folder.glob(pattern))
 
-    assert names(staged, "units/*") == names(ROOT, "units/alfwrapper-*") != []
+    assert names(staged, "units/*") == names(ROOT, "units/alfwrapper[-@]*") != []
     assert names(staged, "lib/systemd/user/*") == names(ROOT, "units/user/*")

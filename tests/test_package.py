@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from lab import ROOT, sh
+from planted import assert_ignores_what_is_planted
 
 from alfwrapper import __version__
 
@@ -57,7 +58,9 @@ def machine(lab, package):
     sh(f"mknod -m 666 {root}/dev/null c 1 3; cp {package} {root}/run/alfwrapper.deb")
     made = Machine(root)
     made.run("rm -rf /var/lib/man-db/auto-update /var/lib/alfwrapper /etc/alfwrapper /usr/local/bin/alfwrapper")
+    sh(f"mkdir -p {root}/var/cache/alfwrapper; cp -a /var/cache/alfwrapper {root}/var/cache")  # It saves compiling.
     made.run("dpkg -i /run/alfwrapper.deb")
+    sh(f"cp -a {root}/var/cache/alfwrapper /var/cache")
     return made
 
 
@@ -65,6 +68,14 @@ def test_lintian_finds_nothing_but_the_missing_licence(package):
     report = subprocess.run(["lintian", "--allow-root", package], capture_output=True, text=True, timeout=600)
     assert re.findall(r"^[EW]: .*", report.stdout, re.MULTILINE) == ["E: alfwrapper: no-copyright-file"], report.stderr
     assert package.name == f"alfwrapper_{__version__}_all.deb"
+
+
+def test_packaged_command_ignores_the_callers_settings(lab, package):
+    sh(f"dpkg-deb --extract {package} {lab.folder}/deb")
+    folder = "/usr/lib/python3/dist-packages"
+    mount = f'mount -t overlay -o lowerdir={lab.folder}/deb{folder}:{folder} none {folder}; exec "$@"'
+    before = ["/usr/bin/unshare", "--mount", "/bin/sh", "-ec", f"/bin/{mount}", "sh"]
+    assert_ignores_what_is_planted(lab, lab.folder / "deb/usr/bin/alfwrapper", before)
 
 
 def test_only_the_update_timer_is_enabled_and_an_upgrade_respects_the_admins_choice(machine):
@@ -84,7 +95,7 @@ def test_upgrade_migrates_drop_ins_and_compiles_their_filters_and_only_warns_whe
     machine.write(drop_in, f"{notice}{HOOK}\n[X-Alfwrapper]\nAllow=::1\n")
     machine.run("rm -rf /var/cache/alfwrapper")
     assert "warning" not in machine.run("dpkg -i /run/alfwrapper.deb").stdout
-    assert "# Format 2" in (machine.root / drop_in).read_text()
+    assert "# Format 3" in (machine.root / drop_in).read_text()
     assert list(machine.root.glob("var/cache/alfwrapper/*"))
 
     machine.write("usr/lib/python3/dist-packages/alfwrapper/packaging/upgrade.py", "raise SystemExit(1)\n")
@@ -101,6 +112,7 @@ def test_removal_names_the_units_that_need_it_and_upgrades_go_through(machine):
         "shell.service": ("usr/lib/systemd/system/shell.service", "ExecStart=sh -c 'alfwrapper run -- x'"),
         "alfwrapper-mine.service": (f"{system}/alfwrapper-mine.service", "ExecStart=-alfwrapper reload web"),
         "needy.service": (f"{system}/needy.service", "[Unit]\nRequires=a.service alfwrapper-broker.socket"),
+        "app.service": (f"{system}/app.service", "[Unit]\nRequires=alfwrapper@%n.service"),
         "alfwrapper-xdp@eth0.service": (f"{system}/multi-user.target.wants/alfwrapper-xdp@eth0.service", ""),
         "shared.service (all users)": ("etc/systemd/user/shared.service", "ExecStart=python3 -m alfwrapper run -- x"),
         "mine.service (user alice)": (f"srv/alice/{user}/mine.service", "ExecStart=alfwrapper run -- x"),

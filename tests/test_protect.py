@@ -1,5 +1,6 @@
 """The parts of `protect` that need no running systemd: finding a unit's files, the drop-ins, and the upgrade step."""
 
+import json
 import shutil
 import subprocess
 from pathlib import Path
@@ -16,6 +17,11 @@ UNITS = Path("/etc/systemd/system")
 SOCKET = "[Socket]\nListenStream=8080\nExecStartPost=+alfwrapper attach --unit %n\n"
 OURS = "[X-Alfwrapper]\n"
 NOTICE = "# Written by `alfwrapper protect`. `alfwrapper protect --undo` removes it.\n"
+COMPANION = (
+    "[Unit]\nRequires=alfwrapper@%n.service\nAfter=alfwrapper@%n.service\nAssertPathExists=%t/alfwrapper/filtered/%n\n"
+)
+HOOK = "ExecStartPre=+/usr/bin/alfwrapper attach --unit %n\n"
+FORMAT_2 = f"{NOTICE}# Format 2\n[Service]\nTimeoutStartSec=10min\n"
 
 
 @pytest.fixture
@@ -23,6 +29,8 @@ def install(lab):
     """Writes a file into an empty /etc/systemd/system, which only this process's mount namespace has."""
     sh(f"mkdir -p {UNITS}; mount -t tmpfs -o mode=755 tmpfs {UNITS}")
     lab.callback(sh, f"umount {UNITS}")
+    sh("mount -t tmpfs -o mode=755 tmpfs /usr/local/lib")
+    lab.callback(sh, "umount /usr/local/lib")
     lab.callback(shutil.rmtree, "/run/systemd", ignore_errors=True)
 
     def write(name, text, mode=0o644):
@@ -78,19 +86,18 @@ def test_outgoing_rules_beside_a_port_do_not_open_the_other_ports():
     ("own", "is_raised"),
     [
         ("", True),
-        ("TimeoutStartSec=5min 30s", True),
-        ("TimeoutStartSec=1h\nTimeoutSec=20", True),
-        ("TimeoutStartSec=900000ms", False),
+        ("TimeoutSec=5min 30s", True),
+        ("TimeoutSec=1h\nTimeoutSec=20", True),
+        ("TimeoutSec=900000ms", False),
         ("TimeoutSec=1h", False),
-        ("TimeoutStartSec=0", False),
-        ("TimeoutStartSec=infinity", False),
-        ("Type=oneshot", False),
+        ("TimeoutSec=0", False),
+        ("TimeoutSec=infinity", False),
     ],
 )
-def test_the_timeout_is_raised_and_never_lowered(tmp_path, own, is_raised):
-    (tmp_path / "web.service").write_text(f"[Service]\n{own}\n")
-    line = drop_ins.timeout_line(Unit(str(tmp_path / "web.service"), user=False))
-    assert line == ("TimeoutStartSec=10min\n" if is_raised else "")
+def test_a_sockets_timeout_is_raised_and_never_lowered(tmp_path, own, is_raised):
+    (tmp_path / "web.socket").write_text(f"[Socket]\n{own}\n")
+    line = drop_ins.timeout_line(Unit(str(tmp_path / "web.socket"), user=False))
+    assert line == ("TimeoutSec=10min\n" if is_raised else "")
 
 
 def upgrade(lab):
@@ -114,13 +121,66 @@ def test_upgrade_migrates_the_first_releases_drop_ins_and_fills_the_cache(lab, i
     for _ in range(2):
         [warning] = upgrade(lab).splitlines()
         assert "bad.socket:5: Allow=10.0.0.0/33" in warning
-        assert socket.read_text() == f"{NOTICE}# Format 2\n[Socket]\nTimeoutSec=10min\n{hook}"
-        assert service.read_text() == f"{NOTICE}# Format 2\n[Service]\nTimeoutStartSec=10min\n{verify}"
+        assert socket.read_text() == f"{NOTICE}# Format 3\n[Socket]\nTimeoutSec=10min\n{hook}"
+        assert service.read_text() == f"{NOTICE}# Format 3\n{COMPANION}"
         assert socket.stat().st_mode & 0o777 == 0o600
 
     compiled = sorted(Path("/var/cache/alfwrapper").iterdir())
     lab.start("run", "--listen", 8080, "--rules", UNITS / "web.socket", "--")
     assert compiled and sorted(Path("/var/cache/alfwrapper").iterdir()) == compiled
+
+
+def test_upgrade_replaces_a_services_hook_and_keeps_what_the_admin_added(lab, install):
+    rules = f"\n{OURS}# Mine.\nAllow=::1\n"
+    early = "# The unit's own ExecStartPre= runs before ours, and may listen for a moment, as `nginx -t` does.\n"
+    early += HOOK.replace("StartPre=", "Condition=-")
+    pip = HOOK.replace("/usr/bin/alfwrapper", '/opt/v/bin/python -I -S -c "from alfwrapper.cli import main" /opt/v')
+    cases = {
+        "plain": (FORMAT_2 + HOOK + rules, rules),
+        "early": (FORMAT_2 + early + HOOK + rules, rules),
+        "pip": (FORMAT_2 + pip + rules, rules),
+        "added": (f"{FORMAT_2}{HOOK}Nice=5\n{rules}", f"[Service]\nNice=5\n{rules}"),
+        "slower": (FORMAT_2.replace("10min", "1h") + HOOK + rules, f"[Service]\nTimeoutStartSec=1h\n{rules}"),
+        "windows": ((FORMAT_2 + HOOK + rules).replace("\n", "\r\n"), rules),
+        "uninstalled": (FORMAT_2 + HOOK + rules, rules),
+    }
+    for name, (old, _) in cases.items():
+        install(f"{name}.service.d/alfwrapper.conf", old)
+        if name != "uninstalled":
+            install(f"{name}.service", "[Service]\nExecStart=/bin/true\n")
+    assert upgrade(lab) == ""
+    for name, (_, new) in cases.items():
+        assert (UNITS / f"{name}.service.d/alfwrapper.conf").read_text() == f"{NOTICE}# Format 3\n{COMPANION}{new}"
+    assert lab.ok("check", "--unit", "plain.service") == "Allow=::1\nok\n"
+    assert str(lab.product) in Path("/usr/local/lib/systemd/system/alfwrapper@.service").read_text()
+
+
+def test_upgrade_leaves_alone_what_it_cannot_migrate_and_says_why(lab, install):
+    rules = f"{OURS}Interface=lo\n"
+    cases = {
+        "later": (f"{NOTICE}# Format 4\n[Service]\n{HOOK}{rules}", "", "a later alfwrapper wrote this"),
+        "named": (FORMAT_2 + HOOK.replace("%n", "%n --name a") + rules, "", "this hook was edited"),
+        "private": (FORMAT_2 + HOOK + rules, "PrivateNetwork=yes", "cannot be enforced with PrivateNetwork=yes"),
+    }
+    for name, (text, setting, _) in cases.items():
+        install(f"{name}.service", f"[Service]\n{setting}\n")
+        install(f"{name}.service.d/alfwrapper.conf", text)
+    warnings = upgrade(lab).splitlines()
+    assert len(warnings) == len(cases)
+    for warning, (name, (text, _, cause)) in zip(warnings, cases.items()):
+        assert cause in warning and (UNITS / f"{name}.service.d/alfwrapper.conf").read_text() == text
+
+
+def test_pending_trial_is_migrated_and_its_permanent_drop_in_does_not_count_as_edited(lab, install):
+    install("web.service", "[Service]\nExecStart=/bin/true\n")
+    permanent = install("web.service.d/alfwrapper.conf", old := f"{FORMAT_2}{HOOK}{OURS}Allow=::1\n")
+    tried = install("/run/systemd/system.control/web.service.d/alfwrapper.conf", old.replace("::1", "::2"))
+    fields = {"id": "1", "unit": "web.service", "paths": [str(permanent)], "earlier": {str(permanent): old}}
+    record = install("/run/alfwrapper/trials/1.json", json.dumps({"version": 1, **fields, "deadline": 5}))
+    lab.callback(record.unlink)
+    assert upgrade(lab) == ""
+    assert tried.read_text() == f"{NOTICE}# Format 3\n{COMPANION}{OURS}Allow=::2\n"
+    assert json.loads(record.read_text())["earlier"] == {str(permanent): tried.read_text().replace("::2", "::1")}
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def test_check_warns_of_a_list_that_overrides_an_allow_and_its_advice_works(lab)
         (HOOK + "[X-Alfwrapper]\nKnock=7000,9000\n[X-Alfwrapper 80]\nKnock=1000,3000", "one section only"),
         (HOOK + "[X-Alfwrapper]\nFilter=subnets.c", "cannot cover a whole service"),
         (HOOK + "ExecStartPre=\n[X-Alfwrapper]\nAllow=::1", ":4: nothing attaches the rules"),
-        (HOOK.replace("Pre", "Post") + "[X-Alfwrapper]\nAllow=::1", "add ExecStartPre=+alfwrapper attach"),
+        (HOOK.replace("Pre", "Post") + "[X-Alfwrapper]\nAllow=::1", "add Requires=alfwrapper@%n.service and After="),
         (HOOK.replace("+", "-+") + "[X-Alfwrapper]\nAllow=::1", "remove the -"),
         (HOOK.replace("%n", "%N") + "[X-Alfwrapper]\nAllow=::1", "another unit"),
         (HOOK.replace("+", "") + "User=www-data\n[X-Alfwrapper]\nAllow=::1", "with the plus"),

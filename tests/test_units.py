@@ -10,6 +10,7 @@ from alfwrapper.systemd import unit_syntax
 
 HEAD = "[Socket]\nListenStream=8080\nExecStartPost=+alfwrapper attach --unit %n\n"
 OURS = "[X-Alfwrapper]\n"
+COMPANION = "Requires=alfwrapper@%n.service\nAfter=alfwrapper@%n.service"
 
 
 def explain(lab, address, *words):
@@ -101,6 +102,51 @@ def test_rules_in_the_service_are_an_error(lab):
     lab.ok("check", "--unit", "./web.socket")
     lab.write("web.service.d/rules.conf", OURS + "Deny=127.0.0.2")
     assert "rules.conf:2: Deny= does nothing in a service" in lab.fails("check", "--unit", "./web.socket")
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("Requires=alfwrapper@%n.service", ":2: the service would start before its filter is on; add After="),
+        ("After=alfwrapper@%n.service", ":2: the service would start without its filter; add Requires="),
+        ("Wants=alfwrapper@%n.service\nAfter=alfwrapper@%n.service", "add Requires=alfwrapper@%n.service"),
+        ("Requires=alfwrapper@%N.service\nAfter=alfwrapper@%N.service", ":2: alfwrapper@%N.service does not attach"),
+        ("Requires=alfwrapper@%n\nAfter=alfwrapper@%n", "write alfwrapper@%n.service"),
+        ("Requires=alfwraper@%n.service\nAfter=alfwraper@%n.service", "nothing attaches the rules; add Requires="),
+        ("[Service]\nRequires=alfwrapper@%n.service\nAfter=alfwrapper@%n.service", "to [Unit]"),
+        (f"{COMPANION}\nBindsTo=alfwrapper@%n.service", "never stays active"),
+        (f"{COMPANION}\n[Service]\nPrivateNetwork=yes", ":8: Interface= cannot be enforced with PrivateNetwork=yes"),
+    ],
+)
+def test_service_that_would_not_get_its_companion_is_an_error(lab, lines, message):
+    lab.write("web.service", f"[Unit]\n{lines}\n{OURS}Allow=::1\nInterface=lo\n")
+    assert message in lab.fails("check", "--unit", "./web.service", user=1234)
+
+
+def test_companion_can_be_named_among_other_units_and_is_never_cleared(lab):
+    lines = "Requires=a.service alfwrapper@%n.service\nRequires=\nAfter=alfwrapper@%p@%i.service.service b.target"
+    lab.write("web@.service", f"[Unit]\n{lines}\n{OURS}Allow=::1\n")
+    for name in ("./web@.service", "./web@a.service"):
+        assert lab.ok("check", "--unit", name, user=1234) == "Allow=::1\nok\n"
+    lab.write("web.socket", f"[Unit]\n{COMPANION}\n{HEAD}{OURS}Allow=::1\n")
+    assert "is for services" in lab.fails("check", "--unit", "./web.socket", user=1234)
+    lab.write(name := "x" * 240 + ".service", f"[Unit]\n{COMPANION}\n{OURS}Allow=::1\n")
+    assert "too long" in lab.fails("check", "--unit", f"./{name}", user=1234)
+
+
+def test_check_warns_of_a_companion_that_a_start_can_skip(lab):
+    for assertion, is_warned in (("", True), ("AssertPathExists=%t/alfwrapper/filtered/%n", False)):
+        lab.write("web.service", f"[Unit]\n{COMPANION}\n{assertion}\n{OURS}Allow=::1\n")
+        done = lab.run("check", "--unit", "./web.service")
+        assert (done.returncode, "add AssertPathExists=" in done.stderr) == (0, is_warned)
+
+
+def test_incoming_rules_are_too_late_in_a_service_for_one_connection(lab):
+    lab.write("web.socket", "[Socket]\nListenStream=8080\nAccept=yes\n")
+    lab.write("web@.service", f"[Unit]\n{COMPANION}\n{OURS}ConnectDeny=any\n")
+    lab.ok("check", "--unit", "./web@.service")
+    lab.write("web@.service.d/more.conf", f"{OURS}Allow=::1\n")
+    assert "more.conf:2: web.socket has Accept=yes" in lab.fails("check", "--unit", "./web@.service")
 
 
 def test_tie_goes_to_deny_and_interface_comes_first(lab):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import socket
 from collections.abc import Iterator
@@ -31,6 +32,15 @@ def _digest(content: object) -> str:
 def digest(policy: Policy) -> str:
     """Changes when the source or a Set= does. Running filters are labelled with it, so its input must stay the same."""
     return _digest((_source(policy).text, [entry[:3] for entry in policy.sets]))
+
+
+def require_trusted(policy: Policy, user: str) -> None:
+    """For a unit whose program runs as `user`. Nobody watches such a start, so a service must not choose the code."""
+    if os.geteuid() == 0:
+        from ..systemd.steering import require_trusted_filter
+
+        require_trusted_filter([locate(policy.filter)], user)
+        require_trusted_filter({path for path, _ in _source(policy).origins}, user)
 
 
 def _source_digest(source: Source) -> str:

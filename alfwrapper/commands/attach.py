@@ -17,13 +17,18 @@ from ..targets.base import Job
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "%(prog)s --unit UNIT [--verify]\n"
+        "%(prog)s --unit UNIT [--verify | --before-start]\n"
         "       %(prog)s --cgroup PATH [--name NAME] [--port PORTS] RULES\n"
         "       %(prog)s --pid PID --port PORT [--name NAME] RULES"
     )
     add = parser.add_argument
     add("--unit", type=shared.filled, metavar="UNIT", help="a socket unit or a service, with an [X-Alfwrapper] section")
     add("--verify", action="store_true", help="fail unless the socket unit's sockets are filtered already")
+    add(
+        "--before-start",
+        action="store_true",
+        help="filter a service that is about to start, as alfwrapper@.service does",
+    )
     add("--cgroup", type=shared.filled, metavar="PATH", help="the folder of a cgroup v2")
     add("--pid", action="append", type=shared.typed(lambda text: values.number(text, 1, 2**22, "a PID")), metavar="PID",
         help="a running program")  # fmt: skip
@@ -70,7 +75,13 @@ def _process(options: argparse.Namespace) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     has_port = any(key == PORTS for key, _ in options.flags)
-    if options.unit and not (options.pid or options.cgroup or options.flags):
+    if options.before_start:
+        if not options.unit or options.pid or options.cgroup or options.flags or options.verify or options.name:
+            raise Error("--before-start takes --unit SERVICE, and nothing else")
+        from ..systemd.filtering import before_start
+
+        before_start.prepare(units.full_name(options.unit))
+    elif options.unit and not (options.pid or options.cgroup or options.flags):
         if options.verify:
             hooks.verify(units.full_name(options.unit))
         else:

@@ -6,7 +6,7 @@ from .. import arguments as shared
 from ..errors import Error, printable, warn
 from ..rules import review
 from ..rules.model import Place
-from ..systemd import checks
+from ..systemd import checks, companion, steering
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +25,9 @@ def execute(options: argparse.Namespace) -> None:
     variants: list[str] = []
     if options.unit:
         checks.require_enforced(unit := origin.read_unit())
+        steering.require_none(unit)
+        if companion.can_be_skipped(unit):
+            warn(f"a start that skips dependencies would have no filter; add {companion.ASSERTION.strip()} to [Unit]")
         variants = sorted({"tcp" if address.tcp else "udp" for address in checks.addresses(unit)})
     limits = ""
     if policy.filter:

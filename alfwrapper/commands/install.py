@@ -2,11 +2,11 @@ from __future__ import annotations
 
 import argparse
 import os
-import shlex
+import sys
 
 from .. import shipped
 from ..errors import Error
-from ..packaging import activation, staging
+from ..packaging import activation, launcher, staging
 from ..systemd import own_command
 
 _COMMAND = "/usr/local/bin/alfwrapper"
@@ -21,13 +21,11 @@ def execute(options: argparse.Namespace) -> None:
         raise Error("`install` writes under /usr/local; run it as root")
     if own_command.for_units() == own_command.PACKAGED:
         raise Error("the Debian package has already installed these files; there is nothing to do")
-    contents = staging.files("usr/local/lib/systemd/system", "usr/local/share", _COMMAND)
+    contents = {_COMMAND[1:]: launcher.text(sys.executable, os.path.dirname(shipped.PACKAGE))}
+    contents.update(staging.files("usr/local/lib/systemd/system", "usr/local/share", _COMMAND))
     if not os.path.isdir("/etc/fail2ban/action.d"):
         contents = {name: text for name, text in contents.items() if not name.startswith("etc/")}
-    # Units call alfwrapper by this name, and it must not load whatever a venv's site-packages hold.
-    contents[_COMMAND[1:]] = f'#!/bin/sh\nexec {shlex.join(shipped.python("cli"))} "$@"\n'
     added = [os.path.basename(name) for name in contents if not os.path.exists(f"/{name}")]
     staging.write("/", contents)
-    os.chmod(_COMMAND, 0o755)
     print("\n".join(f"/{name}" for name in contents), flush=True)
     activation.activate(added)

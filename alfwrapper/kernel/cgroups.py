@@ -31,6 +31,10 @@ def folder_of(name: str) -> str:
     raise Error(_NO_V2)
 
 
+def is_mounted() -> bool:
+    return any(_mounts())
+
+
 def mount_point() -> str:
     return folder_of("/")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from .bpf import Descriptor
 from .libc import syscall
@@ -12,13 +12,20 @@ from .libc import syscall
 _OWN = "/proc/thread-self/ns/net"
 
 
-@contextmanager
-def network_of(pid: int) -> Iterator[None]:
+def network_of(pid: int) -> AbstractContextManager[None]:
     """Inside the block, this thread is in that process's network namespace. It stays for 0, or if that has ended."""
     try:
-        theirs = Descriptor(os.open(f"/proc/{pid}/ns/net" if pid else _OWN, os.O_RDONLY))
+        return network_at(f"/proc/{pid}/ns/net" if pid else _OWN)
     except FileNotFoundError:
-        theirs = Descriptor(os.open(_OWN, os.O_RDONLY))
+        return network_at(_OWN)
+
+
+def network_at(path: str) -> AbstractContextManager[None]:
+    return _entered(Descriptor(os.open(path, os.O_RDONLY)))
+
+
+@contextmanager
+def _entered(theirs: Descriptor) -> Iterator[None]:
     home = Descriptor(os.open(_OWN, os.O_RDONLY))
     if os.path.sameopenfile(home.fd, theirs.fd):
         yield

@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import Error
 from ..kernel import diag, privileges
 from ..state import metadata
-from ..systemd.unit_audit import NOT_IN_FORCE, Enforcer, SystemUnits
+from ..systemd.unit_audit import Enforcer, SystemUnits
 from ..targets import running
 from .inventory import DRY_RUN, FILTERED, OPEN, Inventory, is_service_manager, process_name
 from .problems import Checker
@@ -65,7 +65,7 @@ def take() -> Record:
     states = [{**each._asdict(), "problem": each.problem or None} for each in units.states(by_unit)]
     findings = (
         sum(each["state"] in (OPEN, DRY_RUN) for each in listeners)
-        + sum(each["state"] == NOT_IN_FORCE for each in states)
+        + sum(bool(each["problem"]) for each in states)
         + sum(len(each["problems"]) for each in filters)
     )
     return {"version": 1, "findings": findings, "listeners": listeners, "units": states, "filters": filters}

@@ -25,14 +25,19 @@ def _row(listener: Record) -> tuple[str, ...]:
 def text(audit: Record) -> str:
     rows = list(dict.fromkeys(map(_row, audit["listeners"])))
     lines = columns([("ADDRESS", "STATE", "PROCESS", "UNIT", "FILTER"), *rows]) if rows else ["nothing listens"]
-    units = [f"{each['unit']}: rules not in force: {each['problem']}" for each in audit["units"] if each["problem"]]
+    troubled = [each for each in audit["units"] if each["problem"]]
+    units = [
+        f"{each['unit']}: rules not in force: {each['problem']}" for each in troubled if each["state"] == NOT_IN_FORCE
+    ]
+    unsafe = [f"{each['unit']}: {each['problem']}" for each in troubled if each["state"] != NOT_IN_FORCE]
     problems = [f"{each['name']}: {problem}" for each in audit["filters"] for problem in each["problems"]]
-    lines += [printable(f"PROBLEM  {line}") for line in (*units, *problems)]
+    lines += [printable(f"PROBLEM  {line}") for line in (*units, *unsafe, *problems)]
     states = Counter(row[1] for row in rows)
     found = [
         *_count(states[OPEN], "open listener", "open listeners"),
         *_count(states[DRY_RUN], "listener in a dry run", "listeners in a dry run"),
         *_count(len(units), "unit whose rules are not in force", "units whose rules are not in force"),
+        *_count(len(unsafe), "unit that could give a user root", "units that could give a user root"),
         *_count(len(problems), "problem of a filter", "problems of filters"),
     ]
     return "\n".join([*lines, f"found: {', '.join(found)}" if found else "ok: no open port, and no problem"])
@@ -57,8 +62,8 @@ def prometheus(audit: Record) -> str:
             [({"unit": each["unit"]}, int(each["state"] == IN_FORCE)) for each in audit["units"]],
         ),
         "unit_problem": (
-            "1 when a unit's rules should be in force and are not.",
-            [({"unit": each["unit"]}, int(each["state"] == NOT_IN_FORCE)) for each in audit["units"]],
+            "1 when a unit's rules should be in force and are not, or when it could give a user root.",
+            [({"unit": each["unit"]}, int(bool(each["problem"]))) for each in audit["units"]],
         ),
         "filter_problems": (
             "Problems that status names.",

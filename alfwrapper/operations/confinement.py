@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+from collections.abc import Sequence
 
 from ..bpf.kernel_filter import KernelFilter
 from ..errors import CompileError, Error, warn
@@ -52,9 +53,15 @@ class Confinement:
             raise Error(self._obstacle)
         cgroup.CgroupTarget.attach(job, cgroup.Cgroup(self._leaf.path, self._leaf.enter, slots))
 
-    def guard(self, listeners: list[socket.socket], filters: list[KernelFilter], required: bool = False) -> None:
-        """`filters` are those on the sockets, as far as they are known."""
-        by_cookie = {sockets.cookie(sock): sockets.endpoint(sock) for sock in listeners}
+    def guard(
+        self,
+        listeners: list[socket.socket],
+        filters: list[KernelFilter],
+        required: bool = False,
+        addresses: Sequence[sockets.Endpoint] = (),
+    ) -> None:
+        """`filters` are those on the sockets, as far as they are known. `addresses` are for sockets not yet bound."""
+        by_cookie = dict(zip(map(sockets.cookie, listeners), addresses or map(sockets.endpoint, listeners)))
         try:
             if not self._leaf:
                 raise Error(self._obstacle)

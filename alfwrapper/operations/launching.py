@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import NoReturn
 
 from .. import arguments as shared
+from ..bpf.kernel_filter import KernelFilter
 from ..errors import Error, say, warn
 from ..kernel import privileges, sockets
 from ..parsing import values
@@ -16,7 +17,7 @@ from ..process import inheritance, listening
 from ..process.launch import Launch
 from ..rules.model import Policy
 from ..rules.table import RULES
-from ..state import starting
+from ..state import metadata, starting
 from ..systemd import own_unit
 from ..targets import socket_filter
 from ..targets.base import Job
@@ -26,7 +27,12 @@ from .confinement import Confinement
 def _job(options: argparse.Namespace, program: str) -> Job:
     origin, unit = shared.origin(options), own_unit.name()
     name = options.name or values.as_name(unit.removesuffix(".service") or os.path.basename(program))
-    return Job(starting.read(origin, unit), origin, name, bool(options.name), unit)
+    policy = starting.read(origin, unit)
+    if unit and policy.filter:
+        from ..bpf.own_filter import require_trusted
+
+        require_trusted(policy, options.user or "")
+    return Job(policy, origin, name, bool(options.name), unit)
 
 
 def _require_filtered(listening_sockets: list[socket.socket]) -> None:
@@ -42,6 +48,7 @@ def _check_inetd(options: argparse.Namespace, all_tcp: bool) -> None:
 
 
 def _listen(options: argparse.Namespace, program: str) -> tuple[list[socket.socket], Job]:
+    """New sockets. They open last, so that no client is kept waiting while the rest is prepared."""
     _check_inetd(options, all(address.tcp for address in options.listen))
     addresses = list(map(listening.endpoint, options.listen))
     with Confinement(required=_has_outgoing_flag(options)) as confinement:
@@ -51,13 +58,18 @@ def _listen(options: argparse.Namespace, program: str) -> tuple[list[socket.sock
             # A socket that was created outside the cgroup could send anywhere.
             confinement.filter(job, {where.slot for where in addresses})
             created = [listening.create(where, addresses) for where in addresses]
-            for sock, where in zip(created, addresses):
-                listening.open_up(sock, where)
-        else:
-            _refuse_outgoing_beside_udp(job, addresses)
-            created, filters = socket_filter.listen(job, addresses, confinement.path)
-            confinement.guard(created, filters, required=bool(job.policy.outgoing))
-    starting.remember(job.policy, job.unit)
+            with listening.opening(created, addresses):
+                starting.remember(job.policy, job.unit)
+            return created, job
+        _refuse_outgoing_beside_udp(job, addresses)
+        created = [listening.create(where, addresses) for where in addresses]
+
+        def finish(filters: list[KernelFilter]) -> None:
+            confinement.guard(created, filters, bool(job.policy.outgoing), addresses)
+            starting.remember(job.policy, job.unit)
+
+        image = metadata.image(job.policy, job.origin, job.unit)
+        socket_filter.attach(job, socket_filter.Sockets(created, image, addresses, confinement.path, finish))
     return created, job
 
 

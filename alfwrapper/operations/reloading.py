@@ -100,7 +100,7 @@ def _require_outgoing_enforced(running: RunningFilter, candidate: _Candidate) ->
         from ..systemd.manager import UnitProperties
 
         if any(map(_is_on_a_cgroup_alone, find_all(running.name))) or not cgroup_of(UnitProperties(service)):
-            return  # If the service is stopped, its hook will read the rules.
+            return  # If the service is stopped, its next start will read the rules.
         why = f"{service} has no filter in this network namespace to enforce this; run `systemctl restart {service}`"
     candidate.policy.refuse(lambda rule: rule.is_outgoing, why)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import subprocess
+import sys
 
 from .. import shipped
 from ..errors import warn
@@ -15,8 +16,10 @@ _TIMER = "alfwrapper-update.timer"
 def activate(added: list[str]) -> None:
     """`added` names the files that were not there before."""
     # In a process of its own, so that no failure of it can fail the installation.
-    if subprocess.run(shipped.python("packaging.upgrade"), stdout=subprocess.DEVNULL, check=False).returncode:
-        warn("the units' filters were not compiled, so their next start may be slow or fail; run `install` again")
+    if subprocess.run(
+        shipped.python("packaging.upgrade"), stdout=sys.stderr, env=shipped.ENVIRONMENT, cwd="/"
+    ).returncode:
+        warn("the filters were not compiled, or the drop-ins of `protect` not updated; run `install` again")
     if not os.path.isdir("/run/systemd/system"):
         return
     manager.systemctl("daemon-reload")

@@ -12,7 +12,7 @@ import re
 import sys
 from collections.abc import Iterator
 
-from .. import shipped
+from .. import ownership, shipped
 from ..errors import printable
 
 # Generated and transient units are left out: they are gone after a reboot.
@@ -32,7 +32,7 @@ _USES_ALFWRAPPER = re.compile(
     r"""^[ \t]*(
         \[X-Alfwrapper[] ]
       | Exec\w+[ \t]*=(.*[ \t"';]|.*bin/)?[-+!@:]*alfwrapper(\.cli)?(?![\w./@-])
-      | (Requires|Requisite|BindsTo)[ \t]*=(.*[ \t])?alfwrapper-
+      | (Requires|Requisite|BindsTo)[ \t]*=(.*[ \t])?alfwrapper[-@]
     )""",
     re.MULTILINE | re.VERBOSE,
 )
@@ -52,7 +52,7 @@ def _uses_alfwrapper(path: str) -> bool:
     if not os.path.isfile(path):
         return False
     try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), errors="replace") as file:
+        with open(path, errors="replace", opener=ownership.opener) as file:
             text = file.read(_MAX_UNIT_SIZE)
     except OSError:
         return False  # Such as a home on NFS that root may not read.
@@ -67,7 +67,7 @@ def _units_in(folder: str) -> Iterator[tuple[str, str]]:
         return sorted(path for pattern in patterns for path in glob.glob(f"{glob.escape(folder)}/{pattern}"))
 
     units = shipped.folder("units")
-    own = {os.path.basename(path) for path in glob.glob(f"{units}/**/alfwrapper-*", recursive=True)}
+    own = {os.path.basename(path) for path in glob.glob(f"{units}/**/alfwrapper[-@]*", recursive=True)}
     for path in matching("*.service", "*.socket", "*.d/*.conf"):
         unit = os.path.relpath(path, folder).split("/")[0].removesuffix(".d")
         if re.sub(r"@.*\.", "@.", unit) not in own and _uses_alfwrapper(path):

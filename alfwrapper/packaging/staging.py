@@ -9,7 +9,7 @@ from pathlib import Path
 from .. import shipped
 from ..errors import warn
 from ..systemd import own_command
-from . import generated
+from . import generated, launcher
 
 
 def _documentation(share: str) -> dict[str, str]:
@@ -29,7 +29,7 @@ def _documentation(share: str) -> dict[str, str]:
 def files(units: str, share: str, command: str) -> dict[str, str]:
     """Content by path. `units` is the folder for system units, and `command` is how units call alfwrapper."""
     destinations = {
-        "alfwrapper-*": units,
+        "alfwrapper[-@]*": units,
         "user/*": os.path.join(os.path.dirname(share), "lib/systemd/user"),
         "drop-ins/*": f"{share}/alfwrapper/drop-ins",
         "fail2ban/*": "etc/fail2ban/action.d",
@@ -49,8 +49,10 @@ def write(root: str, contents: dict[str, str]) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with open(f"{path}.new", "w", encoding="utf-8") as file:
             file.write(text)
+            os.fchmod(file.fileno(), 0o755 if text.startswith("#!") else 0o644)
         os.rename(f"{path}.new", path)
 
 
 if __name__ == "__main__":
+    write(sys.argv[1], {own_command.PACKAGED[1:]: launcher.text("/usr/bin/python3", shipped.DEBIAN_MODULES)})
     write(sys.argv[1], files("lib/systemd/system", "usr/share", own_command.PACKAGED))

@@ -50,9 +50,9 @@ class Leaf:
             os.mkdir(self.path)
             os.chmod(self.path, 0o755)
         except OSError as error:
-            fix = "in a unit, set Delegate=yes, or use ExecStartPre=+alfwrapper attach --unit %n instead"
+            fix = "in a unit, set Delegate=yes, or use alfwrapper@.service instead (see alfwrapper.rules(5))"
             if error.errno == errno.EROFS:
-                fix = "mount cgroup v2 writable; in a unit, use ExecStartPre=+alfwrapper attach --unit %n instead"
+                fix = "mount cgroup v2 writable; in a unit, use alfwrapper@.service instead (see alfwrapper.rules(5))"
             raise Error(f"cannot make a cgroup in {parent}: {error.strerror}; {fix}") from None
         _remove_abandoned(parent)
         entered, self._entering = os.pipe()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import errno
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from ..errors import Error
 from ..kernel import sockets
@@ -43,11 +44,26 @@ def bind_address(sock: socket.socket, where: Endpoint) -> None:
     sock.bind((host.encode(), where.port, *scope))  # As text, the host would load the IDNA codec.
 
 
-def open_up(sock: socket.socket, where: Endpoint) -> None:
+@contextmanager
+def opening(created: Sequence[socket.socket], addresses: Sequence[Endpoint]) -> Iterator[None]:
+    """The ports open when the block has ended. A TCP port is bound before it, to learn early that it is taken."""
+    for sock, where in zip(created, addresses):
+        with _explained(where):
+            if where.tcp:
+                bind_address(sock, where)
+    yield
+    for sock, where in zip(created, addresses):
+        with _explained(where):
+            if where.tcp:
+                sock.listen(65535)  # The kernel cuts this to somaxconn.
+            else:
+                bind_address(sock, where)
+
+
+@contextmanager
+def _explained(where: Endpoint) -> Iterator[None]:
     try:
-        bind_address(sock, where)
-        if where.tcp:
-            sock.listen(65535)  # The kernel cuts this to somaxconn.
+        yield
     except OSError as error:
         fixes = {
             errno.EADDRINUSE: "stop what holds the port (`ss -lntup`), or pick another",

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import shlex
 
 from ..errors import Error
 from ..parsing import listen
 from ..parsing.ini import Line
 from ..rules.model import Place, Privilege, Reads, Rule
 from ..rules.table import RULES
+from . import calls, companion
 from .units import LISTEN_KEYS, NoSuchUnit, Unit
 
 _HOOK = "ExecStartPost=+alfwrapper attach --unit %n"
@@ -35,23 +35,6 @@ def addresses(unit: Unit) -> list[listen.Listen]:
     return [address for address in found if address]
 
 
-def _call(line: Line) -> tuple[str, list[str]] | None:
-    """An Exec line's prefixes and arguments, if what it starts is alfwrapper itself."""
-    try:
-        first, *words = shlex.split(line.value)
-    except ValueError:
-        return None
-    program = first.lstrip("-+!@:")
-    if os.path.basename(program).startswith("python") and words[:2] == ["-m", "alfwrapper"]:
-        words = words[2:]
-    elif words[:3] == ["-I", "-S", "-c"] and "alfwrapper.cli" in "".join(words[3:4]):  # As `protect` writes it.
-        words = words[5:]
-    elif program != "alfwrapper" and not (program.startswith(("/", "%h/")) and program.endswith("/alfwrapper")):
-        return None
-    split = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    return first[: -len(program)], split
-
-
 def hook_line(unit: Unit) -> str:
     return f"{_hook_key(unit)}=+alfwrapper attach --unit %n"
 
@@ -71,12 +54,13 @@ def _hooks(unit: Unit) -> dict[str, Line]:
     for line in (each for each in lines if "alfwrapper" in each.value and " attach " in each.value):
         if "--verify" in line.value:
             continue
-        prefixes, words = _call(line) or ("", [])
+        call = calls.parse(line)
+        words = list(call.words)
         if "--name" in words[:-1]:
             del words[words.index("--name") : words.index("--name") + 2]
         if words[:2] != ["attach", "--unit"] or len(words) != 3:
             raise Error(f"{line.place}: this may attach nothing, or hide a failure; write just {hook_line(unit)}")
-        if "-" in prefixes:
+        if "-" in call.prefixes:
             raise Error(f"{line.place}: with -, a failed attach leaves the port open; remove the -")
         own = ("%n", unit.name) if is_service(unit) else ("%n", unit.name, "%N", unit.stem)
         if words[2] not in own and (is_service(unit) or words[2] != unit.service):
@@ -89,13 +73,28 @@ def has_hook(unit: Unit) -> bool:
     return unit.name in _hooks(unit)
 
 
+def attaches_rules(unit: Unit) -> bool:
+    """Whether its own rules are attached when it starts: by its companion, or by a hook."""
+    return companion.is_required_by(unit) or has_hook(unit)
+
+
+def chosen_name(unit: Unit) -> str:
+    """The name that a unit's hook gives its filter, if any."""
+    return calls.parse(_hooks(unit)[unit.name]).value("--name") if has_hook(unit) else ""
+
+
 def lender(unit: Unit) -> Unit | None:
     """The service whose rules a socket unit attaches, in place of rules of its own."""
-    return _service(unit) if not is_service(unit) and unit.service in _hooks(unit) else None
+    return service_of(unit) if not is_service(unit) and unit.service in _hooks(unit) else None
 
 
-def _service(unit: Unit) -> Unit | None:
-    for where in (os.path.join(os.path.dirname(unit.paths[0]), unit.service), unit.service):
+def service_of(unit: Unit) -> Unit | None:
+    return _beside(unit, unit.service)
+
+
+def _beside(unit: Unit, name: str) -> Unit | None:
+    """Another unit: in the same folder, or else an installed one."""
+    for where in (os.path.join(os.path.dirname(unit.paths[0]), name), name):
         try:
             return Unit(where, unit.user)
         except NoSuchUnit:
@@ -105,21 +104,21 @@ def _service(unit: Unit) -> Unit | None:
 
 def _runs_with_rules(service: Unit) -> list[tuple[Line, list[str]]]:
     """Each ExecStart= that reads rules from a file, with its arguments up to the program."""
-    calls = [(line, (_call(line) or ("", []))[1]) for line in service.values("Service", "ExecStart")]
-    runs = [(line, words[: words.index("--")]) for line, words in calls if words[:1] == ["run"] and "--" in words]
+    starts = [(line, list(calls.parse(line).words)) for line in service.values("Service", "ExecStart")]
+    runs = [(line, words[: words.index("--")]) for line, words in starts if words[:1] == ["run"] and "--" in words]
     return [(line, words) for line, words in runs if "--rules" in words[:-1]]
 
 
 def require_no_stray_rules(unit: Unit) -> None:
-    service = _service(unit)
-    if service and not _runs_with_rules(service) and not has_hook(service):
+    service = service_of(unit)
+    if service and not _runs_with_rules(service) and not attaches_rules(service):
         for line in service.rule_lines()[:1]:
-            fix = f"move it to {unit.name}, or add {hook_line(service)}"
-            raise Error(f"{line.place}: {line.key}= does nothing in a service without a hook; {fix}")
+            fix = f"move it to {unit.name}, or add {companion.ADVICE} to [Unit]"
+            raise Error(f"{line.place}: {line.key}= does nothing in a service that does not attach it; {fix}")
 
 
-def _service_reads_rules(unit: Unit) -> bool:
-    service = _service(unit)
+def service_reads_rules(unit: Unit) -> bool:
+    service = service_of(unit)
     if service is None:
         return False
     for line, words in _runs_with_rules(service):
@@ -139,10 +138,12 @@ def _service_reads_rules(unit: Unit) -> bool:
 def _require_attached(unit: Unit, is_attached: bool) -> None:
     if not is_attached:
         cleared = [line.place for line in unit.lines if line.key == _hook_key(unit) and not line.value]
-        fix = f"add {hook_line(unit)} to [{'Service' if is_service(unit) else 'Socket'}]"
-        if cleared:
-            raise Error(f"{cleared[-1]}: nothing attaches the rules; {fix}, after this line")
-        raise Error(f"{unit.paths[0]}:1: nothing attaches the rules; {fix}")
+        place = cleared[-1] if cleared else f"{unit.paths[0]}:1"
+        if is_service(unit):
+            fix = f"add {companion.ADVICE} to [Unit]"
+        else:
+            fix = f"add {hook_line(unit)} to [Socket]{', after this line' if cleared else ''}"
+        raise Error(f"{place}: nothing attaches the rules; {fix}")
 
 
 def _require_place(unit: Unit, place: Place, why: str) -> None:
@@ -150,16 +151,42 @@ def _require_place(unit: Unit, place: Place, why: str) -> None:
         raise Error(f"{line.place}: {line.key}= {why}")
 
 
+def require_rules_before_connection(service: Unit, socket: Unit) -> None:
+    """With Accept=yes, a service starts with a client that is already connected."""
+    if socket.accepts and not socket.rule_lines():
+        for line in service.rule_lines():
+            if not RULES[line.key].is_outgoing and line.key != "DryRun":
+                cause = f"{socket.name} has Accept=yes, so the service starts too late for {line.key}="
+                raise Error(f"{line.place}: {cause}; move it to the socket unit, with {_HOOK}")
+
+
+def require_no_accepting_socket(service: Unit) -> None:
+    """For the socket unit of a template's name, as far as the files show it."""
+    name = f"{service.name.partition('@')[0]}.socket"
+    if "@" in service.name and (socket := _beside(service, name)):
+        require_rules_before_connection(service, socket)
+
+
+def has_late_commands(service: Unit) -> bool:
+    """Once the last process of a service that stays active has ended, systemd runs these in a new cgroup."""
+    keys = ("ExecReload", "ExecStop", "ExecStopPost")
+    return service.is_on("Service", "RemainAfterExit") and any(service.values("Service", key) for key in keys)
+
+
 def _require_enforced_in_service(unit: Unit) -> None:
     runs = _runs_with_rules(unit)
     files = [unit.expand(line._replace(value=words[words.index("--rules") + 1])) for line, words in runs]
-    if not has_hook(unit) and unit.name in map(os.path.basename, files):
+    if not attaches_rules(unit) and unit.name in map(os.path.basename, files):
         return
-    _require_attached(unit, has_hook(unit))
+    _require_attached(unit, attaches_rules(unit))
     _require_place(unit, Place.CGROUP, "cannot cover a whole service; put it in a socket unit")
-    hook = _hooks(unit)[unit.name]
-    if not unit.user and "+" not in (_call(hook) or ("", []))[0] and unit.values("Service", "User", "DynamicUser"):
-        raise Error(f"{hook.place}: the hook needs root; write {hook_line(unit)}, with the plus")
+    require_no_accepting_socket(unit)
+    if companion.is_required_by(unit):
+        companion.require_reachable_network(unit)
+    hook, needs_plus = _hooks(unit).get(unit.name), not unit.user and unit.values("Service", "User", "DynamicUser")
+    if hook and needs_plus and "+" not in calls.parse(hook).prefixes:
+        fix = f"remove it, and add {companion.ADVICE} to [Unit]"
+        raise Error(f"{hook.place}: the hook works only as root, with the plus; {fix}")
 
 
 def require_enforced(unit: Unit) -> None:
@@ -174,7 +201,7 @@ def require_enforced(unit: Unit) -> None:
     for line in unit.values("Socket", "SocketProtocol")[-1:]:
         raise Error(f"{line.place}: only plain TCP and UDP can be filtered; remove SocketProtocol=")
     require_no_stray_rules(unit)
-    is_read_by_service = not has_hook(unit) and _service_reads_rules(unit)
-    _require_attached(unit, has_hook(unit) or is_read_by_service)
+    is_read_by_service = not has_hook(unit) and service_reads_rules(unit)
+    _require_attached(unit, attaches_rules(unit) or is_read_by_service)
     if not is_read_by_service:
-        _require_place(unit, Place.SOCKET, f"cannot be enforced on a socket; put it in {unit.service}, with a hook")
+        _require_place(unit, Place.SOCKET, f"cannot be enforced on a socket; put it in {unit.service}")

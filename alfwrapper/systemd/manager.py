@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import socket
-import subprocess
 from contextlib import suppress
 
 from ..errors import Error
@@ -12,13 +11,19 @@ from ..kernel import sockets
 from ..parsing import listen
 from ..process import listening
 from ..process.processes import TRACE_FIX
-from ..systemd.origin import Origin
+from . import tools
+from .origin import Origin
 
 _RUNNING = ("active", "activating", "reloading")
 _PROPERTIES = (
     "Id,LoadState,ActiveState,UnitFileState,FragmentPath,DropInPaths,Listen,Accept,Triggers,TriggeredBy,"
-    "Conflicts,ConflictedBy,MainPID,ControlGroup,Result,NRestarts"
+    "Conflicts,ConflictedBy,MainPID,ControlGroup,Result,NRestarts,SubState,InvocationID,Slice,Requires,After,"
+    "PrivateNetwork,NetworkNamespacePath,Job"
 )
+
+
+class SystemctlFailed(Error):
+    pass
 
 
 def is_user() -> bool:
@@ -27,15 +32,14 @@ def is_user() -> bool:
 
 def systemctl(*arguments: str, user: bool | None = None) -> str:
     user = is_user() if user is None else user
-    command = ["systemctl", "--no-ask-password", "--user" if user else "--system", *arguments]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+        done = tools.run("systemctl", "--no-ask-password", "--user" if user else "--system", *arguments)
     except FileNotFoundError:
         raise Error("there is no systemctl here; without systemd, use `alfwrapper run --listen`") from None
     if done.returncode:
         cause = done.stderr.strip().partition("\n")[0].rstrip(".")
         hint = "; in a system unit, write ExecStartPost=+alfwrapper, with the plus" if user else ""
-        raise Error(f"`systemctl {' '.join(arguments)}` failed: {cause}{hint}")
+        raise SystemctlFailed(f"`systemctl {' '.join(arguments)}` failed: {cause}{hint}")
     return done.stdout
 
 
@@ -59,6 +63,11 @@ def running_dependents(names: list[str]) -> list[str]:
     return found
 
 
+def units_with_jobs() -> set[str]:
+    """Those that systemd is starting, stopping or reloading, or is about to."""
+    return {line.split()[1] for line in systemctl("list-jobs", "--full", "--plain", "--no-legend").splitlines()}
+
+
 class UnitProperties:
     """A unit as the manager has loaded it."""
 
@@ -73,6 +82,9 @@ class UnitProperties:
         self.triggers = self.words("TriggeredBy")
         self.enabled = self.value("UnitFileState") == "enabled"
         self.active = self.value("ActiveState") in _RUNNING
+        # Between two automatic restarts a service counts as activating, although nothing of it runs.
+        is_down = self.value("ActiveState") in ("inactive", "failed") or "auto-restart" in self.value("SubState")
+        self.is_running = not is_down
 
     def value(self, key: str) -> str:
         """One of _PROPERTIES. It is empty if this kind of unit has no such property."""

@@ -42,7 +42,7 @@ def enter_own_scope() -> None:
     """A login session's cgroup is root's, so there a user's process moves to a scope of the user's own manager."""
     if os.geteuid() == 0 or os.access(before := cgroups.path_of(os.getpid()), os.W_OK):
         return
-    import subprocess
+    from . import tools
 
     manager = ["org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"]
     properties = f"3 PIDs au 1 {os.getpid()} Delegate b true CollectMode s inactive-or-failed".split()
@@ -54,8 +54,9 @@ def enter_own_scope() -> None:
         *properties,
         "0",
     ]
-    with suppress(OSError, subprocess.SubprocessError):  # Making the cgroup then fails, and says why.
-        subprocess.run(["busctl", "--user", "call", *manager, *start], capture_output=True, check=True)
+    with suppress(OSError):  # After any failure, making the cgroup fails too, and says why.
+        if tools.run("busctl", "--user", "call", *manager, *start).returncode:
+            return
         deadline = time.monotonic() + 30
         while cgroups.path_of(os.getpid()) == before and time.monotonic() < deadline:
             time.sleep(0.01)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ..errors import Error
 from ..parsing.ports import slot_of
 from ..rules.table import RULES
-from . import checks, manager, units
+from . import checks, companion, manager, steering, units
 from .origin import RULES_FILE
 from .units import Unit
 
@@ -46,6 +46,7 @@ class _Loaded(NamedTuple):
     paths: tuple[str, ...] = ()
     slots: tuple[int, ...] = ()
     is_retrying: bool = False  # Restart= can keep a unit that never starts from counting as failed.
+    has_failed_companion: bool = False
 
 
 def _parse_loaded(block: str) -> _Loaded | None:
@@ -103,17 +104,17 @@ def _loads_a_filter(words: list[str]) -> bool:
 
 def _is_in_another_namespace(unit: Unit) -> bool:
     section = "Socket" if unit.name.endswith(".socket") else "Service"
-    is_private = unit.last(section, "PrivateNetwork").lower() in ("1", "yes", "true", "on")
-    return is_private or bool(unit.last(section, "NetworkNamespacePath"))
+    return unit.is_on(section, "PrivateNetwork") or bool(unit.last(section, "NetworkNamespacePath"))
 
 
-def _judge(loaded: _Loaded, filters: Mapping[str, list[Enforcer]]) -> UnitState | None:
-    name = loaded.name
-    unit = Unit(name, False, loaded.paths)
+def _enforcement(loaded: _Loaded, unit: Unit, filters: Mapping[str, list[Enforcer]]) -> UnitState | None:
+    name, is_active = loaded.name, loaded.activity in ("active", "reloading")
+    if loaded.has_failed_companion and not is_active:
+        return UnitState(name, NOT_IN_FORCE, f"its filter could not be attached; see `journalctl -u {name}`")
     commands = list(filter(_loads_a_filter, _commands(unit)))
     if not (commands or unit.rule_lines()) or _is_in_another_namespace(unit):
         return None
-    has_hook = any("--unit" in words for words in commands)
+    has_hook = any("--unit" in words for words in commands) or companion.is_required_by(unit)
     if has_hook or not commands:
         checks.require_enforced(unit)
     if (service := checks.lender(unit)) and all(RULES[line.key].is_outgoing for line in service.rule_lines()):
@@ -128,9 +129,23 @@ def _judge(loaded: _Loaded, filters: Mapping[str, list[Enforcer]]) -> UnitState 
     if loaded.activity == "failed" or loaded.is_retrying:
         return UnitState(name, NOT_IN_FORCE, f"the unit has failed; see `journalctl -u {name}`")
     is_done = loaded.has_exited and not any("xdp" in words for words in commands)
-    if loaded.activity in ("active", "reloading") and commands and not is_done:
+    if is_done and has_hook and checks.has_late_commands(unit):
+        cause = "it is active without a cgroup, so its reload and stop commands have no filter"
+        return UnitState(name, NOT_IN_FORCE, f"{cause}; remove RemainAfterExit=")
+    if is_active and (commands or has_hook) and not is_done:
         return UnitState(name, NOT_IN_FORCE, f"it is active, and has no filter; run `systemctl restart {name}`")
     return UnitState(name, STOPPED)
+
+
+def _judge(loaded: _Loaded, filters: Mapping[str, list[Enforcer]]) -> UnitState | None:
+    unit = Unit(loaded.name, False, loaded.paths)
+    state = _enforcement(loaded, unit, filters)
+    try:
+        steering.require_none_in(unit)
+    except Error as error:
+        state = state or UnitState(loaded.name, IN_FORCE if loaded.activity == "active" else STOPPED)
+        return state._replace(problem="; also ".join(filter(None, (state.problem, str(error)))))
+    return state
 
 
 class SystemUnits:
@@ -153,11 +168,14 @@ class SystemUnits:
         ]
         known = {alias for each in self._loaded for alias in (each.name, *each.aliases)}
         candidates += [_Loaded(name) for name in named - known if not re.search(r"[@-]\.\w+$", name)]
+        failed = {each.name for each in self._loaded if each.activity == "failed"}
         for each in sorted(candidates):
-            if re.search(r"@\d+-.*:\d+-.*:\d+\.service$", each.name):
-                continue  # One connection of an Accept=yes socket.
+            if units.is_for_one_connection(each.name) or companion.is_one(each.name):
+                continue
             try:
-                if state := _judge(each, filters):
+                if state := _judge(
+                    each._replace(has_failed_companion=companion.name_for(each.name) in failed), filters
+                ):
                     yield state
             except units.NoSuchUnit:
                 continue  # A drop-in that outlived its unit.

@@ -48,6 +48,11 @@ def full_name(text: str) -> str:
     return name
 
 
+def is_for_one_connection(name: str) -> bool:
+    """With Accept=yes, each connection has an instance of its own, named after its addresses."""
+    return bool(re.search(r"@\d+-.*:\d+-.*:\d+\.service$", name))
+
+
 def _unescape(text: str) -> str:
     return re.sub(r"\\x([0-9a-f]{2})", lambda found: chr(int(found[1], 16)), text.replace("-", "/"))
 
@@ -158,6 +163,13 @@ class Unit:
         found = self.values(section, key)
         return self.expand(found[-1]) if found else default
 
+    def is_on(self, section: str, key: str) -> bool:
+        return self.last(section, key).lower() in ("1", "yes", "y", "true", "t", "on")
+
+    def specifier(self, text: str) -> str:
+        """One of those that are made of the unit's name. In a template, the instance is empty."""
+        return {"%n": self.name, "%N": self.stem, "%p": self._prefix, "%i": self._instance}[text]
+
     def expand(self, line: Line) -> str:
         known = {
             "%": "%", "n": self.name, "N": self.stem, "p": self._prefix, "P": _unescape(self._prefix),
@@ -185,7 +197,7 @@ class Unit:
 
     @property
     def accepts(self) -> bool:
-        return self.last("Socket", "Accept").lower() in ("1", "yes", "y", "true", "t", "on")
+        return self.is_on("Socket", "Accept")
 
     @property
     def service(self) -> str:

@@ -6,7 +6,7 @@ import errno
 import socket
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 from ..bpf import membership
 from ..bpf.image import TableImage
@@ -17,7 +17,7 @@ from ..kernel import diag, privileges, sockets
 from ..kernel.sockets import Endpoint
 from ..process import listening
 from ..rules.model import Place, Privilege
-from ..state import backends, metadata
+from ..state import backends
 from . import creation
 from .base import Job, Survey, Target
 
@@ -27,10 +27,7 @@ class Sockets(NamedTuple):
     image: TableImage
     addresses: Sequence[Endpoint] = ()  # Where to bind each one, if they are not bound yet.
     cgroup: str = ""  # The one that will get a guard.
-
-    def bind(self) -> None:
-        for sock, where in zip(self.sockets, self.addresses):
-            listening.open_up(sock, where)
+    before_opening: Callable[[list[KernelFilter]], None] = lambda _: None  # It is given the eBPF filter, if any.
 
 
 def attach_and_lock(loaded: KernelFilter, sock: socket.socket) -> None:
@@ -93,9 +90,10 @@ class SocketTarget(Target):
             keeper = None if where.addresses else prepare()
             for sock in where.sockets:
                 attach_and_lock(loaded, sock)
-            where.bind()
-            if keeper := keeper or prepare():
-                keeper.start()
+            with listening.opening(where.sockets, where.addresses):
+                if keeper := keeper or prepare():
+                    keeper.start()
+                where.before_opening([loaded])
         return loaded
 
     @classmethod
@@ -115,10 +113,3 @@ def attach(job: Job, where: Sockets) -> list[KernelFilter]:
 
     UnprivilegedTarget.attach(job, where)
     return []
-
-
-def listen(job: Job, addresses: list[Endpoint], cgroup: str = "") -> tuple[list[socket.socket], list[KernelFilter]]:
-    """New sockets, filtered and locked before they are bound."""
-    created = [listening.create(where, addresses) for where in addresses]
-    image = metadata.image(job.policy, job.origin, job.unit)
-    return created, attach(job, Sockets(created, image, addresses, cgroup))

@@ -11,6 +11,7 @@ from ..bpf.kernel_filter import KernelFilter
 from ..errors import Error, say
 from ..kernel import libc, sockets
 from ..parsing import prefixes
+from ..process import listening
 from ..rules.model import DENY, NOT_LISTED, Place, Privilege
 from ..rules.ranges import Ranges
 from ..state import backends
@@ -134,7 +135,8 @@ class UnprivilegedTarget(Target):
             sockets.lock(sock)
         mechanisms = " and ".join(sorted(used))
         say(f"no CAP_BPF and no broker, so the rules hold through {mechanisms}, without status or reload")
-        where.bind()
+        with listening.opening(where.sockets, where.addresses):
+            where.before_opening([])
 
     @classmethod
     def find(cls, loaded: KernelFilter, survey: Survey) -> list[Target]:

@@ -38,6 +38,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "only_on(*guests): to save time, run there alone, unless EVERY_RELEASE is set")
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     def is_wanted(item):
         marker = item.get_closest_marker("only_on")
@@ -45,6 +46,8 @@ def pytest_collection_modifyitems(items):
 
     if not os.environ.get("EVERY_RELEASE"):
         items[:] = filter(is_wanted, items)
+    # A test that boots a guest of its own goes before the shared ones are up, so that only one runs at a time.
+    items.sort(key=lambda item: "guest" in item.fixturenames)
 
 
 @pytest.hookimpl(hookwrapper=True)

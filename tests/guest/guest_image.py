@@ -56,8 +56,3 @@ def _build(suite, image):
         partial.rename(image)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-
-
-if __name__ == "__main__":
-    for release in SUITES:
-        print(cached_image(release))

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import itertools
 import json
 import socket
@@ -15,6 +16,7 @@ from pathlib import Path
 from guest_image import GuestError, cached_image, require, run_on_host
 
 TREE = Path(__file__).resolve().parents[2]
+CACHE = "/var/cache/alfwrapper"
 BOOT_TIMEOUT = 300
 # How much longer than a script's own limit the agent may take to answer.
 REPLY_MARGIN = 30
@@ -46,9 +48,29 @@ def build_package(directory):
     return package
 
 
+@functools.cache
+def _compiled_on_host():
+    """The cache that installing the working tree's package fills, as a tar archive."""
+    script = f"""
+        mkdir -p {CACHE}; mount -t tmpfs -o mode=755 tmpfs {CACHE}
+        /usr/bin/python3 -B -c 'from alfwrapper.bpf import stock; stock.compile_all()'
+        tar -c -C / {CACHE[1:]}
+    """
+    return subprocess.run(["unshare", "-m", "sh", "-ec", script], cwd=TREE, stdout=subprocess.PIPE, check=True).stdout
+
+
+def spare_the_compile(guest):
+    """It takes minutes under emulation. This machine has Debian 12's BCC too, so that guest would get the same."""
+    guest.put("/root/compiled.tar", _compiled_on_host())
+    guest.run("tar -x -f /root/compiled.tar -C /")
+
+
 @contextlib.contextmanager
-def booted(release, package):
-    """Yield a fresh Guest of this Debian release with the package installed. Its disk is thrown away afterwards."""
+def booted(release, package, compiles=False):
+    """Yield a fresh Guest of this Debian release with the package installed. Its disk is thrown away afterwards.
+
+    Debian 12 compiles the stock filters by itself only with `compiles`.
+    """
     require("qemu-system-x86_64", "qemu-system-x86")
     require("setpriv", "util-linux")
     image = cached_image(release)
@@ -59,8 +81,10 @@ def booted(release, package):
         try:
             guest.power_on()
             guest.run(MASK_GENERATORS)
+            if release == 12 and not compiles:
+                spare_the_compile(guest)
             guest.put("/root/alfwrapper.deb", package.read_bytes())
-            guest.run("dpkg --install /root/alfwrapper.deb", timeout=BOOT_TIMEOUT)
+            guest.run("dpkg --install /root/alfwrapper.deb", timeout=1200)
             yield guest
         finally:
             guest.power_off()

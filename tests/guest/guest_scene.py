@@ -10,6 +10,7 @@ PYTHON = "/usr/bin/python3 -IS"
 EXAMPLES = "/usr/share/doc/alfwrapper/examples"
 UNITS = "/etc/systemd/system"
 HOOK = "TimeoutSec=10min\nExecStartPost=+alfwrapper attach --unit %n"
+COMPANION = "[Unit]\nRequires=alfwrapper@%n.service\nAfter=alfwrapper@%n.service\n"
 WITNESS = f"{PYTHON} {INSIDE}/witness.py"
 LOG = "/run/witness.log"
 PORT = 8080
@@ -100,6 +101,9 @@ class Scene:
     def ask(self, *sources, port=PORT, protocol="tcp"):
         """For each source in turn, the answer's first line, or dropped, refused, reset, closed or unanswered."""
         return self.output(f"{PYTHON} {INSIDE}/ask.py {protocol} {port} {' '.join(sources)}", timeout=300).split("\n")
+
+    def await_listener(self, port):
+        self.run(f'until [ -n "$(ss -Hltn sport = :{port})" ]; do sleep 0.3; done', timeout=120)
 
     def assert_filtered(self, port=PORT):
         answers = self.ask(ALLOWED, DENIED, port=port)

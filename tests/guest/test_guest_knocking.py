@@ -81,7 +81,7 @@ def test_all_stock_rules_attach_together(scene, user):
     scene.run(
         """
         systemctl start web.service
-        until ss -Hlnu sport = :8090 | grep -q .; do systemctl is-active web.service; sleep 3; done
+        until ss -Hlnt sport = :8090 | grep -q .; do systemctl is-active web.service; sleep 3; done
     """,
         timeout=400,
     )

@@ -15,9 +15,12 @@ def test_systemd_finds_no_fault_in_any_unit(scene):
         "dpkg --listfiles alfwrapper | grep -E '[.](socket|service|path|timer)$' | grep -v '/systemd/user/'"
     ).split()
     assert sum(path.startswith(EXAMPLES) for path in shipped) >= 14 and len(shipped) >= 19
-    assert scene.output(f"systemd-analyze verify {' '.join(shipped)} 2>&1") == ""
+    # The companion's instance must be a unit's name, and the one that systemd-analyze makes up is none.
+    units = " ".join(shipped).replace("alfwrapper@.service", "alfwrapper@ssh.service.service")
+    assert scene.output(f"systemd-analyze verify {units} 2>&1") == ""
 
 
+@pytest.mark.only_on("debian12")
 def test_check_accepts_every_example(scene):
     scene.run(f'for unit in {EXAMPLES}/*/*.socket; do alfwrapper check --unit "$unit"; done')
 
@@ -38,6 +41,7 @@ def test_completion_knows_verbs_and_flags(scene):
     assert completed.split() == ["protect", "--undo"]
 
 
+@pytest.mark.only_on("debian12")
 def test_install_refuses_code_that_a_user_can_write(scene):
     scene.afterwards("rm -r /opt/loose")
     scene.run(COPY.format("/opt/loose") + "chown alice alfwrapper/cli.py")

@@ -150,7 +150,10 @@ def test_a_service_that_cannot_start_is_rolled_back_and_dependent_units_keep_run
 
     scene.run(f"touch /run/web-may-start; {protect}", timeout=300)
     assert scene.output(states).split() == ["active"] * 3 + ["inactive"]
-    assert scene.show("web.socket", "TimeoutUSec") == scene.show("web.service", "TimeoutStartUSec") == "10min"
+    assert (
+        scene.show("web.socket", "TimeoutUSec") == "10min"
+        and scene.show("web.service", "TimeoutStartUSec") == "1min 30s"
+    )
     scene.assert_filtered()
 
 

@@ -3,12 +3,11 @@
 import re
 
 import pytest
-from guest_machine import TREE
+from guest_machine import CACHE, TREE
 from guest_scene import NETWORK, SERVER, UNITS
 
 FRIEND, STRANGER = 10, 11
 LIST, KEY = "/etc/alfwrapper/friends.txt", "/etc/alfwrapper/owner.key"
-CACHE = "/var/cache/alfwrapper"
 LOCK_OUT = f"alfwrapper protect ssh.service --force --allow 192.0.2.{STRANGER} --try"
 
 
@@ -37,8 +36,8 @@ def test_an_allowed_login_stays_possible(scene):
     problems = " ".join(scene.status()["ssh"]["problems"])
     assert KEY in problems and LIST in problems
 
-    # An upgrade, whose new version cannot use the old cache, and then a purge.
-    scene.run(f"rm -r {CACHE}/*; dpkg --install /root/alfwrapper.deb")
+    # An upgrade, and then a purge.
+    scene.run("dpkg --install /root/alfwrapper.deb")
     compiled = scene.output(f"ls {CACHE}")
     purge = scene.run("apt-get purge --yes alfwrapper", check=False, timeout=300)
     scene.run("echo alfwrapper install | dpkg --set-selections")

@@ -1,7 +1,7 @@
 """Rules in a service's own unit, a service with a socket unit, and a user's service."""
 
 import pytest
-from guest_scene import ALLOWED, DENIED, INSIDE, PORT, PYTHON, SERVED, UNITS
+from guest_scene import ALLOWED, COMPANION, DENIED, INSIDE, PORT, PYTHON, SERVED, UNITS
 
 GREETER = f"{PYTHON} {INSIDE}/greeter.py"
 ALICE = "/home/alice/.config/systemd/user"
@@ -68,8 +68,7 @@ def test_second_thoughts_and_typos_neither_open_a_service_nor_stop_it_in_silence
     scene.assert_filtered()
     assert scene.show("app.service", "MainPID") == pid
 
-    scene.run("systemctl daemon-reload; systemctl restart --no-block app.service")
-    scene.run("until systemctl show --property=SubState app.service | grep -q auto-restart; do sleep 0.5; done")
+    assert scene.run("systemctl daemon-reload; systemctl restart app.service", check=False).returncode
     assert "see `journalctl -u app.service`" in scene.output("alfwrapper audit", check=False)
 
 
@@ -96,7 +95,6 @@ def test_protect_covers_a_service_s_socket_unit_and_a_socket_s_port_cannot_be_re
     assert scene.ask(DENIED, port=8081) == [f"hello, {DENIED}"]
 
 
-@pytest.mark.only_on("debian12")
 def test_user_s_service_gets_both_directions_through_the_broker(scene):
     scene.unit("upstream.service", f"[Service]\nExecStart={PYTHON} {INSIDE}/upstream.py\n")
     scene.afterwards(f"systemctl stop user@$(id -u alice).service; rm -r {ALICE}")
@@ -104,15 +102,18 @@ def test_user_s_service_gets_both_directions_through_the_broker(scene):
     scene.as_alice(f"mkdir -p {ALICE}")
     rules = f"Allow={ALLOWED}\nConnectAllow=127.0.0.5 port 9001"
     start = f"ExecStart={GREETER} 8081 to=127.0.0.5:9001 to=127.0.0.5:9002 to=127.0.0.6:9001"
-    hook = "TimeoutStartSec=10min\nExecStartPre=alfwrapper attach --unit %n"
-    unit = f"[Service]\nType=notify\n{hook}\n{start}\n[X-Alfwrapper]\n{rules}\n"
+    assertion = "AssertPathExists=%t/alfwrapper/filtered/%n"
+    unit = f"{COMPANION}{assertion}\n[Service]\nType=notify\n{start}\n[X-Alfwrapper]\n{rules}\n"
     scene.guest.put(f"{ALICE}/app.service", unit)
     assert scene.as_alice("systemctl --user daemon-reload; systemctl --user start app.service", check=False).returncode
     assert "systemctl enable --now alfwrapper-broker.socket" in scene.said()
 
     scene.broker()
-    scene.as_alice("systemctl --user start app.service", timeout=300)
-    assert scene.ask(DENIED, ALLOWED, port=8081) == ["dropped", f"{SERVED} reached refused refused"]
+    hooked = f"[Service]\nExecStartPre=alfwrapper attach --unit %n{unit.partition('[Service]')[2]}"
+    for text in (unit, hooked):
+        scene.guest.put(f"{ALICE}/app.service", text)
+        scene.as_alice("systemctl --user daemon-reload; systemctl --user restart app.service", timeout=300)
+        assert scene.ask(DENIED, ALLOWED, port=8081) == ["dropped", f"{SERVED} reached refused refused"]
     # From a shell, whose cgroup is root's, and with every kind of rule that the verifier must accept.
     scene.afterwards("rm /home/alice/all.key")
     rules = f"--trust {ALLOWED} --deny {DENIED} --trust-interface wg0 --interface lo --mac 00:00:00:00:00:00 --rate 9/s"
@@ -126,3 +127,4 @@ def test_user_s_service_gets_both_directions_through_the_broker(scene):
         timeout=400,
     )
     assert scene.ask(DENIED, OTHER, ALLOWED, port=8082) == ["dropped", "dropped", f"{SERVED} reached refused"]
+    assert scene.output("ls /var/cache/private/alfwrapper-broker") == "", "the broker had to compile"

@@ -5,6 +5,8 @@ from guest_knocks import KEY, PROXY
 from guest_scene import ALLOWED, DENIED, INSIDE, PYTHON, SERVER
 from recipes import recipe
 
+pytestmark = pytest.mark.only_on("debian13")
+
 LOG = "/var/log/prowler"
 PORTS = "80 5432 6379 53 2222"
 ADDED_PORTS = "8088 6380 2223"

@@ -47,6 +47,7 @@ def test_lingering_user_has_a_manager(guest):
     assert result.stdout == "smoke\n"
 
 
+@pytest.mark.only_on("debian12")
 def test_disk_survives_a_reboot(guest):
     guest.put("/var/lib/smoke/kept", bytes(range(256)), mode=0o600)
     boot = guest.run("cat /proc/sys/kernel/random/boot_id").stdout

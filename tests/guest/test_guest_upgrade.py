@@ -1,10 +1,11 @@
-"""An upgrade from the first release's .deb, on a machine whose sshd that release protects."""
+"""Upgrades from the .deb of each earlier release, on a machine whose sshd that release protects."""
 
 import pytest
-from first_release import extract
+from first_release import FIRST, SECOND, extract
 from guest_image import GUESTS, run_on_host
 from guest_machine import booted
-from guest_scene import NETWORK, SERVER, Scene, prepare
+from guest_scene import ALLOWED, DENIED, INSIDE, NETWORK, PYTHON, SERVER, UNITS, Scene, prepare
+from guest_thief import THIEF_PORT, WAYS, loot, make_thief
 
 FRIEND, STRANGER, KNOCKER = 10, 11, 12
 KEY = "/etc/alfwrapper/laptop.key"
@@ -13,11 +14,11 @@ PATIENCE = "/run/systemd/system/ssh.socket.d/timeout.conf"
 
 
 @pytest.fixture
-def scene(tmp_path):
+def scene(tmp_path, release):
     """A guest of its own, which has never seen the current package."""
-    run_on_host(extract(tmp_path / "tree") / "debian/build", tmp_path)
+    run_on_host(extract(tmp_path / "tree", release) / "debian/build", tmp_path)
     (package,) = tmp_path.glob("*.deb")
-    with booted(GUESTS["debian12"], package) as guest:
+    with booted(GUESTS["debian12"], package, compiles=release == SECOND) as guest:
         prepare(guest)
         yield Scene(guest)
 
@@ -26,6 +27,7 @@ def assert_only_the_friend_logs_in(scene):
     assert scene.logs_in(FRIEND) and not scene.logs_in(STRANGER)
 
 
+@pytest.mark.parametrize("release", [FIRST])
 def test_debian12_keeps_its_login_through_an_upgrade_a_refused_purge_and_a_reboot(scene, debian_package):
     scene.run(NETWORK)
     scene.run(f"alfwrapper keygen {KEY}")
@@ -61,3 +63,35 @@ def test_debian12_keeps_its_login_through_an_upgrade_a_refused_purge_and_a_reboo
     scene.run("alfwrapper protect --undo ssh.socket", timeout=300)
     scene.run(f"dpkg --purge alfwrapper; test -s {KEY}; test ! -e /var/cache/alfwrapper")
     assert scene.logs_in(STRANGER)
+
+
+@pytest.mark.parametrize("release", [SECOND])
+def test_debian12_upgrade_takes_the_hooks_out_of_services_without_a_restart_or_an_open_moment(scene, debian_package):
+    units, leaks = "ssh.service thief.service", "/var/log/prowler"
+    scene.run(NETWORK)
+    make_thief(scene)
+    early = "[Unit]\nDefaultDependencies=no\nAfter=local-fs.target\n[Install]\nWantedBy=sysinit.target\n[Service]\n"
+    scene.unit("prowler.service", f"{early}ExecStart={PYTHON} {INSIDE}/prowler.py {DENIED} {leaks} 22 {THIEF_PORT}")
+    scene.run(f"alfwrapper protect ssh.service --allow 192.0.2.{FRIEND}", timeout=900)
+    scene.run(f"alfwrapper protect thief.service --allow {ALLOWED}; systemctl add-wants multi-user.target {units}")
+    scene.run("systemctl start thief.service; systemctl enable --now prowler.service")
+    assert loot(scene) == WAYS, "the control: under that release, every way works"
+    pids = scene.show(units, "MainPID")
+
+    scene.guest.put("/root/current.deb", debian_package.read_bytes())
+    assert "warning" not in scene.run("dpkg --install /root/current.deb", timeout=900).stderr
+    assert scene.show(units, "MainPID") == pids
+    assert scene.output(f"cat {UNITS}/*.d/alfwrapper.conf | grep -c ^Exec", check=False) == "0"
+    assert scene.show("ssh.service", "TimeoutStartUSec") == "1min 30s"
+    assert [each["problems"] for each in scene.status().values()] == [[], []]
+    assert_only_the_friend_logs_in(scene)
+
+    # From here on, a start that needed the compiler would fail.
+    scene.run("mv /usr/lib/python3/dist-packages/bcc /root")
+    scene.run(f"systemctl restart thief.service; sync {leaks}")
+    scene.guest.reboot()
+    scene.run(NETWORK)
+    assert_only_the_friend_logs_in(scene)
+    scene.assert_filtered(THIEF_PORT)
+    assert loot(scene) == []
+    assert scene.output(f"test -s {leaks}.rounds; systemctl is-active --quiet prowler.service; cat {leaks}") == ""

@@ -5,6 +5,8 @@ import re
 import pytest
 from guest_scene import ALLOWED, DENIED, EXAMPLES, PORT, SERVED, WITNESS
 
+pytestmark = pytest.mark.only_on("debian12")
+
 FOLDER = "/home/alice/.config/systemd/user"
 HOOK = "TimeoutSec=10min\nExecStartPost=alfwrapper attach --unit %n"
 PASSING = "PassFileDescriptorsToExec=yes\n"
@@ -60,6 +62,7 @@ def test_allowed_client_is_served_at_first_activation_and_the_denied_one_never(a
     [(0, False, False), (0, True, True), (1, False, False), (1, True, False)],
     ids=["yama 0", "yama 0, passed, broker", "yama 1", "yama 1, passed"],
 )
+@pytest.mark.only_on("debian12", "debian13")
 def test_hook_filters_or_leaves_the_port_closed(alice, scope, passing, broker):
     set_yama(alice, scope)
     if broker:
@@ -92,6 +95,7 @@ def test_rule_that_needs_the_broker_is_refused_without_it(alice):
     assert "systemctl enable --now alfwrapper-broker.socket" in alice.said()
 
 
+@pytest.mark.only_on("debian12", "debian13")
 def test_broker_gives_knocks_and_live_changes_and_filters_outlive_it(alice):
     alice.broker()
     alice.afterwards("rm /home/alice/own.key /home/alice/friends.txt")

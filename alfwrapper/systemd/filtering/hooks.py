@@ -1,10 +1,10 @@
-"""What `attach` does for a unit: as its hook when it starts, and for `protect` while it runs."""
+"""What `attach` does for a unit: as its hook or companion when it starts, and for `protect` while it runs."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from ...errors import Error, collected_warnings, warn
 from ...kernel import cgroups, namespaces, sockets
@@ -12,14 +12,16 @@ from ...parsing import values
 from ...state import metadata, starting
 from ...targets import adoption, cgroup, running
 from ...targets.base import Job
-from .. import checks, manager, own_unit
+from .. import checks, companion, manager, own_unit, steering
 from ..manager import UnitProperties
 
 
 def cgroup_of(service: UnitProperties) -> str:
-    """Empty for a unit that has no processes."""
-    name = service.value("ControlGroup")
-    return path if name and os.path.isdir(path := cgroups.folder_of(name)) else ""
+    """Empty for a unit that has no processes, unless its companion has made a cgroup for a start."""
+    if name := service.value("ControlGroup"):
+        return path if os.path.isdir(path := cgroups.folder_of(name)) else ""
+    path = os.path.realpath(companion.link_for(service.name))
+    return path if os.path.exists(f"{path}/cgroup.events") else ""
 
 
 def has_ip_socket(unit: UnitProperties) -> bool:
@@ -37,10 +39,24 @@ def socket_units(service: UnitProperties) -> list[UnitProperties]:
 
 @contextmanager
 def in_namespace_of(path: str) -> Iterator[None]:
-    """Interface names and listeners are those of the network namespace in which the service runs."""
+    """For a look at a service's listeners, which are in the network namespace of its processes."""
     others = [] if not path or os.getpid() in (pids := cgroups.processes(path)) else pids
     with namespaces.network_of(others[0] if others else 0):
         yield
+
+
+def in_configured_namespace(service: UnitProperties, path: str) -> AbstractContextManager[None]:
+    """Where the rules' interface names and knocks belong. The unit says so, since a process could make its own."""
+    if os.getpid() in cgroups.processes(path):
+        return nullcontext()
+    if named := service.value("NetworkNamespacePath"):
+        return namespaces.network_at(named)
+    if service.value("PrivateNetwork") == "yes":
+        unit = service.origin().read_unit()
+        if not companion.is_required_by(unit):
+            return in_namespace_of(path)
+        companion.require_reachable_network(unit)
+    return nullcontext()
 
 
 def attach_cgroup(job: Job, path: str) -> str:
@@ -70,8 +86,8 @@ def _lend_rules(job: Job, unit: UnitProperties) -> None:
         adoption.adopt(named, manager.unit_sockets(unit))
 
 
-def attach_service(service: UnitProperties, name: str | None = None, is_hook: bool = True) -> None:
-    """Filter whatever is up of a service: its socket units and its cgroup."""
+def attach_service(service: UnitProperties, name: str | None = None, is_hook: bool = True, path: str = "") -> None:
+    """Filter whatever is up of a service: its socket units and its cgroup. `path` is that of a cgroup to come."""
     origin = service.origin()
     # `protect` has judged its new rules strictly, and going back to earlier ones must forgive as a start does.
     with nullcontext() if is_hook else collected_warnings():
@@ -79,6 +95,8 @@ def attach_service(service: UnitProperties, name: str | None = None, is_hook: bo
     cgroup.require_supported(policy)
     job = Job(policy, origin, name or values.as_name(service.name.removesuffix(".service")), bool(name), service.name)
     units = [unit for unit in socket_units(service) if unit.active]
+    for unit in (unit for unit in units if unit.value("Accept") == "yes"):
+        checks.require_rules_before_connection(origin.read_unit(), unit.origin().read_unit())
     # As the hook of one of those units, it must leave the rest alone: they may be starting too.
     starting_units = [unit for unit in units if is_hook and unit.name == own_unit.socket_name()]
     for unit in starting_units or units:
@@ -91,8 +109,8 @@ def attach_service(service: UnitProperties, name: str | None = None, is_hook: bo
                 raise
             warn(f"{unit.name} keeps its earlier rules: {error}")
     if not starting_units:
-        if path := cgroup_of(service):
-            with in_namespace_of(path):
+        if path := path or cgroup_of(service):
+            with in_configured_namespace(service, path):
                 attach_cgroup(job, path)
         elif is_hook:
             raise Error(f"{service.name} is not running; start it, or run `alfwrapper protect {service.name} RULES`")
@@ -108,12 +126,17 @@ def attach_unit(unit_name: str, name: str | None) -> None:
     origin = unit.origin()
     checks.require_no_stray_rules(origin.read_unit())
     policy = starting.read(origin, unit.name)
+    if policy.filter:
+        from ...bpf.own_filter import require_trusted
+
+        require_trusted(policy, steering.service_user(origin.read_unit()))
     job = Job(policy, origin, name or values.as_name(unit.name.removesuffix(".socket")), bool(name), unit.name)
     adoption.adopt(job, manager.unit_sockets(unit))
     starting.remember(policy, unit.name)
 
 
 def _guard(unit: UnitProperties, path: str) -> None:
+    cgroups.mount_point()  # Without cgroup v2 there is no path, and this says so.
     listeners = {sockets.cookie(sock): sockets.endpoint(sock) for sock in manager.unit_sockets(unit, anywhere=True)}
     filters = [each.loaded for each in running.own() if listeners.keys() & set(each.loaded.label.cookies)]
     if not filters:
@@ -127,14 +150,20 @@ def _guard(unit: UnitProperties, path: str) -> None:
                 old.target.detach(old.loaded)
 
 
+def guard(unit: UnitProperties, service: UnitProperties, path: str) -> None:
+    """Keep the service of a filtered socket unit from binding the same ports by itself."""
+    try:
+        _guard(unit, path)
+    except (Error, OSError) as error:
+        warn(f"if {service.name} binds a port of {unit.name} by itself, that socket will have no filter: {error}")
+
+
 def verify(unit_name: str) -> None:
     """As a hook of the socket's service, this also keeps that service from binding the same ports by itself."""
     unit = UnitProperties(unit_name)
     if not unit.name.endswith(".socket"):
         raise Error(f"--verify is for socket units; for {unit.name}, see `alfwrapper audit`")
     manager.verify(unit)
-    if (service := own_unit.name()) and unit.value("Accept") != "yes":
-        try:
-            _guard(unit, cgroup_of(UnitProperties(service)))
-        except (Error, OSError) as error:
-            warn(f"if {service} binds a port of {unit.name} by itself, that socket will have no filter: {error}")
+    if (name := own_unit.name()) and unit.value("Accept") != "yes":
+        service = UnitProperties(name)
+        guard(unit, service, cgroup_of(service) if cgroups.is_mounted() else "")

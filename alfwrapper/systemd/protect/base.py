@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import os
 import signal
-import subprocess
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -18,11 +17,12 @@ from ...parsing import ports
 from ...rules import building, review
 from ...rules.model import Policy, Setting
 from ...state import starting
-from .. import unit_syntax
+from .. import companion, tools, unit_syntax
+from ..filtering import future_cgroup
 from ..manager import systemctl
 from ..origin import Origin
 from ..units import Unit
-from . import drop_ins, storage
+from . import companion_unit, drop_ins, storage
 
 Texts = dict[str, Optional[str]]  # By a drop-in's path under /etc. None means that there is no such file.
 
@@ -52,7 +52,7 @@ def read_fetching(read: Callable[[], Policy]) -> Policy:
 
 
 def with_drop_in(unit: Unit, path: str, text: str) -> Unit:
-    """The unit as the hook will read it, with the other drop-ins before and after this one."""
+    """The unit as its next start will read it, with the other drop-ins before and after this one."""
     name = os.path.basename(path)
 
     def rank(file: str) -> str:
@@ -95,11 +95,11 @@ def opening(unit: Unit, policy: Policy) -> str:
 
 def _last_words(units: Iterable[str], since: float) -> str:
     """systemctl only says that a job failed. The cause is in what the units' programs wrote."""
-    matches = [f"_SYSTEMD_UNIT={unit}" for unit in units]
+    matches = [f"_SYSTEMD_UNIT={unit}" for each in units for unit in (each, companion.name_for(each))]
     command = ["journalctl", "-q", "-o", "cat", f"--since=@{since:.6f}", "_TRANSPORT=stdout", *matches]
     try:
-        subprocess.run(["journalctl", "--sync"], capture_output=True)
-        lines = subprocess.run(command, capture_output=True, text=True, errors="replace").stdout.splitlines()
+        tools.run("journalctl", "--sync")
+        lines = tools.run(*command).stdout.splitlines()
     except OSError:
         return ""
     lines = [line for line in lines if not line.startswith("alfwrapper: warning: ")]
@@ -158,6 +158,9 @@ class Protected(ABC):
         ignore_hangups()
         paths = list(dict.fromkeys((*self.paths, *texts)))
         old_files = {file: storage.read(file) for path in paths for file in (path, storage.trial_path(path))}
+        for path in (path for path, text in texts.items() if companion.DEPENDENCY in (text or "")):
+            future_cgroup.folder_name(service := drop_ins.unit_of(path))  # It refuses a name that has no sure place.
+            companion_unit.provide(service)
         self.before_change()
         began = time.time()
         try:
@@ -184,3 +187,6 @@ class Protected(ABC):
             self.apply({})
         except Error as error:
             raise Error(f"the drop-ins of {self.name} are removed, but then {error}") from None
+        for name in (name for name in map(drop_ins.unit_of, self.paths) if name.endswith(".service")):
+            with suppress(Error):  # It fails for a companion that is not loaded.
+                systemctl("reset-failed", "--", companion.name_for(name))

@@ -9,19 +9,23 @@ import re
 from ...errors import Error
 from ...rules import table
 from ...rules.model import Setting
-from .. import unit_syntax
-from ..own_command import quote
+from .. import companion, unit_syntax
 from ..units import Unit
 
 NOTICE = "# Written by `alfwrapper protect`. `alfwrapper protect --undo` removes it.\n"
-FORMAT = "# Format 2\n"  # The first release wrote no such line, and did not raise the timeout.
-HEADER = NOTICE + FORMAT
+FORMAT = 3  # Format 1 has no such line. Up to format 2, a service has a hook in place of its companion.
+HEADER = f"{NOTICE}# Format {FORMAT}\n"
 WAS_STOPPED = "# The socket was stopped before, and --undo stops it again.\n"
 FOLDER = "/etc/systemd/system"
 
 _TIMEOUT_MINUTES = 10
 _SECONDS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "M": 2629800, "mo": 2629800, "m": 60, "h": 3600, "d": 86400,
             "w": 604800, "y": 31557600}  # fmt: skip
+
+
+def format_of(text: str) -> int:
+    found = re.search(r"(?m)^# Format ([0-9]{1,9})\s*$", text)
+    return int(found[1]) if found else 1
 
 
 def rules_path(unit: str) -> str:
@@ -84,13 +88,11 @@ def _seconds(span: str) -> float:
 
 
 def timeout_line(unit: Unit) -> str:
-    """The line for [Socket] or [Service] that gives the hook time to compile. It never lowers the unit's own limit."""
-    section, key = ("Socket", "TimeoutSec") if unit.name.endswith(".socket") else ("Service", "TimeoutStartSec")
-    own = [line for line in unit.values(section, key, "TimeoutSec") if not _is_from_protect(line.path)]
-    is_unlimited_by_default = unit.last("Service", "Type") == "oneshot"
-    if _seconds(own[-1].value) >= _TIMEOUT_MINUTES * 60 if own else is_unlimited_by_default:
+    """The line that gives a socket unit's hook time for long lists or a C filter. It never lowers the unit's limit."""
+    own = [line for line in unit.values("Socket", "TimeoutSec") if not _is_from_protect(line.path)]
+    if own and _seconds(own[-1].value) >= _TIMEOUT_MINUTES * 60:
         return ""
-    return f"{key}={_TIMEOUT_MINUTES}min\n"
+    return f"TimeoutSec={_TIMEOUT_MINUTES}min\n"
 
 
 def _is_from_protect(path: str) -> bool:
@@ -106,14 +108,19 @@ def runs_sshd(service: Unit) -> bool:
     return any("/sshd " in f"{line.value} " for line in service.values("Service", "ExecStart"))
 
 
-def for_service(command: str, socket: Unit, service: Unit) -> str:
+def companion_section(service: str) -> str:
+    """A template's instances are one connection's each, and are never started by hand."""
+    return f"[Unit]\n{companion.DEPENDENCY}{'' if '@.' in service else companion.ASSERTION}"
+
+
+def for_service(socket: Unit, service: Unit) -> str:
     """For the service of a protected socket."""
-    text = HEADER
+    text = HEADER + companion_section(service.name)
     if not socket.accepts:
         text += "# Started without its socket, the service could bind the port by itself, unfiltered.\n"
-        text += f"[Unit]\nRequires={socket.name}\nAfter={socket.name}\n\n"
-    text += f"[Service]\n{timeout_line(service)}ExecStartPre=+{command} attach --verify --unit {quote(socket.name)}\n"
+        text += f"Requires={socket.name}\nAfter={socket.name}\n"
     if not socket.accepts and runs_sshd(service):
+        text += "\n[Service]\n"
         text += "# On SIGHUP sshd binds the port by itself. A restart rereads its settings too, and ends no login.\n"
         checks = [line for line in service.values("Service", "ExecReload") if line.value.endswith("/sshd -t")]
         text += "ExecReload=\n" + "".join(f"ExecReload={line.value}\n" for line in checks)

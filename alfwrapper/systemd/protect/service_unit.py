@@ -13,7 +13,7 @@ from ...rules.model import Policy
 from ...state import judge, metadata
 from ...targets import cgroup, creation, running
 from ...targets.base import Survey
-from .. import checks, manager, own_command
+from .. import checks, companion, manager, own_command, steering
 from ..filtering import hooks
 from ..manager import UnitProperties, systemctl
 from ..origin import Origin
@@ -21,7 +21,6 @@ from ..units import Unit
 from . import base, drop_ins
 
 _FEW = 5
-_EARLY = "# The unit's own ExecStartPre= runs before ours, and may listen for a moment, as `nginx -t` does.\n"
 
 
 class ProtectedService(base.Protected):
@@ -58,10 +57,15 @@ class ProtectedService(base.Protected):
         if unit.last("Service", "Type") != "oneshot" or cgroups.is_populated(hooks.cgroup_of(self._service)):
             return
         does_nothing = all(os.path.basename(line.value) == "true" for line in unit.values("Service", "ExecStart"))
+        if not does_nothing and checks.has_late_commands(unit):
+            cause = "stays active without a process, so its reload and stop commands would have no filter"
+            raise Error(
+                f"{self.name} {cause}; start it first if it leaves a daemon running, or remove RemainAfterExit="
+            )
         if not does_nothing and not (self._service.active and any(part.filters_incoming for part in policy.parts)):
             return
         related = systemctl("show", "--value", "-p", "ConsistsOf,PropagatesReloadTo,Wants", "--", self.name).split()
-        workers = sorted({name for name in related if name.endswith(".service")})
+        workers = sorted({name for name in related if name.endswith(".service") and not companion.is_one(name)})
         fix = f"protect {' and '.join(workers)} instead" if workers else "`alfwrapper audit` shows which unit listens"
         raise Error(f"{self.name} has no process of its own, so its rules would cover nothing; {fix}")
 
@@ -84,16 +88,16 @@ class ProtectedService(base.Protected):
         """The new rules replace the same sections of an earlier `protect`, and add to the unit's own."""
         rules, command = self.rule_sections(origin), own_command.for_units()
         unit = self._service.origin().read_unit()
-        hook = f"ExecStartPre=+{command} attach --unit %n\n"
-        if any(" attach " not in line.value for line in unit.values("Service", "ExecStartPre")):
-            # A failed condition would skip the start without an error, so the hook below is the one that counts.
-            hook = f"{_EARLY}ExecCondition=-+{command} attach --unit %n\n{hook}"
-        texts: base.Texts = {self.paths[0]: f"{drop_ins.HEADER}[Service]\n{drop_ins.timeout_line(unit)}{hook}{rules}"}
+        texts: base.Texts = {self.paths[0]: f"{drop_ins.HEADER}{drop_ins.companion_section(self.name)}{rules}"}
         present, unit = unit, base.with_drop_in(unit, self.paths[0], texts[self.paths[0]] or "")
         policy = self._policy = base.judge(unit)
         if not force and (opening := base.opening(present, policy)):
             raise Error(f"{opening}, or add --force")
         checks.require_enforced(unit)
+        try:
+            steering.require_none_in(unit)
+        except Error as error:
+            warn(f"{self.name} has a line of its own that is unsafe: {error}")
         cgroups.mount_point()  # Without cgroup v2, the service would never start again.
         self._require_processes(unit, policy)
 
@@ -102,9 +106,10 @@ class ProtectedService(base.Protected):
             if hooks.has_own_rules(each):
                 fix = f"take those off with `alfwrapper protect --undo {each.name}`, or put the new rules there"
                 raise Error(f"{each.name} has rules of its own, which would hold for its ports; {fix}")
-            timeout = drop_ins.timeout_line(each.origin().read_unit())
+            socket_unit, path = each.origin().read_unit(), self._socket_path(each)
             hook = f"ExecStartPost=+{command} attach --unit {own_command.quote(self.name)}\n"
-            texts[self._socket_path(each)] = f"{drop_ins.HEADER}[Socket]\n{timeout}{hook}"
+            texts[path] = text = f"{drop_ins.HEADER}[Socket]\n{drop_ins.timeout_line(socket_unit)}{hook}"
+            steering.require_none_in(base.with_drop_in(socket_unit, path, text))
             addresses += each.addresses()
         variants |= {"tcp" if address.tcp else "udp" for address in addresses}
 
@@ -141,7 +146,8 @@ class ProtectedService(base.Protected):
         service = UnitProperties(self.name)
         has_locked_sockets, has_rules = bool(self._passed_listeners()), bool(texts[self.paths[0]])
         with suppress(Error):  # A unit that cannot be read must not stop --undo.
-            has_rules = has_rules or checks.has_hook(service.origin().read_unit())
+            unit = service.origin().read_unit()
+            has_rules = has_rules or (bool(unit.rule_lines()) and checks.attaches_rules(unit))
         if not has_rules:
             for found in cgroup.filters_on(hooks.cgroup_of(service)):
                 if self._has_our_rules(found):
@@ -155,6 +161,16 @@ class ProtectedService(base.Protected):
             if not has_locked_sockets:
                 raise
             self._restart_with_sockets(service)
+        if companion.DEPENDENCY in (texts[self.paths[0]] or ""):
+            self._try_companion(service)
+
+    def _try_companion(self, service: UnitProperties) -> None:
+        """Otherwise the next start would be the first to find out that it cannot run."""
+        name = companion.name_for(self.name)
+        if name not in service.words("Requires") or name not in service.words("After"):
+            raise Error(f"systemd does not make {self.name} wait for {name}; see `systemctl cat {self.name}`")
+        if service.is_running:
+            systemctl("start", "--", name)
 
     def report(self) -> list[str]:
         policy, covered, left_open = self._policy, set[tuple[int, str]](), set[tuple[int, str]]()

@@ -17,7 +17,7 @@ from ...parsing.listen import Listen
 from ...rules.model import Policy
 from ...state import metadata
 from ...targets import cgroup, creation, socket_filter
-from .. import checks, manager, own_command
+from .. import checks, manager, own_command, steering
 from ..filtering import hooks
 from ..manager import UnitProperties, systemctl
 from ..origin import Origin
@@ -28,11 +28,11 @@ _SETTLING_SECONDS = 1  # systemd calls a service of Type=simple started before i
 
 
 def precompile(policy: Policy, addresses: list[Listen], is_guarded: bool) -> None:
-    """Compile what the hooks of a socket unit and its service will load."""
+    """Compile what the hook of a socket unit and its service's companion will load."""
     variants = sorted({"tcp" if address.tcp else "udp" for address in addresses})
     socket_filter.require_attachable(creation.precompile(policy, variants))
     if is_guarded:
-        with suppress(Error):  # Where a guard is impossible, the service's hook says so and goes on.
+        with suppress(Error):  # Where a guard is impossible, the companion says so and goes on.
             creation.precompile(policy, [*variants, "cgroup"])
 
 
@@ -192,6 +192,11 @@ class ProtectedSocket(base.Protected):
         if opening := base.opening(present, policy):
             warn(opening)  # The first release allowed this, and scripts may rely on it.
         checks.require_enforced(unit)
+        if policy.filter:
+            from ...bpf.own_filter import require_trusted
+
+            require_trusted(policy, steering.service_user(unit))
+        steering.require_none_in(unit)
         self._require_no_rival()
         addresses = self._socket.addresses()
         ports = {address.port for address in addresses if address.tcp}
@@ -202,6 +207,6 @@ class ProtectedSocket(base.Protected):
         precompile(policy, addresses, is_guarded=bool(self._service))
         # A service of Type=oneshot would wait for a client.
         self._tries_service = bool(self._service) and not force and service.last("Service", "Type") != "oneshot"
-        self.change(dict(zip(self.paths, (socket_text, drop_ins.for_service(command, unit, service)))))
+        self.change(dict(zip(self.paths, (socket_text, drop_ins.for_service(unit, service)))))
         self._warn_of_siblings()
         return policy

@@ -7,15 +7,18 @@ So it hides the permanent one, which stays untouched until the trial is confirme
 from __future__ import annotations
 
 import os
-from contextlib import suppress
 from glob import glob
 
 from ...errors import Error
 from ...rules import table
 from ..origin import TRIAL_FOLDER
-from .drop_ins import FOLDER, NOTICE
+from .drop_ins import FOLDER, FORMAT, NOTICE, format_of
 
-_HIDDEN = f"{NOTICE}# A trial does without the drop-in of this name.\n"
+HIDDEN = f"{NOTICE}# A trial does without the drop-in of this name.\n"
+
+
+class LaterFormat(Error):
+    pass
 
 
 def trial_path(path: str) -> str:
@@ -30,13 +33,15 @@ def read(path: str) -> str | None:
         return None
     if not text.startswith(NOTICE):
         raise Error(f"{path}: `protect` did not write this, and leaves it alone; move it away")
+    if (found := format_of(text)) > FORMAT:
+        raise LaterFormat(f"{path}: a later alfwrapper wrote this, in format {found}; upgrade, or move it away")
     return text
 
 
 def read_in_force(path: str) -> str | None:
     """The trial's text if there is one, or else the permanent one."""
     text = read(trial_path(path)) or read(path)
-    return None if text == _HIDDEN else text
+    return None if text == HIDDEN else text
 
 
 def every() -> list[str]:
@@ -44,9 +49,12 @@ def every() -> list[str]:
     found = set()
     for folder in (FOLDER, TRIAL_FOLDER):
         for path in glob(f"{folder}/*.d/alfwrapper*.conf"):
-            with suppress(Error):  # The admin's own.
-                if read(path):
-                    found.add(FOLDER + path.removeprefix(folder))
+            try:
+                is_ours = bool(read(path))
+            except Error as error:
+                is_ours = isinstance(error, LaterFormat)  # Any other is the admin's own.
+            if is_ours:
+                found.add(FOLDER + path.removeprefix(folder))
     return sorted(found)
 
 
@@ -77,4 +85,4 @@ def write_permanent(path: str, text: str | None) -> None:
 
 
 def write_trial(path: str, text: str | None) -> None:
-    write(trial_path(path), _HIDDEN if text is None and os.path.lexists(path) else text)
+    write(trial_path(path), HIDDEN if text is None and os.path.lexists(path) else text)

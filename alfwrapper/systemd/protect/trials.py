@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from glob import glob
 from typing import TYPE_CHECKING, NamedTuple
 
-from ... import shipped
+from ... import ownership, shipped
 from ...errors import Error, say, warn
 from ..manager import UnitProperties, systemctl
 from ..own_command import quote
@@ -70,7 +70,7 @@ class Trial(NamedTuple):
 def locked() -> Iterator[None]:
     """One change at a time, so that a trial cannot end in the middle of another change."""
     os.makedirs(os.path.dirname(_FOLDER), 0o755, exist_ok=True)
-    os.makedirs(_FOLDER, 0o700, exist_ok=True)
+    os.makedirs(ownership.require_roots(_FOLDER), 0o700, exist_ok=True)
     with open(f"{_FOLDER}/lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
@@ -83,6 +83,13 @@ def every() -> list[Trial]:
             record = json.load(file)
         found.append(Trial(*(record[field] for field in Trial._fields)))
     return found
+
+
+def rewrite_earlier(path: str, old: str, new: str) -> None:
+    """After a migration of a permanent drop-in, which must not count as an edit during a trial."""
+    for trial in every():
+        if trial.earlier.get(path) == old:
+            trial._replace(earlier={**trial.earlier, path: new}).save()
 
 
 def close_all(unit: str) -> None:

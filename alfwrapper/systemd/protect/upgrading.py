@@ -1,6 +1,6 @@
 """Prepares units for their first start after an upgrade. It restarts nothing, and a failure is only a warning.
 
-A new version cannot use the old one's compiled filters, and compiling at boot could exceed a unit's timeout.
+A new version cannot use the old one's compiled filters, and no start should have to compile.
 """
 
 from __future__ import annotations
@@ -10,15 +10,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from glob import glob
 
-from ...errors import Error, collected_warnings, warn
+from ...bpf import stock
+from ...bpf.own_filter import require_trusted
+from ...errors import Error, collected_warnings, printable, warn
 from ...parsing import ini
 from ...state import starting
 from ...targets import creation
-from .. import checks
+from .. import checks, steering
 from ..manager import systemctl
 from ..origin import Origin
-from ..units import Unit, folders
-from . import drop_ins, socket_unit, storage, trials
+from ..units import NoSuchUnit, Unit, folders
+from . import drop_ins, migration, socket_unit, storage, trials
 
 
 @contextmanager
@@ -29,17 +31,8 @@ def _only_warning(consequence: str) -> Iterator[None]:
         warn(f"{consequence}: {error}")
 
 
-def _migrate(path: str) -> None:
-    """From the first release's format. The admin may have edited the file, so lines are only added."""
-    text = storage.read(path) or ""
-    name = drop_ins.unit_of(path)
-    section = "[Socket]\n" if name.endswith(".socket") else "[Service]\n"
-    text = text.replace(section, section + drop_ins.timeout_line(Unit(name, user=False)), 1)
-    storage.write(path, drop_ins.HEADER + text.removeprefix(drop_ins.NOTICE))
-
-
 def _units_that_mention_us() -> list[str]:
-    """A template stands for its enabled instances."""
+    """With the enabled instances of each template."""
     names: set[str] = set()
     enabled: set[str] = set()
     for folder in folders(user=False):
@@ -50,13 +43,14 @@ def _units_that_mention_us() -> list[str]:
                     if "alfwrapper" in ini.read_text(path).lower():
                         names.add(drop_ins.unit_of(path) if path.endswith(".conf") else os.path.basename(path))
     instances = {name for name in enabled if f"{name.partition('@')[0]}@{os.path.splitext(name)[1]}" in names}
-    return sorted(
-        name for name in names | instances if "@." not in name and not name.endswith(("-.socket", "-.service"))
-    )
+    return sorted(name for name in names | instances if not name.endswith(("-.socket", "-.service")))
 
 
 def _precompile(name: str) -> None:
     unit = Unit(name, user=False)
+    checks.require_no_accepting_socket(unit)
+    if "@." in name:
+        return
     # The socket of a protected service gets that service's rules.
     lenders = [drop_ins.owner(path) for path in unit.paths if path.endswith(".service.conf")]
     if not (unit.rule_lines() or lenders):
@@ -64,6 +58,8 @@ def _precompile(name: str) -> None:
     source = unit.name if unit.rule_lines() else lenders[0]
     with collected_warnings():  # The unit's start reports them.
         policy = starting.read(Origin([], unit=source), source)
+    if policy.filter:
+        require_trusted(policy, steering.service_user(unit))
     if unit.name.endswith(".socket"):
         socket_unit.precompile(policy, checks.addresses(unit), is_guarded=not unit.accepts)
     else:
@@ -71,14 +67,20 @@ def _precompile(name: str) -> None:
 
 
 def main() -> int:
+    with _only_warning("the stock filters were not compiled, so the first start has to"):
+        stock.compile_all()
     with _only_warning("the drop-ins of `protect` were not updated"), trials.locked():
-        old = [path for path in storage.every() if drop_ins.FORMAT not in (storage.read(path) or drop_ins.FORMAT)]
-        for path in old:
+        has_changed = False
+        for path in storage.every():
             with _only_warning(f"{path} was not updated"):
-                _migrate(path)
-        if old and os.path.isdir("/run/systemd/system"):
+                if migration.migrate(path):
+                    has_changed = True
+                    print(printable(f"alfwrapper: updated {path}"))
+        if has_changed and os.path.isdir("/run/systemd/system"):
             systemctl("daemon-reload")
     for name in _units_that_mention_us():
-        with _only_warning(f"the filter of {name} was not compiled, and its next start may fail"):
+        with _only_warning(f"the next start of {name} may fail"), suppress(NoSuchUnit):
             _precompile(name)
+        with _only_warning(f"{name} is unsafe"), suppress(NoSuchUnit):
+            steering.require_none_in(Unit(name, user=False))
     return 0
