@@ -32,7 +32,7 @@ def run_on_host(*command):
 
 
 def cached_image(release):
-    """Return the directory that holds this release's disk.img and vmlinuz, and build it if there is none."""
+    """Return the directory that holds this release's disk.img, vmlinuz and root/, and build it if there is none."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "alfwrapper-tests")
     cache.mkdir(parents=True, exist_ok=True)
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in RECIPE)).hexdigest()

@@ -49,19 +49,21 @@ def build_package(directory):
 
 
 @functools.cache
-def _compiled_on_host():
-    """The cache that installing the working tree's package fills, as a tar archive."""
+def _compiled_natively(release):
+    """The cache that installing the working tree's package fills, as a tar archive. That release's BCC makes it."""
     script = f"""
-        mkdir -p {CACHE}; mount -t tmpfs -o mode=755 tmpfs {CACHE}
-        /usr/bin/python3 -B -c 'from alfwrapper.bpf import stock; stock.compile_all()'
-        tar -c -C / {CACHE[1:]}
+        mount --bind "$0" mnt; mount -t proc proc proc
+        for folder in tmp var/cache; do mount -t tmpfs -o mode=755 tmpfs $folder; done
+        chroot . env -i -C /mnt /usr/bin/python3 -B -c 'from alfwrapper.bpf import stock; stock.compile_all()'
+        tar -c {CACHE[1:]}
     """
-    return subprocess.run(["unshare", "-m", "sh", "-ec", script], cwd=TREE, stdout=subprocess.PIPE, check=True).stdout
+    root = cached_image(release) / "root"
+    return subprocess.check_output(["unshare", "--mount", "sh", "-ec", script, TREE], cwd=root)
 
 
 def spare_the_compile(guest):
-    """It takes minutes under emulation. This machine has Debian 12's BCC too, so that guest would get the same."""
-    guest.put("/root/compiled.tar", _compiled_on_host())
+    """It takes minutes under emulation."""
+    guest.put("/root/compiled.tar", _compiled_natively(guest.release))
     guest.run("tar -x -f /root/compiled.tar -C /")
 
 
@@ -69,7 +71,7 @@ def spare_the_compile(guest):
 def booted(release, package, compiles=False):
     """Yield a fresh Guest of this Debian release with the package installed. Its disk is thrown away afterwards.
 
-    Debian 12 compiles the stock filters by itself only with `compiles`.
+    The guest compiles the stock filters by itself only with `compiles`.
     """
     require("qemu-system-x86_64", "qemu-system-x86")
     require("setpriv", "util-linux")
@@ -81,7 +83,7 @@ def booted(release, package, compiles=False):
         try:
             guest.power_on()
             guest.run(MASK_GENERATORS)
-            if release == 12 and not compiles:
+            if not compiles:
                 spare_the_compile(guest)
             guest.put("/root/alfwrapper.deb", package.read_bytes())
             guest.run("dpkg --install /root/alfwrapper.deb", timeout=1200)
