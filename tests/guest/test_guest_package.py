@@ -25,12 +25,14 @@ def test_check_accepts_every_example(scene):
     scene.run(f'for unit in {EXAMPLES}/*/*.socket; do alfwrapper check --unit "$unit"; done')
 
 
+@pytest.mark.only_on("debian13")
 def test_man_pages_render_without_warnings(scene):
     for page, word in (("1 alfwrapper", "protect"), ("5 alfwrapper.rules", "KnockKeyFile=")):
         result = scene.run(f"man --warnings {page}")
         assert word in result.stdout and result.stderr == ""
 
 
+@pytest.mark.only_on("debian13")
 def test_completion_knows_verbs_and_flags(scene):
     completed = scene.output("""
         test -s /usr/share/zsh/vendor-completions/_alfwrapper

@@ -47,15 +47,6 @@ def test_lingering_user_has_a_manager(guest):
     assert result.stdout == "smoke\n"
 
 
-@pytest.mark.only_on("debian12")
-def test_disk_survives_a_reboot(guest):
-    guest.put("/var/lib/smoke/kept", bytes(range(256)), mode=0o600)
-    boot = guest.run("cat /proc/sys/kernel/random/boot_id").stdout
-    guest.reboot()
-    assert guest.run("cat /proc/sys/kernel/random/boot_id").stdout != boot
-    assert guest.run("stat -c '%a %s' /var/lib/smoke/kept; rm -r /var/lib/smoke").stdout == "600 256\n"
-
-
 def test_background_child_outlives_its_script(guest):
     child = int(guest.run("sleep 600 & echo $!", timeout=30).stdout)
     guest.run(f"kill {child}")

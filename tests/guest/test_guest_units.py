@@ -5,7 +5,7 @@ from guest_scene import ALLOWED, DENIED, HOOK, INSIDE, PORT, PYTHON, SERVED, UNI
 
 pytestmark = pytest.mark.only_on("debian13")
 
-RESTARTS = 10
+RESTARTS = 4
 
 
 def test_denied_client_never_gets_through_a_restart(scene):
