@@ -152,7 +152,21 @@ def test_upgrade_replaces_a_services_hook_and_keeps_what_the_admin_added(lab, in
     for name, (_, new) in cases.items():
         assert (UNITS / f"{name}.service.d/alfwrapper.conf").read_text() == f"{NOTICE}# Format 3\n{COMPANION}{new}"
     assert lab.ok("check", "--unit", "plain.service") == "Allow=::1\nok\n"
-    assert str(lab.product) in Path("/usr/local/lib/systemd/system/alfwrapper@.service").read_text()
+    for template in ("alfwrapper@.service", "alfwrapper-cleanup@.service"):
+        assert str(lab.product) in Path("/usr/local/lib/systemd/system", template).read_text()
+
+
+@pytest.mark.parametrize("masked", ["alfwrapper@.service", "alfwrapper@web.service.service"])
+def test_masked_companion_fails_check_and_audit(lab, install, masked):
+    install("web.socket", f"{SOCKET}{OURS}Allow=::1\n")
+    install("web.service", f"{COMPANION}[Service]\nExecStart=/bin/true\n{OURS}Allow=::1\n")
+    install("service.d/all.conf", "[Service]\nNice=1\n")
+    lab.ok("check", "--unit", "web.service")
+    (UNITS / masked).symlink_to("/dev/null")
+    cause = f"{UNITS / masked}: this masks alfwrapper@web.service.service"
+    for name in ("web.service", "web.socket"):
+        assert cause in lab.fails("check", "--unit", name)
+    assert cause in lab.run("audit").stdout
 
 
 def test_upgrade_leaves_alone_what_it_cannot_migrate_and_says_why(lab, install):

@@ -115,6 +115,9 @@ def test_rules_in_the_service_are_an_error(lab):
         ("Requires=alfwraper@%n.service\nAfter=alfwraper@%n.service", "nothing attaches the rules; add Requires="),
         ("[Service]\nRequires=alfwrapper@%n.service\nAfter=alfwrapper@%n.service", "to [Unit]"),
         (f"{COMPANION}\nBindsTo=alfwrapper@%n.service", "never stays active"),
+        ("After=alfwrapper@%n.service\nBindsTo=alfwrapper@%n.service", ":3: alfwrapper@.service never stays active"),
+        (f"{COMPANION}\nAssertPathExists=%t/alfwrapper/filtered/%N", ":4: this is not the path"),
+        ("AssertPathExists=%t/alfwrapper/filtered/%n", ":2: only alfwrapper@.service makes this path"),
         (f"{COMPANION}\n[Service]\nPrivateNetwork=yes", ":8: Interface= cannot be enforced with PrivateNetwork=yes"),
     ],
 )

@@ -17,7 +17,7 @@ from ..targets.base import Job
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "%(prog)s --unit UNIT [--verify | --before-start]\n"
+        "%(prog)s --unit UNIT [--verify | --before-start | --after-start]\n"
         "       %(prog)s --cgroup PATH [--name NAME] [--port PORTS] RULES\n"
         "       %(prog)s --pid PID --port PORT [--name NAME] RULES"
     )
@@ -29,6 +29,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="filter a service that is about to start, as alfwrapper@.service does",
     )
+    add("--after-start", action="store_true", help="remove that filter again if the service did not start")
     add("--cgroup", type=shared.filled, metavar="PATH", help="the folder of a cgroup v2")
     add("--pid", action="append", type=shared.typed(lambda text: values.number(text, 1, 2**22, "a PID")), metavar="PID",
         help="a running program")  # fmt: skip
@@ -75,12 +76,16 @@ def _process(options: argparse.Namespace) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     has_port = any(key == PORTS for key, _ in options.flags)
-    if options.before_start:
-        if not options.unit or options.pid or options.cgroup or options.flags or options.verify or options.name:
-            raise Error("--before-start takes --unit SERVICE, and nothing else")
-        from ..systemd.filtering import before_start
+    if options.before_start or options.after_start:
+        others = options.pid or options.cgroup or options.flags or options.verify or options.name
+        if not options.unit or others or options.before_start == options.after_start:
+            raise Error(
+                f"--{'before' if options.before_start else 'after'}-start takes --unit SERVICE, and nothing else"
+            )
+        from ..systemd.filtering import before_start, future_cgroup
 
-        before_start.prepare(units.full_name(options.unit))
+        step = before_start.prepare if options.before_start else future_cgroup.discard_if_unused
+        step(units.full_name(options.unit))
     elif options.unit and not (options.pid or options.cgroup or options.flags):
         if options.verify:
             hooks.verify(units.full_name(options.unit))

@@ -190,6 +190,8 @@ def _require_enforced_in_service(unit: Unit) -> None:
 
 
 def require_enforced(unit: Unit) -> None:
+    if started := (unit if is_service(unit) else service_of(unit)):
+        companion.require_startable(started)
     if service := (unit if is_service(unit) else lender(unit)):
         _require_enforced_in_service(service)
         for line in () if service is unit else unit.rule_lines()[:1]:

@@ -26,6 +26,10 @@ class SystemctlFailed(Error):
     pass
 
 
+class UnknownUnit(Error):
+    pass
+
+
 def is_user() -> bool:
     return os.geteuid() != 0
 
@@ -63,9 +67,10 @@ def running_dependents(names: list[str]) -> list[str]:
     return found
 
 
-def units_with_jobs() -> set[str]:
-    """Those that systemd is starting, stopping or reloading, or is about to."""
-    return {line.split()[1] for line in systemctl("list-jobs", "--full", "--plain", "--no-legend").splitlines()}
+def units_with_jobs() -> dict[str, bool]:
+    """The units that systemd is starting, stopping or reloading (True), or is about to (False)."""
+    rows = map(str.split, systemctl("list-jobs", "--full", "--plain", "--no-legend").splitlines())
+    return {name: state == "running" for _, name, _, state in rows}
 
 
 class UnitProperties:
@@ -76,8 +81,9 @@ class UnitProperties:
         for line in systemctl("show", "-p", _PROPERTIES, "--", name).splitlines():
             key, _, value = line.partition("=")
             self._values.setdefault(key, []).append(value)
-        if self._values["LoadState"] != ["loaded"]:
-            raise Error(f"{name}: systemd says it is {self._values['LoadState'][0]}; see `systemctl status {name}`")
+        if (state := self.value("LoadState")) != "loaded":
+            kind = UnknownUnit if state == "not-found" else Error
+            raise kind(f"{name}: systemd says it is {state}; see `systemctl status {name}`")
         self.name = self._values["Id"][0]
         self.triggers = self.words("TriggeredBy")
         self.enabled = self.value("UnitFileState") == "enabled"

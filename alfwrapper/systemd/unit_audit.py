@@ -170,7 +170,7 @@ class SystemUnits:
         candidates += [_Loaded(name) for name in named - known if not re.search(r"[@-]\.\w+$", name)]
         failed = {each.name for each in self._loaded if each.activity == "failed"}
         for each in sorted(candidates):
-            if units.is_for_one_connection(each.name) or companion.is_one(each.name):
+            if units.is_for_one_connection(each.name) or companion.is_one_or_its_cleanup(each.name):
                 continue
             try:
                 if state := _judge(

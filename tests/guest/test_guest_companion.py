@@ -137,18 +137,45 @@ def test_service_never_starts_without_its_filter_and_a_second_start_changes_noth
         assert scene.run(f"systemctl {how} app.service", check=False).returncode
         assert scene.ask(ALLOWED) == ["refused"]
     assert "no rules" in scene.output("journalctl --sync; journalctl --boot --unit app.service")
-    assert "app.service: rules not in force" in scene.output("alfwrapper audit", check=False)
+    report = scene.output("alfwrapper audit", check=False)
+    assert "app.service: rules not in force" in report and "cleanup" not in report
 
     # A cgroup that outlives its filter does not pass for a filtered one.
-    scene.run(f"sed -i s/^#Allow=/Allow=/ {drop_in}; systemctl daemon-reload; systemctl start app.service")
+    assert "It is not running" in scene.output(f"alfwrapper protect app.service --allow {ALLOWED}")
+    scene.run("systemctl start app.service")
     scene.run("test -e /run/alfwrapper/filtered/app.service; alfwrapper detach app")
     scene.run("test ! -e /run/alfwrapper/filtered/app.service; systemctl stop app.service")
 
-    # A start that a condition skips leaves a filtered cgroup behind, which --undo must find.
-    scene.unit("app.service.d/skip.conf", "[Unit]\nConditionPathExists=/run/app-may-start\n")
+    scene.afterwards(f"rm {UNITS}/hidden.service")
+    masked = scene.run(f"ln -s /dev/null {UNITS}/hidden.service; alfwrapper protect hidden --deny any", check=False)
+    assert "hidden.service: systemd says it is masked" in masked.stderr
+
+
+def test_start_that_comes_to_nothing_leaves_no_filter_for_a_later_one(scene):
+    """A condition ends the first start, a dependency the second, and the start limit the third."""
+    plain = f"[Service]\nType=notify\nExecStart={GREETER} {PORT}\n"
+    scene.unit("app.service", f"{COMPANION}ConditionPathExists=/run/app-may-start\n{plain}{RULES}")
+    scene.unit("broken.service", "[Service]\nType=oneshot\nExecStart=sh -c 'sleep 1; false'\n")
+    scene.unit("needy.service", f"{COMPANION}Requires=broken.service\nAfter=broken.service\n{plain}{RULES}")
+    limit = "StartLimitIntervalSec=1h\nStartLimitBurst=1\n"
+    scene.unit("crashing.service", f"{COMPANION}{limit}[Service]\nExecStart=false\nRestart=always\n{RULES}")
     scene.afterwards("rm -f /run/app-may-start")
+    settle = 'while [ -n "$(systemctl list-jobs --no-legend)" ]; do sleep 0.5; done'
+    scene.run(f"""
+        systemctl daemon-reload; systemctl start app.service needy.service crashing.service || true
+        until systemctl is-failed crashing.service; do sleep 0.5; done; {settle}
+    """)
+    assert scene.status() == {}
+
+    # A start that follows a skipped one at once meets its clean-up, and must keep its own filter.
+    scene.unit("alfwrapper-cleanup@app.service.service.d/slow.conf", "[Service]\nExecStartPre=sleep 3\n")
+    scene.run("systemctl daemon-reload; systemctl start app.service; touch /run/app-may-start")
+    scene.run(f"systemctl start app.service; {settle}")
+    scene.assert_filtered()
+
+    scene.run(f"rm /run/app-may-start; systemctl restart app.service; {settle}")
+    scene.unit("app.service", plain)
     scene.run("systemctl daemon-reload; systemctl start app.service")
-    scene.run("alfwrapper protect --undo app.service; touch /run/app-may-start; systemctl start app.service")
     assert scene.ask(DENIED) == [f"hello, {DENIED}"]
 
 

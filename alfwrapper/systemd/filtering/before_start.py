@@ -34,8 +34,11 @@ def _await_turn(name: str) -> UnitProperties:
         if service.is_running:
             must_wait = service.value("ActiveState") == "deactivating"
         else:
-            busy = manager.units_with_jobs() - {companion.name_for(service.name)}
+            jobs = manager.units_with_jobs()
+            busy = jobs.keys() - {companion.name_for(service.name)}
             must_wait = service.name in busy and not busy.isdisjoint(service.words("After"))
+            # The clean-up of an earlier start must not remove our cgroup. systemd begins no other while we run.
+            must_wait |= jobs.get(companion.cleanup_for(service.name), False)
         if not must_wait:
             return service
         # In proportion to the time that asking took, so that a slow machine is not kept busy.

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import time
+from contextlib import suppress
 
 from ... import ownership
 from ...errors import Error
@@ -84,3 +85,22 @@ def mark(service: str, path: str) -> None:
     for name in filter(units.is_for_one_connection, os.listdir(folder)):
         if not os.path.exists(f"{folder}/{name}"):
             companion.remove_link(name)
+
+
+def _is_in_use(name: str) -> bool:
+    with suppress(manager.UnknownUnit):
+        service = UnitProperties(name)
+        return service.is_running or bool(service.value("Job") or service.value("ControlGroup"))
+    return False
+
+
+def discard_if_unused(service: str) -> None:
+    """systemd removes only a cgroup in which it started something. A later start would inherit this one's filter."""
+    link = companion.link_for(service)
+    if not os.path.islink(link) or _is_in_use(service):
+        return
+    path = os.readlink(link)
+    companion.remove_link(service)
+    # A start that skipped the companion may have passed its assertion meanwhile. From here on, none can.
+    if os.path.exists(f"{path}/cgroup.events") and not _is_in_use(service):
+        cgroups.remove(path)

@@ -1,4 +1,4 @@
-"""Makes sure that alfwrapper@.service is there, since a service that requires a missing unit does not start."""
+"""Makes sure that the companion's units are there, since a service that requires a missing unit does not start."""
 
 from __future__ import annotations
 
@@ -6,27 +6,30 @@ import os
 from contextlib import suppress
 
 from ... import shipped
-from ...errors import Error
 from ...parsing import ini
 from .. import companion, own_command
 from ..units import NoSuchUnit, Unit
 from . import storage
 
-_STAND_IN = f"/usr/local/lib/systemd/system/{companion.TEMPLATE}"
+_STAND_INS = "/usr/local/lib/systemd/system"
 _NOTICE = "# Written by `alfwrapper protect`, because neither the .deb nor `alfwrapper install` had installed it.\n"
+
+
+def _provide(template: str, command: str) -> None:
+    path = f"{_STAND_INS}/{template}"
+    is_stand_in = os.path.isfile(path) and ini.read_text(path).startswith(_NOTICE)
+    if is_stand_in and command == own_command.PACKAGED:
+        storage.write(path, None)
+    with suppress(NoSuchUnit):
+        if Unit(template, user=False).paths[0] != path or not is_stand_in:
+            return
+    text = ini.read_text(os.path.join(shipped.folder("units"), template))
+    storage.write(path, _NOTICE + text.replace(own_command.PACKAGED, command))
 
 
 def provide(service: str) -> None:
     """Reload systemd afterwards."""
-    command, name = own_command.for_units(), companion.name_for(service.replace("@.", "@any."))
-    is_stand_in = os.path.isfile(_STAND_IN) and ini.read_text(_STAND_IN).startswith(_NOTICE)
-    if is_stand_in and command == own_command.PACKAGED:
-        storage.write(_STAND_IN, None)
-    with suppress(NoSuchUnit):
-        unit = Unit(name, user=False)
-        if not unit.lines:
-            raise Error(f"{unit.paths[0]}: this masks {name}, so {service} could not start; remove it")
-        if not (is_stand_in and unit.paths[0] == _STAND_IN):
-            return
-    text = ini.read_text(os.path.join(shipped.folder("units"), companion.TEMPLATE))
-    storage.write(_STAND_IN, _NOTICE + text.replace(own_command.PACKAGED, command))
+    command = own_command.for_units()
+    companion.require_unmasked(service, user=False)
+    for template in (companion.TEMPLATE, companion.CLEANUP_TEMPLATE):
+        _provide(template, command)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-
 from ...errors import Error
-from ..manager import UnitProperties
+from ..manager import UnitProperties, UnknownUnit
 from ..units import full_name
 from . import drop_ins, storage
 from .base import Protected
@@ -19,12 +17,16 @@ def unit_name(text: str, is_protected: bool = False) -> str:
     With `is_protected`, it means the one of them that has drop-ins from `protect`.
     """
     candidates = [text] if full_name(text) == text else [f"{text}.socket", f"{text}.service"]
-    loaded = []
+    loaded, unusable = [], []
     for name in candidates:
-        with suppress(Error):
+        try:
             loaded.append(UnitProperties(name).name)
+        except UnknownUnit:
+            continue
+        except Error:
+            unusable.append(name)  # Such as a masked one, which the error should then name.
     owners = set(map(drop_ins.owner, storage.every())) if is_protected else set()
-    return next((name for name in (*loaded, *candidates) if name in owners), (loaded or candidates)[0])
+    return next((name for name in (*loaded, *candidates) if name in owners), (loaded or unusable or candidates)[0])
 
 
 def by_name(name: str) -> Protected:

@@ -181,4 +181,8 @@ class ProtectedService(base.Protected):
         for title, found in (("It now covers", covered), ("No incoming rule covers", left_open)):
             if found:
                 lines.append(f"{title}: {' '.join(text for _, text in sorted(found))}")
+        if self._service.value("ActiveState") in ("inactive", "failed"):
+            lines.append(
+                f"It is not running. The rules will hold when it starts, as with `systemctl start {self.name}`."
+            )
         return lines or ["It listens on no port now. The rules will hold for each one that it opens."]
