@@ -53,6 +53,11 @@ def is_cgroup(fd: int) -> bool:
     return int.from_bytes(found.raw[:8], "little") == _MAGIC
 
 
+def is_below_root(path: str) -> bool:
+    """False for the root cgroup, and for a path that is no cgroup."""
+    return os.path.exists(f"{path}/cgroup.events")
+
+
 def open_folder(path: str) -> Descriptor:
     """Refuses what is not a cgroup, and the root, whose filter would be the whole machine's."""
     fix = "give the folder of a cgroup v2, such as /sys/fs/cgroup/system.slice/web.service"
@@ -62,7 +67,7 @@ def open_folder(path: str) -> Descriptor:
         raise Error(f"{path}: {error.strerror}; {fix}") from None
     if not is_cgroup(folder.fd):
         raise Error(f"{path}: not a cgroup v2; {fix}")
-    if not os.path.exists(f"{path}/cgroup.events"):
+    if not is_below_root(path):
         raise Error(f"{path}: this is the root cgroup, which holds every process of the machine; {fix}")
     return folder
 

@@ -92,6 +92,11 @@ def service_of(unit: Unit) -> Unit | None:
     return _beside(unit, unit.service)
 
 
+def started_by(unit: Unit) -> Unit | None:
+    """A service itself, or the service of a socket unit."""
+    return unit if is_service(unit) else service_of(unit)
+
+
 def _beside(unit: Unit, name: str) -> Unit | None:
     """Another unit: in the same folder, or else an installed one."""
     for where in (os.path.join(os.path.dirname(unit.paths[0]), name), name):
@@ -190,7 +195,7 @@ def _require_enforced_in_service(unit: Unit) -> None:
 
 
 def require_enforced(unit: Unit) -> None:
-    if started := (unit if is_service(unit) else service_of(unit)):
+    if started := started_by(unit):
         companion.require_startable(started)
     if service := (unit if is_service(unit) else lender(unit)):
         _require_enforced_in_service(service)

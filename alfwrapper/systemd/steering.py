@@ -138,7 +138,7 @@ def _fix(unit: Unit, line: Line, call: calls.Call) -> str:
 
 
 def service_user(unit: Unit) -> str:
-    service = unit if checks.is_service(unit) else checks.service_of(unit)
+    service = checks.started_by(unit)
     return _Settings(service).user if service else ""
 
 

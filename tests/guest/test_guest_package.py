@@ -12,14 +12,18 @@ COPY = """
 """
 
 
+def faults_in(scene, paths):
+    # The instance of a companion or its clean-up must be a unit's name, and what systemd-analyze makes up is none.
+    units = re.sub(r"(alfwrapper(-cleanup)?@)\.", r"\1ssh.service.", " ".join(paths))
+    return scene.output(f"systemd-analyze verify {units} 2>&1")
+
+
 def test_systemd_finds_no_fault_in_any_unit(scene):
     shipped = scene.output(
         "dpkg --listfiles alfwrapper | grep -E '[.](socket|service|path|timer)$' | grep -v '/systemd/user/'"
     ).split()
     assert sum(path.startswith(EXAMPLES) for path in shipped) >= 14 and len(shipped) >= 19
-    # The companion's instance must be a unit's name, and the one that systemd-analyze makes up is none.
-    units = re.sub(r"(alfwrapper(-cleanup)?@)\.", r"\1ssh.service.", " ".join(shipped))
-    assert scene.output(f"systemd-analyze verify {units} 2>&1") == ""
+    assert faults_in(scene, shipped) == ""
 
 
 @pytest.mark.only_on("debian12")
@@ -67,7 +71,7 @@ def test_install_works_without_the_deb(copy_without_the_deb, scene):
     scene.afterwards(f"rm {' '.join(installed)}")
     scene.afterwards("systemctl disable --now alfwrapper-update.timer")
     assert scene.output("man --where alfwrapper").startswith("/usr/local/")
-    assert scene.output("systemd-analyze verify /usr/local/lib/systemd/system/alfwrapper-[!c]* 2>&1") == ""
+    assert faults_in(scene, scene.output("ls -d /usr/local/lib/systemd/system/alfwrapper[-@]*").split()) == ""
     scene.broker()
     assert scene.status(scene.as_alice) == {}
     broker = scene.show("alfwrapper-broker.service", "InvocationID")

@@ -102,5 +102,5 @@ def discard_if_unused(service: str) -> None:
     path = os.readlink(link)
     companion.remove_link(service)
     # A start that skipped the companion may have passed its assertion meanwhile. From here on, none can.
-    if os.path.exists(f"{path}/cgroup.events") and not _is_in_use(service):
+    if cgroups.is_below_root(path) and not _is_in_use(service):
         cgroups.remove(path)

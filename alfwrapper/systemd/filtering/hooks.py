@@ -21,7 +21,7 @@ def cgroup_of(service: UnitProperties) -> str:
     if name := service.value("ControlGroup"):
         return path if os.path.isdir(path := cgroups.folder_of(name)) else ""
     path = os.path.realpath(companion.link_for(service.name))
-    return path if os.path.exists(f"{path}/cgroup.events") else ""
+    return path if cgroups.is_below_root(path) else ""
 
 
 def has_ip_socket(unit: UnitProperties) -> bool:
