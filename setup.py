@@ -14,8 +14,8 @@ class BuildWithManuals(build_py):
         super().run()
         # The generator imports every verb, and most work only on Linux. A laptop that knocks needs none of this.
         if sys.platform == "linux" and find_spec("docutils") and find_spec("shtab"):
-            folder = Path(self.build_lib, "alfwrapper/packaging/built")
-            subprocess.run([sys.executable, "-B", "-m", "alfwrapper.packaging.generated", folder], check=True)
+            folder = Path(self.build_lib, "alfwrapper/cli/manuals/built")
+            subprocess.run([sys.executable, "-B", "-m", "alfwrapper.cli.manuals.generated", folder], check=True)
         else:
             self.warn("man pages and completions are left out: they need Linux, docutils and shtab")
 

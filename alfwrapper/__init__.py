@@ -13,15 +13,15 @@ __all__ = ["Error", "Firewall", "attach"]
 # on first use. Type checkers take this flag to be true, and importing it from `typing` would take time.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from .api import Firewall, attach
     from .errors import Error
-    from .library import Firewall, attach
 else:
 
     def __getattr__(name):
         if name == "Error":
             from . import errors as module
         elif name in __all__:
-            from . import library as module
+            from . import api as module
         else:
             raise AttributeError(f"module 'alfwrapper' has no attribute {name!r}")
         return getattr(module, name)

@@ -8,13 +8,13 @@ from contextlib import redirect_stderr
 from functools import partial
 from typing import Callable
 
+from alfwrapper.enforce import metadata
+from alfwrapper.enforce.targets import socket_filter
+from alfwrapper.enforce.targets.base import Job
+from alfwrapper.kernel import listening
 from alfwrapper.kernel.bpf import Program
 from alfwrapper.kernel.sockets import SO_ATTACH_BPF, Endpoint
-from alfwrapper.process import listening
-from alfwrapper.state import metadata
 from alfwrapper.systemd.origin import Origin
-from alfwrapper.targets import socket_filter
-from alfwrapper.targets.base import Job
 
 from . import programs
 from .bench import PORT, tool

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Sequence
 from typing import Callable
 
-from alfwrapper.parsing.prefixes import Prefix
+from alfwrapper.addresses.prefixes import Prefix
 
 from . import loops
 from .bench import PORT, Bench, lab, require, tool

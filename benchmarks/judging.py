@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from alfwrapper.addresses.prefixes import Prefix
 from alfwrapper.kernel import bpf
-from alfwrapper.parsing.prefixes import Prefix
 
 from . import loops, programs
 from .bench import Bench, Case, Key, frames, require

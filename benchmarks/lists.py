@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from alfwrapper.parsing.prefixes import BITS, Prefix, parse_prefix
+from alfwrapper.addresses.prefixes import BITS, Prefix, parse_prefix
 
 Item = TypeVar("Item")
 _numbers = count()

@@ -13,11 +13,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Callable
 
+from alfwrapper.addresses.prefixes import Prefix
+from alfwrapper.enforce.targets.base import Job
+from alfwrapper.enforce.targets.cgroup import Cgroup, CgroupTarget
 from alfwrapper.kernel import bpf, cgroups
-from alfwrapper.parsing.prefixes import Prefix
 from alfwrapper.systemd.origin import Origin
-from alfwrapper.targets.base import Job
-from alfwrapper.targets.cgroup import Cgroup, CgroupTarget
 
 from . import contenders, programs
 from .bench import PORT, Bench, tool

@@ -3,7 +3,7 @@
 import struct
 
 from alfwrapper.bpf.loader import Loader, variants_for
-from alfwrapper.state import metadata
+from alfwrapper.enforce import metadata
 from alfwrapper.systemd.origin import Origin
 
 LOADER = Loader(0)

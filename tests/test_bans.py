@@ -15,15 +15,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lab import PORT, PYTHON, connect, dropped, echoes, eventually, served, sh
 
+from alfwrapper.addresses.prefixes import Prefix, parse_prefix
 from alfwrapper.bpf import layouts
 from alfwrapper.bpf.kernel_filter import now
+from alfwrapper.control.entries import change_entries
+from alfwrapper.enforce import live, running
+from alfwrapper.enforce.stored import ledger
 from alfwrapper.errors import Error
 from alfwrapper.kernel import bpf
-from alfwrapper.operations.changing import change_entries
-from alfwrapper.parsing.prefixes import Prefix, parse_prefix
 from alfwrapper.rules.model import ALLOW, DENY, NOT_LISTED
-from alfwrapper.state import ledger, live
-from alfwrapper.targets import running
 
 STORE = Path("/var/lib/alfwrapper/kept-entries.sqlite")
 IPPROTO_MPTCP = 262

@@ -67,7 +67,11 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_hook_that_users_copy_is_a_sockets_and_has_time_to_compile():
-    shipped = [*ROOT.glob("examples/*/*"), *ROOT.glob("units/drop-ins/*"), *ROOT.glob("alfwrapper/packaging/man/*.rst")]
+    shipped = [
+        *ROOT.glob("examples/*/*"),
+        *ROOT.glob("units/drop-ins/*"),
+        *ROOT.glob("alfwrapper/cli/manuals/man/*.rst"),
+    ]
     hook = r"^[ >]*(.*)\n[ >]*ExecStart(Pre|Post)=\S*alfwrapper attach --unit"
     found = [
         (path.name, *match)

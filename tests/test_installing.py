@@ -73,7 +73,7 @@ def test_wheel_builds_without_the_manual_tools_and_can_knock(lab):
     for tool in ("pip", "wheel*", "setuptools*", "pkg_resources", "_distutils_hack"):
         sh(f"ln -s /usr/lib/python3/dist-packages/{tool} {packages}")
     sh(f"PYTHONPATH= {venv}/bin/python -m pip -q install --no-index --no-build-isolation {source}")
-    assert not (packages / "alfwrapper/packaging/built").exists()
+    assert not (packages / "alfwrapper/cli/manuals/built").exists()
     lab.serve("--knock-key", lab.key())
     words = [venv / "bin/alfwrapper", "knock", "::1", PORT, "--key", "laptop.key"]
     assert lab.popen(words, {"PYTHONPATH": ""}).wait(timeout=120) == 0

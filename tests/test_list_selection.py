@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from test_lists import listed, refusal
 
-from alfwrapper.lists import parse_list, read_list
-from alfwrapper.parsing.prefixes import parse_prefix
-from alfwrapper.sets import definition, read_set
+from alfwrapper.addresses.lists import parse_list, read_list
+from alfwrapper.addresses.prefixes import parse_prefix
+from alfwrapper.addresses.sets import definition, read_set
 
 A, B, NET, SIX = "192.0.2.7", "198.51.100.9", "203.0.113.0/24", "2001:db8::/32"
 SERVICES = json.dumps({"nets": [{"ip": NET, "use": "CDN"}, {"ip": B, "use": "VM"}], "v6": [{"ip": SIX, "use": "CDN"}]})
@@ -198,5 +198,7 @@ def test_a_row_with_an_address_and_its_network_gets_a_warning(row):
 
 
 def test_select_finds_debians_jmespath_as_units_run_us():
-    code = f"from alfwrapper.lists import *; print(len(parse_list({SERVICES.encode()}, 'list', select='nets')))"
+    code = (
+        f"from alfwrapper.addresses.lists import *; print(len(parse_list({SERVICES.encode()}, 'list', select='nets')))"
+    )
     assert subprocess.check_output([sys.executable, "-ESc", code], cwd=Path(__file__).parents[1]) == b"2\n"

@@ -17,10 +17,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from alfwrapper.addresses.lists import bulk, objects, read_list, rows, source
+from alfwrapper.addresses.lists.records import Records
+from alfwrapper.addresses.prefixes import Prefix, parse_prefix
 from alfwrapper.errors import Error
-from alfwrapper.lists import bulk, objects, read_list, rows, source
-from alfwrapper.lists.records import Records
-from alfwrapper.parsing.prefixes import Prefix, parse_prefix
 
 NET = "192.0.2.0/24"
 PLAIN = "192.0.2.0/24\n198.51.100.9\n2001:db8::/32\n"
@@ -390,7 +390,7 @@ def test_line_of_names_the_first_line_that_gave_a_prefix(read, content, line):
 
 def test_a_plain_list_needs_no_parser_imported(tmp_path):
     (tmp_path / "list").write_text(PLAIN)
-    code = "import sys; from alfwrapper.lists import read_list; read_list(sys.argv[1]); print(*sys.modules)"
+    code = "import sys; from alfwrapper.addresses.lists import read_list; read_list(sys.argv[1]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-Sc", code, tmp_path / "list"], cwd=Path(__file__).parents[1])
     assert not {b"jmespath", b"csv", b"gzip", b"zlib", b"ipaddress"} & set(modules.split())
 

@@ -8,7 +8,7 @@ import sys
 import list_samples
 from test_lists import SAME_SET, WHOLE_NETWORK
 
-from alfwrapper.lists import read_list
+from alfwrapper.addresses.lists import read_list
 
 READ_ALL = """
 import json, sys

@@ -8,6 +8,7 @@ import pytest
 from lab import ROOT, sh
 
 from alfwrapper import cli
+from alfwrapper.cli.manuals import generated
 from alfwrapper.packaging import staging
 from alfwrapper.rules.table import RULES
 
@@ -15,7 +16,7 @@ from alfwrapper.rules.table import RULES
 @pytest.fixture(scope="module")
 def staged(tmp_path_factory):
     folder = tmp_path_factory.mktemp("staged")
-    staging.write(folder, staging.files("units", "share", "alfwrapper"))
+    staging.write(folder, staging.files("units", "share", "alfwrapper", generated.files()))
     return folder
 
 

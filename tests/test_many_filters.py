@@ -12,7 +12,7 @@ LOAD = f"""
 import socket, sys
 from alfwrapper.bpf.loader import Loader
 from alfwrapper.kernel import sockets
-from alfwrapper.state import metadata
+from alfwrapper.enforce import metadata
 from alfwrapper.systemd.origin import Origin
 origin, loader, listeners = Origin([("AllowFile", "list")], sys.argv[1]), Loader(0), []
 image = metadata.image(origin.read(), origin, "")

@@ -6,12 +6,12 @@ import pytest
 from lab import PORT, dropped, served
 from own_ports import Program, upstream
 
-from alfwrapper.parsing.ports import slot_of
-from alfwrapper.parsing.prefixes import BITS, Prefix, parse_address
+from alfwrapper.addresses.ports import slot_of
+from alfwrapper.addresses.prefixes import BITS, Prefix, parse_address
+from alfwrapper.enforce import running
+from alfwrapper.enforce.judge import Judge
 from alfwrapper.rules import verdict
-from alfwrapper.state.judge import Judge
 from alfwrapper.systemd.origin import Origin
-from alfwrapper.targets import running
 
 RUN = ("run", "--name", "web")
 REFUSED = "PermissionError"

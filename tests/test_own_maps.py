@@ -149,8 +149,8 @@ def test_reload_that_is_killed_leaves_the_filter_closed_until_the_next(lab):
     script = """
 import os
 from alfwrapper.bpf.own_filter import reloading
-from alfwrapper.state import metadata
-from alfwrapper.targets import running
+from alfwrapper.enforce import metadata
+from alfwrapper.enforce import running
 loaded = running.find("web").loaded
 with reloading(loaded, metadata.read(loaded).origin.read()):
     os._exit(9)

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from lab import PYTHON, sh
 
+from alfwrapper.control.protect import drop_ins
 from alfwrapper.errors import Error
 from alfwrapper.systemd.origin import Origin
-from alfwrapper.systemd.protect import drop_ins
 from alfwrapper.systemd.units import Unit
 
 UNITS = Path("/etc/systemd/system")

@@ -12,7 +12,7 @@ from lab import PORT, client, connect, dropped, echoes, eventually, inside, serv
 from own_ports import Program, upstream
 from test_without_root import ALICE, BOB, ENABLE, Broker, ask
 
-from alfwrapper.broker import wire
+from alfwrapper.bpf.broker import wire
 from alfwrapper.kernel import cgroups
 
 FRIEND, STRANGER = "127.0.0.2", "127.0.0.3"

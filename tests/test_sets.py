@@ -14,10 +14,10 @@ import pytest
 from lab import NOBODY, dropped, eventually, served, sh
 from test_without_root import Broker
 
-from alfwrapper import sets
+from alfwrapper.addresses import sets
+from alfwrapper.addresses.prefixes import Prefix, parse_prefix
+from alfwrapper.addresses.sets import definition, fetching, store
 from alfwrapper.errors import Error
-from alfwrapper.parsing.prefixes import Prefix, parse_prefix
-from alfwrapper.sets import definition, fetching, store
 
 SETS = Path(definition.SYSTEM_FOLDER)
 STORE = Path(store.SYSTEM_FOLDER)

@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 from lab import PORT, PYTHON, ROOT, client, dropped, eventually, loopback, served, sh, tap
 
-from alfwrapper.keeper import lifetime
+from alfwrapper.addresses.prefixes import parse_address
+from alfwrapper.enforce.keeper import lifetime
 from alfwrapper.kernel import diag, sockets
 from alfwrapper.knock import keys, token
-from alfwrapper.parsing.prefixes import parse_address
 
 SPENT = Path("/var/lib/alfwrapper/spent-tokens")
 _IP_FREEBIND, _UDP_SEGMENT, _UDP_GRO = 15, 103, 104

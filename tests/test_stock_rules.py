@@ -6,12 +6,12 @@ import pytest
 from lab import PORT, client, served, tap
 from own_ports import Program
 
-from alfwrapper.parsing.ports import slot_of
-from alfwrapper.parsing.prefixes import parse_address
+from alfwrapper.addresses.ports import slot_of
+from alfwrapper.addresses.prefixes import parse_address
+from alfwrapper.enforce import running
+from alfwrapper.enforce.judge import Judge
 from alfwrapper.rules.model import Reads
 from alfwrapper.rules.table import RULES
-from alfwrapper.state.judge import Judge
-from alfwrapper.targets import running
 
 SOURCES = {"veth0": ["10.1.0.2", "10.1.0.3", "fd01::2"], "veth1": ["10.2.0.2", "fd02::3"], "lo": ["127.0.0.2", "::1"]}
 PREFIXES = ["10.0.0.0/8", "10.1.0.0/24", "10.1.0.2", "10.1.0.2/31", "10.2.0.2", "fc00::/7", "fd01::2", "localhost"]

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from alfwrapper.addresses import values
 from alfwrapper.errors import Error
-from alfwrapper.parsing import values
 from alfwrapper.systemd import unit_syntax
 
 HEAD = "[Socket]\nListenStream=8080\nExecStartPost=+alfwrapper attach --unit %n\n"

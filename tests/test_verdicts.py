@@ -9,14 +9,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from alfwrapper.addresses.prefixes import BITS, MAPPED, Prefix
 from alfwrapper.bpf import buckets, layouts
 from alfwrapper.bpf.loader import Loader
+from alfwrapper.enforce.judge import Judge
 from alfwrapper.kernel.bpf import INSTRUCTION
-from alfwrapper.parsing.prefixes import BITS, MAPPED, Prefix
 from alfwrapper.rules import verdict
 from alfwrapper.rules.model import DENY
 from alfwrapper.rules.table import KINDS
-from alfwrapper.state.judge import Judge
 
 
 @st.composite

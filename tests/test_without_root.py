@@ -13,8 +13,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from lab import PORT, dropped, eventually, served, sh, tap
 
-from alfwrapper.broker import wire
-from alfwrapper.parsing.prefixes import BITS, Prefix, parse_address
+from alfwrapper.addresses.prefixes import BITS, Prefix, parse_address
+from alfwrapper.bpf.broker import wire
 
 ALICE, BOB = 1234, 1235
 ENABLE = "systemctl enable --now alfwrapper-broker.socket"

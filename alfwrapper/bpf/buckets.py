@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
-from ..parsing.prefixes import BITS
+from ..addresses.prefixes import BITS
 from ..rules.model import DENY
 from ..rules.ranges import Ranges
 from .layouts import CROWDED, SLOTS, Spill

@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Callable, NamedTuple
 
+from ..addresses import prefixes, values
+from ..addresses.prefixes import BITS, Prefix
 from ..errors import warn
-from ..parsing import prefixes, values
-from ..parsing.prefixes import BITS, Prefix
 from . import layouts
 
 _INTEGER_SIZES = {"_Bool": 1, "char": 1, "short": 2, "int": 4, "long": 8, "__int128": 16}

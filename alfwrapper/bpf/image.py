@@ -9,10 +9,10 @@ from collections import Counter
 from hashlib import blake2b
 from typing import Any
 
+from ..addresses import ports, values
+from ..addresses.prefixes import BITS, Prefix
 from ..errors import Error
 from ..kernel.bpf import Map
-from ..parsing import ports, values
-from ..parsing.prefixes import BITS, Prefix
 from ..rules.model import Policy
 from ..rules.ranges import Ranges, flatten
 from . import buckets, layouts

@@ -14,9 +14,9 @@ from ctypes import c_uint64 as u64
 from functools import cache
 from typing import Any
 
+from ..addresses import ports, values
+from ..addresses.prefixes import BITS, Prefix
 from ..knock import token
-from ..parsing import ports, values
-from ..parsing.prefixes import BITS, Prefix
 from ..rules import model
 
 FORMAT = 1

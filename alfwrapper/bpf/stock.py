@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .. import shipped
+from ..files import shipped
 from ..kernel import bpf
 from . import layouts, switches
 from .compiler import Compiled, cache, compile_entries

@@ -1,1 +1,1 @@
-"""System calls. Knows nothing of rules."""
+"""System calls and processes. It knows nothing of rules."""

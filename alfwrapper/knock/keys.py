@@ -8,8 +8,8 @@ import os
 from hashlib import blake2s
 from typing import NamedTuple
 
-from .. import ownership
 from ..errors import Error
+from ..files import ownership
 
 _FORMAT = "alfwrapper-key-"
 

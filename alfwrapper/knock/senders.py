@@ -11,8 +11,8 @@ import time
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from ..addresses.values import Knock
 from ..errors import Error
-from ..parsing.values import Knock
 
 _TCP_FASTOPEN_NO_COOKIE = 34
 _GAP = 0.005  # Keeps the network from reordering a sequence.

@@ -7,7 +7,7 @@ import time
 from hashlib import blake2s
 from typing import TYPE_CHECKING
 
-from ..parsing.prefixes import Prefix
+from ..addresses.prefixes import Prefix
 
 if TYPE_CHECKING:
     from .keys import Key

@@ -6,8 +6,8 @@ import os
 import subprocess
 import sys
 
-from .. import shipped
 from ..errors import warn
+from ..files import shipped
 from ..systemd import manager
 
 _TIMER = "alfwrapper-update.timer"

@@ -12,8 +12,8 @@ import re
 import sys
 from collections.abc import Iterator
 
-from .. import ownership, shipped
 from ..errors import printable
+from ..files import ownership, shipped
 
 # Generated and transient units are left out: they are gone after a reboot.
 _SYSTEM_FOLDERS = (

@@ -1,23 +1,16 @@
-"""The files that the .deb or `install` puts on a machine. As a program: stages them for the .deb."""
+"""The files that the .deb or `install` puts on a machine."""
 
 from __future__ import annotations
 
 import os
-import sys
 from pathlib import Path
 
-from .. import shipped
-from ..errors import warn
+from ..files import shipped
 from ..systemd import own_command
-from . import generated, launcher
 
 
-def _documentation(share: str) -> dict[str, str]:
-    try:
-        contents = generated.files()
-    except ImportError as error:
-        warn(f"man pages and completions are left out: {error}; install docutils and shtab, and build again")
-        return {}
+def _documentation(share: str, manuals: dict[str, str]) -> dict[str, str]:
+    contents = dict(manuals)
     zsh = "site-functions" if "local" in share else "vendor-completions"
     return {
         f"{share}/bash-completion/completions/alfwrapper": contents.pop("completion.bash"),
@@ -26,7 +19,7 @@ def _documentation(share: str) -> dict[str, str]:
     }
 
 
-def files(units: str, share: str, command: str) -> dict[str, str]:
+def files(units: str, share: str, command: str, manuals: dict[str, str]) -> dict[str, str]:
     """Content by path. `units` is the folder for system units, and `command` is how units call alfwrapper."""
     destinations = {
         "alfwrapper[-@]*": units,
@@ -39,7 +32,7 @@ def files(units: str, share: str, command: str) -> dict[str, str]:
         for pattern, folder in destinations.items()
         for path in sorted(Path(shipped.folder("units")).glob(pattern))
     }
-    return {**contents, **_documentation(share)}
+    return {**contents, **(_documentation(share, manuals) if manuals else {})}
 
 
 def write(root: str, contents: dict[str, str]) -> None:
@@ -51,8 +44,3 @@ def write(root: str, contents: dict[str, str]) -> None:
             file.write(text)
             os.fchmod(file.fileno(), 0o755 if text.startswith("#!") else 0o644)
         os.rename(f"{path}.new", path)
-
-
-if __name__ == "__main__":
-    write(sys.argv[1], {own_command.PACKAGED[1:]: launcher.text("/usr/bin/python3", shipped.DEBIAN_MODULES)})
-    write(sys.argv[1], files("lib/systemd/system", "usr/share", own_command.PACKAGED))

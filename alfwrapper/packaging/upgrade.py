@@ -1,8 +1,90 @@
-"""As a program, run after an installation or upgrade: prepares the units that use alfwrapper for their next start."""
+"""Prepares units for their first start after an upgrade. It restarts nothing, and a failure is only a warning.
 
-import sys
+A new version cannot use the old one's compiled filters, and no start should have to compile.
+"""
 
-from ..systemd.protect.upgrading import main
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from glob import glob
+
+from ..bpf import stock
+from ..bpf.own_filter import require_trusted
+from ..control.protect import drop_ins, migration, socket_unit, storage, trials
+from ..enforce.stored import last_good
+from ..enforce.targets import creation
+from ..errors import Error, collected_warnings, printable, warn
+from ..files import ini
+from ..systemd import checks, steering
+from ..systemd.manager import systemctl
+from ..systemd.origin import Origin
+from ..systemd.units import NoSuchUnit, Unit, folders
+
+
+@contextmanager
+def _only_warning(consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except (Error, OSError) as error:
+        warn(f"{consequence}: {error}")
+
+
+def _units_that_mention_us() -> list[str]:
+    """With the enabled instances of each template."""
+    names: set[str] = set()
+    enabled: set[str] = set()
+    for folder in folders(user=False):
+        enabled.update(map(os.path.basename, glob(f"{folder}/*.wants/*@*") + glob(f"{folder}/*.requires/*@*")))
+        for pattern in ("*.socket", "*.service", "*.socket.d/*.conf", "*.service.d/*.conf"):
+            for path in glob(f"{folder}/{pattern}"):
+                with suppress(Error):
+                    if "alfwrapper" in ini.read_text(path).lower():
+                        names.add(drop_ins.unit_of(path) if path.endswith(".conf") else os.path.basename(path))
+    instances = {name for name in enabled if f"{name.partition('@')[0]}@{os.path.splitext(name)[1]}" in names}
+    return sorted(name for name in names | instances if not name.endswith(("-.socket", "-.service")))
+
+
+def _precompile(name: str) -> None:
+    unit = Unit(name, user=False)
+    checks.require_no_accepting_socket(unit)
+    if "@." in name:
+        return
+    # The socket of a protected service gets that service's rules.
+    lenders = [drop_ins.owner(path) for path in unit.paths if path.endswith(".service.conf")]
+    if not (unit.rule_lines() or lenders):
+        return
+    source = unit.name if unit.rule_lines() else lenders[0]
+    with collected_warnings():  # The unit's start reports them.
+        policy = last_good.read(Origin([], unit=source), source)
+    if policy.filter:
+        require_trusted(policy, steering.service_user(unit))
+    if unit.name.endswith(".socket"):
+        socket_unit.precompile(policy, checks.addresses(unit), is_guarded=not unit.accepts)
+    else:
+        creation.precompile(policy, ["cgroup"])
+
+
+def main() -> int:
+    with _only_warning("the stock filters were not compiled, so the first start has to"):
+        stock.compile_all()
+    with _only_warning("the drop-ins of `protect` were not updated"), trials.locked():
+        has_changed = False
+        for path in storage.every():
+            with _only_warning(f"{path} was not updated"):
+                if migration.migrate(path):
+                    has_changed = True
+                    print(printable(f"alfwrapper: updated {path}"))
+        if has_changed and os.path.isdir("/run/systemd/system"):
+            systemctl("daemon-reload")
+    for name in _units_that_mention_us():
+        with _only_warning(f"the next start of {name} may fail"), suppress(NoSuchUnit):
+            _precompile(name)
+        with _only_warning(f"{name} is unsafe"), suppress(NoSuchUnit):
+            steering.require_none_in(Unit(name, user=False))
+    return 0
+
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

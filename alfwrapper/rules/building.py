@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ..addresses import prefixes, values
+from ..addresses.ports import Ports
 from ..errors import Error
-from ..parsing import prefixes, values
-from ..parsing.ports import Ports
 from .files import FileReader
 from .model import DENY, MAX_SECTIONS, Place, Policy, Setting
 from .table import RULES, SECTIONS, quote

@@ -6,11 +6,11 @@ import os
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from .. import ownership
+from ..files import ownership
 
 if TYPE_CHECKING:
+    from ..addresses.lists import AddressList
     from ..knock.keys import Key
-    from ..lists import AddressList
 
 UNREADABLE = "unreadable"  # The stamp of a file that is missing, or cannot be read.
 _MAX_STAMPED_BYTES = 256 << 20  # No larger file can be loaded.
@@ -56,7 +56,7 @@ class FileReader:
             self.stamps[os.path.abspath(path)] = stamp_of(path)
 
     def read_list(self, path: str, limit: int, **how: Any) -> AddressList:
-        from ..lists import read_list
+        from ..addresses.lists import read_list
 
         self.stamp(path)
         self.lists[list_identity(path, how)] = None

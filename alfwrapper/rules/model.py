@@ -5,14 +5,14 @@ from __future__ import annotations
 from enum import Enum, IntEnum, IntFlag
 from typing import TYPE_CHECKING, Callable, NamedTuple
 
+from ..addresses.values import SECOND, Knock, Rate
 from ..errors import Error
-from ..parsing.values import SECOND, Knock, Rate
 
 if TYPE_CHECKING:
+    from ..addresses.ports import Ports
+    from ..addresses.prefixes import Prefix
+    from ..addresses.sets import AddressSet
     from ..knock.keys import Key
-    from ..parsing.ports import Ports
-    from ..parsing.prefixes import Prefix
-    from ..sets import AddressSet
     from .files import FileReader
 
 NOT_LISTED, ALLOW, DENY, TRUST = range(4)

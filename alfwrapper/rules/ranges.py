@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..parsing.prefixes import BITS
+from ..addresses.prefixes import BITS
 from .model import TRUST, Addresses
 
 # A range's tag is its listing in the top two bits, and the number of the rule that decides it.

@@ -5,8 +5,8 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterator
 
-from ..parsing import prefixes
-from ..parsing.prefixes import BITS, Prefix
+from ..addresses import prefixes
+from ..addresses.prefixes import BITS, Prefix
 from . import verdict
 from .model import ALLOW, DENY, TRUST, Addresses, Policy
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any, Callable
 
-from ..parsing import prefixes, values
-from ..parsing.ports import Ports
+from ..addresses import prefixes, values
+from ..addresses.ports import Ports
 from .model import ALLOW, DENY, TRUST, Addresses, Place, Policy, Privilege, Reads, Rule, Setting
 
 if TYPE_CHECKING:
-    from ..sets import AddressSet
+    from ..addresses.sets import AddressSet
 
 Apply = Callable[[Policy, Setting], object]
 
@@ -22,7 +22,7 @@ def path_of(setting: Setting) -> str:
 
 
 def _address_set(policy: Policy, name: str) -> AddressSet:
-    from ..sets import read_set
+    from ..addresses.sets import read_set
 
     if name not in policy.address_sets:
         found = policy.address_sets[name] = read_set(name, prefixes.MAX_ENTRIES, policy.files.read_list)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ..addresses.prefixes import Prefix
 from ..kernel import links
-from ..parsing.prefixes import Prefix
 from .model import ALLOW, DENY, NOT_LISTED, TRUST, Addresses, Policy, Reads
 from .table import RULES
 

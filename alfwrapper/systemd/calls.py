@@ -6,7 +6,7 @@ import os
 import shlex
 from typing import NamedTuple
 
-from ..parsing.ini import Line
+from ..files.ini import Line
 
 
 class Call(NamedTuple):

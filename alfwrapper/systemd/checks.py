@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
+from ..addresses import listen
 from ..errors import Error
-from ..parsing import listen
-from ..parsing.ini import Line
+from ..files.ini import Line
 from ..rules.model import Place, Privilege, Reads, Rule
 from ..rules.table import RULES
 from . import calls, companion

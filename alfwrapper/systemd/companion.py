@@ -7,7 +7,7 @@ import re
 from contextlib import suppress
 
 from ..errors import Error
-from ..parsing.ini import Line
+from ..files.ini import Line
 from ..rules.table import RULES
 from .units import NoSuchUnit, Unit
 

@@ -6,11 +6,10 @@ import os
 import socket
 from contextlib import suppress
 
+from ..addresses import listen
 from ..errors import Error
-from ..kernel import sockets
-from ..parsing import listen
-from ..process import listening
-from ..process.processes import TRACE_FIX
+from ..kernel import listening, sockets
+from ..kernel.processes import TRACE_FIX
 from . import tools
 from .origin import Origin
 
@@ -142,7 +141,7 @@ def _manager_sockets() -> list[socket.socket]:
 
 def _serves(sock: socket.socket, address: listen.Listen) -> bool:
     with suppress(OSError):
-        actual, wanted = sockets.endpoint(sock), listening.endpoint(address)
+        actual, wanted = sockets.endpoint(sock), address.endpoint
         return (actual.tcp, actual.port, actual.packed) == (wanted.tcp, wanted.port, wanted.packed)
     return False
 
@@ -156,7 +155,7 @@ def unit_sockets(unit: UnitProperties, anywhere: bool = False) -> list[socket.so
     candidates = [sock for sock in _manager_sockets() if anywhere or sockets.in_this_namespace(sock)]
     found = []
     for address in dict.fromkeys(addresses):
-        where, matches = listening.endpoint(address), [sock for sock in candidates if _serves(sock, address)]
+        where, matches = address.endpoint, [sock for sock in candidates if _serves(sock, address)]
         if len(matches) < addresses.count(address):
             raise Error(f"{unit.name}: systemd holds no socket on {where} in this network namespace; start the unit")
         if len(matches) > addresses.count(address) and not anywhere:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
-from .. import shipped
+from ..addresses.ports import Ports
 from ..errors import Error
-from ..parsing.ports import Ports
+from ..files import shipped
 from ..rules import building, table
 from ..rules.files import FileReader, is_stream
 from ..rules.model import Policy, Setting
@@ -155,7 +155,7 @@ def _unit(where: str, known: tuple[str, ...] = ()) -> Unit:
 
 
 def _rules_file(path: str) -> list[Setting]:
-    from ..parsing import ini
+    from ..files import ini
     from . import unit_syntax
 
     if path.endswith((".socket", ".service")):

@@ -6,8 +6,8 @@ import os
 import sys
 from collections.abc import Iterator
 
-from .. import ownership, shipped
 from ..errors import Error
+from ..files import ownership, shipped
 
 PACKAGED = "/usr/bin/alfwrapper"
 

@@ -13,11 +13,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from glob import glob
 
-from .. import ownership
 from ..errors import Error
+from ..files import ini, ownership
+from ..files.ini import Line
 from ..kernel import privileges
-from ..parsing import ini
-from ..parsing.ini import Line
 from . import calls, checks, companion
 from .units import Unit
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import subprocess
 
-from .. import shipped
+from ..files import shipped
 
 _TO_FIND_A_USERS_MANAGER = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS", "HOME")
 

@@ -6,9 +6,9 @@ import os
 from collections.abc import Sequence
 from difflib import SequenceMatcher, get_close_matches
 
+from ..addresses.ports import Ports
 from ..errors import Error
-from ..parsing.ini import BLANK, Line, effective, logical_lines
-from ..parsing.ports import Ports
+from ..files.ini import BLANK, Line, effective, logical_lines
 from ..rules.model import Setting
 from ..rules.table import RULES
 

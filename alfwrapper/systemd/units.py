@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable
 
 from ..errors import Error
-from ..parsing import ini
-from ..parsing.ini import Line
+from ..files import ini
+from ..files.ini import Line
 from ..rules.model import Setting
 from . import unit_syntax
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+from alfwrapper.addresses.prefixes import Prefix
 from alfwrapper.bpf import layouts
 from alfwrapper.bpf.kernel_filter import now
-from alfwrapper.parsing.prefixes import Prefix
-from alfwrapper.state import metadata
-from alfwrapper.targets import running
+from alfwrapper.enforce import metadata, running
 
 from .. import commands
 from ..bench import PORT, Bench, Case, lab, require

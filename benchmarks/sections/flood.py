@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Callable
 
-from alfwrapper.parsing.prefixes import Prefix
+from alfwrapper.addresses.prefixes import Prefix
 
 from .. import contenders, loops
 from ..bench import Bench, require

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from alfwrapper.lists import read_list
+from alfwrapper.addresses.lists import read_list
 
 from ..bench import Bench, require
 from ..results import Section, Table, Target

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from alfwrapper.parsing.prefixes import parse_address
-from alfwrapper.targets import running
+from alfwrapper.addresses.prefixes import parse_address
+from alfwrapper.enforce import running
 
 from .. import commands, contenders, programs
 from ..bench import Bench, tool

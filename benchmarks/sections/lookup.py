@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from alfwrapper.lists import read_list
-from alfwrapper.parsing.prefixes import Prefix
+from alfwrapper.addresses.lists import read_list
+from alfwrapper.addresses.prefixes import Prefix
 
 from .. import judging, programs
 from ..bench import Bench

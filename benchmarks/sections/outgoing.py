@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from functools import partial
 
+from alfwrapper.addresses.prefixes import Prefix
 from alfwrapper.kernel import bpf
-from alfwrapper.parsing.prefixes import Prefix
 
 from .. import loops, services, streams
 from ..bench import PORT, Bench

@@ -7,7 +7,7 @@ import socket
 from functools import partial
 from typing import NamedTuple
 
-from alfwrapper.parsing.prefixes import Prefix
+from alfwrapper.addresses.prefixes import Prefix
 
 from .. import contenders, programs, streams
 from ..bench import Bench, require, tool

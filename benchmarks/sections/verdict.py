@@ -7,14 +7,14 @@ import random
 import struct
 from functools import partial
 
-from alfwrapper import shipped
+from alfwrapper.addresses.prefixes import Prefix
 from alfwrapper.bpf import layouts, stock
 from alfwrapper.bpf.compiler import compile_filter
 from alfwrapper.bpf.kernel_filter import KernelFilter
+from alfwrapper.enforce import events
+from alfwrapper.files import shipped
 from alfwrapper.kernel import bpf
 from alfwrapper.knock import keys, token
-from alfwrapper.parsing.prefixes import Prefix
-from alfwrapper.state import events
 
 from .. import judging, loops, programs
 from ..bench import Bench, Case, frames, require

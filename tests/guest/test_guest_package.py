@@ -52,9 +52,9 @@ def test_completion_knows_verbs_and_flags(scene):
 @pytest.mark.only_on("debian12")
 def test_install_refuses_code_that_a_user_can_write(scene):
     scene.afterwards("rm -r /opt/loose")
-    scene.run(COPY.format("/opt/loose") + "chown alice alfwrapper/cli.py")
+    scene.run(COPY.format("/opt/loose") + "chown alice alfwrapper/cli/run.py")
     result = scene.run("cd /opt/loose; python3 -m alfwrapper install", check=False)
-    assert result.returncode == 2 and "/opt/loose/alfwrapper/cli.py: a user can write this" in result.stderr
+    assert result.returncode == 2 and "/opt/loose/alfwrapper/cli/run.py: a user can write this" in result.stderr
     scene.run("test ! -e /usr/local/bin/alfwrapper")
 
 

@@ -7,7 +7,7 @@ import os
 from functools import lru_cache, partial
 from typing import Any, Callable, NamedTuple
 
-from ... import shipped
+from ...files import shipped
 from ...kernel.bpf import Shape
 from . import cache
 from .source import Source

@@ -9,8 +9,8 @@ import signal
 import subprocess
 import tempfile
 
-from ... import shipped
 from ...errors import CompileError, Error
+from ...files import shipped
 from . import child
 from .source import Source
 

@@ -7,8 +7,8 @@ import os
 import re
 import stat
 
-from ... import ownership, shipped
 from ...errors import Error
+from ...files import ownership, shipped
 from .headers import C_HEADERS
 
 _MAX_BYTES = 4 << 20

@@ -1,1 +1,1 @@
-"""`protect`: puts rules on an installed unit, and takes them off again."""
+"""Holds a name that the units of earlier trials have."""

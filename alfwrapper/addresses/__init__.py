@@ -1,0 +1,1 @@
+"""Addresses, ports and times as values; list files; named sets."""

@@ -1,0 +1,140 @@
+"""A set's addresses, from its file, its lists and the stored copies. Nothing here touches the network."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from ...errors import Error, printable
+from .. import lists
+from ..lists import AddressList
+from ..prefixes import MAX_ENTRIES, Prefix, parse_prefixes
+from . import store
+from .definition import Definition, Source, read_definition
+from .health import age
+from .sources import DAY
+
+_OLD_LOCATION_DATA = 180 * DAY
+
+
+class ListReader(Protocol):
+    def __call__(self, path: str, limit: int, /, *, select: str, match: str, may_be_empty: bool) -> AddressList: ...
+
+
+class NeverFetched(Error):
+    def __init__(self, name: str, source: Source, cause: str) -> None:
+        super().__init__(f"@{name}: {source} {cause}; run `alfwrapper update {name}`")
+        self.name = name
+
+
+class _Part(NamedTuple):
+    """What one source contributes."""
+
+    source: Source
+    codes: dict[int, list[int]]
+    entries: AddressList | None = None
+    path: str = ""
+
+
+class AddressSet:
+    """The entries of all of a set's sources, as Prefix.code by IP version, unsorted and with duplicates."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.name = definition.name
+        self.codes: dict[int, list[int]] = {4: [], 6: []}
+        self.warnings: list[str] = []
+        self.files = [definition.path]  # A change to any of these needs a reload.
+        self.description: list[str] = []  # A line for each source.
+        self.refreshes = bool(definition.fetched_sources)  # Whether it needs the timer.
+        self._definition = definition
+        self._parts: list[_Part] = []
+
+    def __len__(self) -> int:
+        return len(self.codes[4]) + len(self.codes[6])
+
+    def locate(self, prefix: Prefix) -> str:
+        """Which source lists this prefix, or else the longest one around it. It is empty if none does."""
+        around = {prefix.widened(length).code for length in range(prefix.length + 1)}
+        found = [
+            (code & 0xFF, part) for part in self._parts for code in around.intersection(part.codes[prefix.version])
+        ]
+        if not found:
+            return ""
+        length, part = max(found, key=lambda pair: pair[0])
+        line = part.entries.line_of(prefix.widened(length)) if part.entries else None
+        if part.source.key == "File":
+            return printable(f"{part.path}:{line}" if line else part.path)
+        if part.source.key == "Address":
+            return printable(part.source.place)
+        if part.source.key == "URL":
+            return printable(f"{part.source}, stored in {part.path}:{line}")
+        return printable(f"{part.source} at {part.source.place}")
+
+    def _add(self, part: _Part, label: str, *details: str) -> None:
+        self._parts.append(part)
+        for version, codes in part.codes.items():
+            self.codes[version] += codes
+        if part.path:
+            self.files.append(part.path)
+        count = len(part.codes[4]) + len(part.codes[6])
+        facts = [f"{count:,} {'entry' if count == 1 else 'entries'}", *filter(None, details)]
+        self.description.append(printable(f"@{self.name}: {label}: {'; '.join(facts)}"))
+
+    def add_addresses(self, source: Source) -> None:
+        found = parse_prefixes(source.value, lambda warning: self.warnings.append(f"{source.place}: {warning}"))
+        codes = {version: [prefix.code for prefix in found if prefix.version == version] for version in (4, 6)}
+        self._add(_Part(source, codes), f"Address= at {source.place}")
+
+    def add_file(self, source: Source, limit: int, read_list: ListReader) -> None:
+        try:
+            entries = read_list(
+                source.value, limit, select=source.select, match=source.match, may_be_empty=source.may_be_empty
+            )
+        except Error as error:
+            raise Error(f"{source.place}: {error}") from None
+        self.warnings += entries.warnings
+        self._add(_Part(source, entries.codes, entries, source.value), str(source), entries.description)
+
+    def add_stored(self, source: Source, limit: int, stamp: Callable[[str], None]) -> None:
+        stored = store.newest(self._definition, source)
+        stamp(stored.path)
+        state, rows = stored.state, stored.rows()
+        if rows is None:
+            cause = f"has a damaged copy in {stored.path}" if stored.exists else "was never fetched"
+            raise NeverFetched(self.name, source, cause)
+        # The comment stands for the header, so that line numbers are those of the file.
+        entries = lists.parse_list(b"#\n" + rows, stored.path, limit, may_be_empty=True)
+        details = [f"updated {age(state.succeeded)} ago" if state.succeeded else "", state.form]
+        if state.data_date:
+            made = time.strftime("%Y-%m-%d", time.gmtime(state.data_date))
+            details.append(f"data of {made}, {age(state.data_date)} old, by {state.credit}")
+            fix = f"run `location update`, then `alfwrapper update {self.name}`"
+            warning = f"@{self.name}: the location data is {age(state.data_date)} old; {fix}"
+            if time.time() - state.data_date > _OLD_LOCATION_DATA and warning not in self.warnings:
+                self.warnings.append(warning)
+        self._add(_Part(source, entries.codes, entries, stored.path), str(source), *details)
+
+
+def read_set(
+    name: str,
+    limit: int = MAX_ENTRIES,
+    read_list: ListReader = lists.read_list,
+    stamp: Callable[[str], None] = lambda path: None,
+) -> AddressSet:
+    """Read a set of at most `limit` entries, or raise Error. Its File= lists are read through `read_list`.
+
+    `stamp` is called with each stored copy's path before it is read, since `update` may replace it at any moment.
+    """
+    definition = read_definition(name)
+    result = AddressSet(definition)
+    for source in definition.sources:
+        if source.key == "Address":
+            result.add_addresses(source)
+        elif source.key == "File":
+            result.add_file(source, limit - len(result), read_list)
+        else:
+            result.add_stored(source, limit - len(result), stamp)
+        if len(result) > limit:
+            raise Error(f"{source.place}: the rules hold more than {MAX_ENTRIES:,} entries; use fewer or shorter lists")
+    return result

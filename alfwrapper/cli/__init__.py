@@ -1,0 +1,120 @@
+"""The table of verbs. Each has a file here, with arguments(parser) and execute(options), imported when it runs."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+from .. import __version__
+from ..errors import CompileError, Error, printable, say
+
+VERBS = {
+    "run": "start a program behind a filter",
+    "attach": "filter a unit, a cgroup, or the sockets of a running program",
+    "detach": "take a filter off a cgroup or an interface",
+    "protect": "put rules on an installed service or socket unit",
+    "check": "check rules without loading them",
+    "explain": "say which rule decides for an address",
+    "test": "play a packet capture through rules, and show each verdict",
+    "status": "show the running filters",
+    "audit": "list every listener, and find open ports and rules that are not in force",
+    "watch": "follow a filter's drops and grants",
+    "allow": "let a prefix in, at once",
+    "deny": "keep a prefix out, at once",
+    "forget": "remove a live entry or a grant",
+    "reload": "read a filter's rules again, and swap them in",
+    "update": "fetch the sets that are due, and reload the filters that use them",
+    "map": "read and change the maps of a running C filter",
+    "keygen": "make a key for signed knocks",
+    "knock": "knock, and confirm that the port opened",
+    "xdp": "attach or detach a block list on an interface",
+    "doctor": "say what this machine supports and lacks",
+    "install": "put units, man pages and completions under /usr/local",
+    "broker": "load filters for users without privilege (systemd starts this)",
+}
+_TAKE_LISTS = ("allow", "deny", "forget", "map", "update")
+
+
+class _Formatter(argparse.RawDescriptionHelpFormatter):
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, max_help_position=30, width=100)  # Asking the terminal would import shutil.
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Error(f"{message}; see `{self.prog} --help`")
+
+
+def parser_for(verb: str) -> argparse.ArgumentParser:
+    """The empty verb is the form that starts with a C file."""
+    description = f"{VERBS[verb][0].upper()}{VERBS[verb][1:]}." if verb else "Start a program behind a C filter."
+    parser = _Parser(
+        f"alfwrapper {verb}".strip(), description=description, formatter_class=_Formatter, allow_abbrev=False
+    )
+    command = import_module(f"{__package__}.{verb or 'wrap'}")
+    command.arguments(parser)
+    parser.set_defaults(execute=command.execute)
+    return parser
+
+
+def _overview() -> str:
+    verbs = "".join(f"  {verb:9}{summary}\n" for verb, summary in VERBS.items())
+    return f"usage: alfwrapper VERB ...   (each has --help)\n\n{verbs}\n{parser_for('').format_help()}"
+
+
+def _dispatch(words: list[str]) -> int:
+    if not words or words[0] in ("-h", "--help", "help"):
+        print(_overview(), end="", file=sys.stdout if words else sys.stderr)
+        return 0 if words else 2
+    if words[0] == "--version":
+        print(f"alfwrapper {__version__}")
+        return 0
+    verb = words.pop(0) if words[0] in VERBS else ""
+    if not verb and words[0].isalpha() and not os.path.isfile(words[0]):
+        from difflib import get_close_matches
+
+        likely = get_close_matches(words[0], VERBS, 1)
+        raise Error(
+            f"{words[0]}: no such verb; " + (f"did you mean {likely[0]}?" if likely else "see `alfwrapper --help`")
+        )
+    parser = parser_for(verb)
+    # argparse gives a list of positional arguments nothing if a flag comes first, as in `deny web --kill ADDRESS`.
+    options = parser.parse_intermixed_args(words) if verb in _TAKE_LISTS else parser.parse_args(words)
+    status: int = options.execute(options) or 0
+    sys.stdout.flush()
+    return status
+
+
+def _fill_standard_descriptors() -> None:
+    """Where one is closed, a map would take its number, and the program would get it."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+    sys.stdout = sys.stdout or open(1, "w")  # noqa: SIM115
+
+
+def main() -> int:
+    _fill_standard_descriptors()
+    try:
+        return _dispatch(sys.argv[1:])
+    except CompileError as error:
+        print("\n".join(map(printable, f"alfwrapper: {error}".splitlines())), file=sys.stderr)
+    except Error as error:
+        say(str(error))
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 141
+    except OSError as error:
+        say(
+            f"{error.filename}: {error.strerror}"
+            if error.filename
+            else f"{error.strerror or error}; see `alfwrapper doctor`"
+        )
+    except MemoryError:
+        say("out of memory; use shorter lists, or raise the limit")
+    except KeyboardInterrupt:
+        return 130
+    return 2

@@ -1,0 +1,98 @@
+from __future__ import annotations
+
+import argparse
+import os
+
+from ..addresses import values
+from ..control.hooks import attaching
+from ..enforce.targets import adoption
+from ..enforce.targets.base import Job
+from ..errors import Error, printable, say, warn
+from ..kernel import diag, processes, sockets
+from ..systemd import units
+from ..systemd.origin import PORTS
+from . import arguments as shared
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "%(prog)s --unit UNIT [--verify | --before-start | --after-start]\n"
+        "       %(prog)s --cgroup PATH [--name NAME] [--port PORTS] RULES\n"
+        "       %(prog)s --pid PID --port PORT [--name NAME] RULES"
+    )
+    add = parser.add_argument
+    add("--unit", type=shared.filled, metavar="UNIT", help="a socket unit or a service, with an [X-Alfwrapper] section")
+    add("--verify", action="store_true", help="fail unless the socket unit's sockets are filtered already")
+    add(
+        "--before-start",
+        action="store_true",
+        help="filter a service that is about to start, as alfwrapper@.service does",
+    )
+    add("--after-start", action="store_true", help="remove that filter again if the service did not start")
+    add("--cgroup", type=shared.filled, metavar="PATH", help="the folder of a cgroup v2")
+    add("--pid", action="append", type=shared.typed(lambda text: values.number(text, 1, 2**22, "a PID")), metavar="PID",
+        help="a running program")  # fmt: skip
+    shared.add_ports(parser, "with --pid, a port of that program; with --cgroup, the ports that the rules are for")
+    shared.add_new_name(parser, "the unit's or the program's")
+    shared.add_rules(parser)
+
+
+def _cgroup(options: argparse.Namespace) -> None:
+    origin, path = shared.origin(options), os.path.realpath(options.cgroup)
+    job = Job(shared.read(origin), origin, options.name or values.as_name(os.path.basename(path)), bool(options.name))
+    name = attaching.attach_cgroup(job, path)
+    print(printable(f"{name}: attached to {path}; `alfwrapper detach {name}` takes it off"))
+
+
+def _process(options: argparse.Namespace) -> None:
+    try:
+        pid, ports = options.pid[0], sorted({values.port(value) for key, value in options.flags if key == PORTS})
+    except ValueError as error:
+        raise Error(f"{PORTS}: {error}") from None
+    options.flags = [flag for flag in options.flags if flag[0] != PORTS]
+    origin = shared.origin(options)
+    policy = shared.read(origin)
+    listeners = [sock for port in ports for sock in processes.listeners(pid, port)]
+    with open(f"/proc/{pid}/comm", errors="replace") as file:
+        name = options.name or values.as_name(file.read().strip())
+    earlier = {
+        entry.cookie
+        for where in map(sockets.endpoint, listeners)
+        for entry in (diag.connections(where.family, where.packed, where.port) if where.tcp else ())
+        if entry.inode
+    }
+    was_filtered = any(map(sockets.is_filtered, listeners))
+    made = adoption.adopt(Job(policy, origin, name, bool(options.name)), listeners)
+    print(f"filtered {len(listeners)} socket{'s' if len(listeners) > 1 else ''}, until the program closes them")
+    for loaded in made if was_filtered else ():
+        warn(f"the new sockets have a filter of their own, {loaded.label.name}; give it each `allow` and `deny` too")
+    cookies = set(map(sockets.cookie, listeners))
+    for other in {entry.endpoint for entry in diag.listeners() if entry.port in ports and entry.cookie not in cookies}:
+        warn(f"another program listens on {other}, and this filter is not on it")
+    if earlier:
+        say(f"{len(earlier)} earlier connections stay open; `alfwrapper deny --kill` ends a source's")
+
+
+def execute(options: argparse.Namespace) -> None:
+    has_port = any(key == PORTS for key, _ in options.flags)
+    if options.before_start or options.after_start:
+        others = options.pid or options.cgroup or options.flags or options.verify or options.name
+        if not options.unit or others or options.before_start == options.after_start:
+            raise Error(
+                f"--{'before' if options.before_start else 'after'}-start takes --unit SERVICE, and nothing else"
+            )
+        from ..control.hooks import before_start, future_cgroup
+
+        step = before_start.prepare if options.before_start else future_cgroup.discard_if_unused
+        step(units.full_name(options.unit))
+    elif options.unit and not (options.pid or options.cgroup or options.flags):
+        if options.verify:
+            attaching.verify(units.full_name(options.unit))
+        else:
+            attaching.attach_unit(units.full_name(options.unit), options.name)
+    elif options.cgroup and not (options.pid or options.unit or options.verify):
+        _cgroup(options)
+    elif len(options.pid or ()) == 1 and has_port and not (options.unit or options.cgroup or options.verify):
+        _process(options)
+    else:
+        raise Error("write one of: --unit UNIT (without rules), --cgroup PATH RULES, or --pid PID --port PORT RULES")

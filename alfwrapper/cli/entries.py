@@ -1,0 +1,90 @@
+"""The command line that allow, deny and forget share."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from ..addresses import values
+from ..addresses.prefixes import Prefix, parse_prefixes
+from ..control import entries
+from ..enforce import running
+from ..enforce.live import Target
+from ..enforce.stored import claims
+from ..errors import Error, warn
+from . import arguments as shared
+
+USAGE = "%(prog)s NAME (PREFIX... | --from FILE) [--port PORTS] [--tag TAG]"
+
+
+def add(parser: argparse.ArgumentParser, tag_help: str) -> None:
+    parser.set_defaults(time=None, keep=False, timed_deny=False, kill=False, force=False)
+    shared.add_filter_name(parser)
+    parser.add_argument("prefixes", nargs="*", metavar="PREFIX", help="addresses, prefixes, or words such as private")
+    parser.add_argument(
+        "--from", dest="files", action="append", default=[], type=shared.filled, metavar="FILE",
+        help="read the prefixes from a list file, or with - from standard input",
+    )  # fmt: skip
+    parser.add_argument(
+        "--port", action="extend", type=shared.typed(values.port_range), default=[], metavar="PORTS",
+        help="for XDP: destination ports, like 23 or 6000-6063:tcp",
+    )  # fmt: skip
+    parser.add_argument("--tag", type=shared.typed(claims.parse_tag), metavar="TAG", help=tag_help)
+
+
+def add_with_lifetime(parser: argparse.ArgumentParser) -> None:
+    add(parser, "label the entry; it stays until all of its tags are forgotten or have expired")
+    parser.add_argument(
+        "--for", dest="time", type=shared.typed(values.duration), metavar="TIME", help="how long it lasts (no limit)"
+    )
+    parser.add_argument("--keep", action="store_true", help="keep it through a restart and a reboot")
+
+
+def _listed(path: str) -> list[Prefix]:
+    """An empty list changes nothing, so a pipeline that has found nothing succeeds."""
+    from ..addresses import lists
+
+    if path == "-":
+        entries = lists.parse_list(sys.stdin.buffer.read(), "standard input", may_be_empty=True)
+    else:
+        entries = lists.read_list(path, may_be_empty=True)
+    for warning in entries.warnings:
+        warn(warning)
+    return [Prefix(version, code >> 8, code & 0xFF) for version, codes in entries.codes.items() for code in codes]
+
+
+def _targets(options: argparse.Namespace) -> list[Target]:
+    if not (options.prefixes or options.files or options.port):
+        raise Error("give a prefix, --from FILE, or for XDP a --port")
+    text = " ".join(options.prefixes)
+    try:
+        prefixes = parse_prefixes(text, warn) if options.prefixes else []
+    except ValueError as error:
+        raise Error(f"{text[:200]}: {error}") from None
+    listed = [prefix for path in options.files for prefix in _listed(path)]
+    return [*prefixes, *listed, *(slot for slots in options.port for slot in slots)]
+
+
+def execute(options: argparse.Namespace, listing: int) -> None:
+    targets = _targets(options)
+    how = {"tag": options.tag or "", "keep": options.keep, "only_timed_denies": options.timed_deny}
+
+    def change(filters: list[running.RunningFilter]) -> entries.Outcome:
+        return entries.change_entries(
+            filters, targets, listing, options.time, **how, kill=options.kill, force=options.force
+        )
+
+    try:
+        filters = running.find_all(options.name)
+    except Error:
+        edit = entries.edit_of(listing, options.time, **how)
+        if (outcome := entries.change_stopped(options.name, targets, edit, options.force)) is None:
+            raise
+        if entries.is_running(options.name):  # It has just started, perhaps with the earlier entries.
+            outcome = change(running.find_all(options.name))
+    else:
+        outcome = change(filters)
+    for warning in outcome.warnings:
+        warn(warning)
+    if outcome.connections_ended is not None:
+        print(f"connections ended: {outcome.connections_ended}")

@@ -1,0 +1,1 @@
+"""The man pages and completions, which are generated from the verbs."""

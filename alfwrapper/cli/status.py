@@ -1,0 +1,31 @@
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Iterable
+
+from ..enforce import running
+from ..report import status, status_formats
+from ..report.problems import Checker
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [NAME] [--json | --prometheus]"
+    parser.add_argument("name", nargs="?", metavar="NAME", help="show this filter only, and all of it")
+    forms = parser.add_mutually_exclusive_group()
+    forms.add_argument("--json", action="store_true", help="print JSON")
+    forms.add_argument("--prometheus", action="store_true", help="print Prometheus metrics")
+
+
+def execute(options: argparse.Namespace) -> None:
+    filters: Iterable[running.RunningFilter] = (
+        running.every() if options.name is None else running.find_all(options.name)
+    )
+    checker = Checker()
+    reports = [status.of(each, checker) for each in filters]
+    if options.json:
+        print(json.dumps({"version": 1, "filters": reports}, indent=2))
+    elif options.prometheus:
+        print(status_formats.prometheus(reports))
+    else:
+        print(status_formats.table(reports, bool(options.name)) if reports else "no filters in this network namespace")

@@ -1,1 +1,0 @@
-"""A file per verb: arguments and printing. Each has arguments(parser) and execute(options)."""

@@ -1,0 +1,1 @@
+"""Everything that changes a filter. All of it goes through apply.py."""

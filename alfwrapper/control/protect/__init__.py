@@ -1,0 +1,1 @@
+"""`protect`: puts rules on an installed unit, and takes them off again."""

@@ -1,0 +1,128 @@
+"""The text of the drop-ins that `protect` writes."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+
+from ...errors import Error
+from ...rules import table
+from ...rules.model import Setting
+from ...systemd import companion, unit_syntax
+from ...systemd.units import Unit
+
+NOTICE = "# Written by `alfwrapper protect`. `alfwrapper protect --undo` removes it.\n"
+FORMAT = 3  # Format 1 has no such line. Up to format 2, a service has a hook in place of its companion.
+HEADER = f"{NOTICE}# Format {FORMAT}\n"
+WAS_STOPPED = "# The socket was stopped before, and --undo stops it again.\n"
+FOLDER = "/etc/systemd/system"
+
+_TIMEOUT_MINUTES = 10
+_SECONDS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "M": 2629800, "mo": 2629800, "m": 60, "h": 3600, "d": 86400,
+            "w": 604800, "y": 31557600}  # fmt: skip
+
+
+def format_of(text: str) -> int:
+    found = re.search(r"(?m)^# Format ([0-9]{1,9})\s*$", text)
+    return int(found[1]) if found else 1
+
+
+def rules_path(unit: str) -> str:
+    return f"{FOLDER}/{unit}.d/alfwrapper.conf"
+
+
+def service_path(socket: str, service: str) -> str:
+    """Named for the socket, since several may start one service."""
+    return f"{FOLDER}/{service}.d/alfwrapper-{socket.removesuffix('.socket')}.conf"
+
+
+def unit_of(path: str) -> str:
+    """The unit that a drop-in changes."""
+    return os.path.basename(os.path.dirname(path)).removesuffix(".d")
+
+
+def owner(path: str) -> str:
+    """The unit whose protection one of our drop-ins belongs to."""
+    other = os.path.basename(path).removesuffix(".conf").partition("-")[2]
+    if not other:
+        return unit_of(path)
+    return other if unit_of(path).endswith(".socket") else f"{other}.socket"
+
+
+def _value(setting: Setting) -> str:
+    is_path = table.RULES[setting.key].is_path
+    value = os.path.abspath(table.path_of(setting)) if is_path else " ".join(setting.value.split())
+    if not value.isprintable() or value != value.strip() or value.endswith("\\"):
+        raise Error(f"{table.quote(setting)}: a unit cannot hold this value; rename the file")
+    return value.replace("%", "%%")
+
+
+def rule_sections(added: list[Setting], earlier: str | None, path: str) -> str:
+    """The rules of the earlier drop-in at `path`, with each section that `added` names replaced."""
+    replaced = {unit_syntax.section_for(setting.ports) for setting in added}
+    plain = [setting for setting in added if not setting.ports]
+    # Outgoing rules stand in the plain section even when they are given with --port. They must not wipe that section.
+    only_outgoing = len(replaced) > 1 and all(table.RULES[s.key].is_outgoing or s.key == "DryRun" for s in plain)
+    sections: dict[str, list[str]] = {}
+    for line in unit_syntax.parse(earlier or "", path):
+        if not unit_syntax.is_ours(line.section):
+            continue
+        if line.section in replaced:
+            if not only_outgoing or line.section != unit_syntax.SECTION or table.RULES[line.key].is_outgoing:
+                continue
+            if line.key != "DryRun" and any(setting.key == "DryRun" for setting in plain):
+                raise Error(f"{line.place}: --dry-run would also stop enforcing this; give all the rules again")
+        sections.setdefault(line.section, []).append(f"{line.key}={line.value}\n")
+    for setting in added:
+        sections.setdefault(unit_syntax.section_for(setting.ports), []).append(f"{setting.key}={_value(setting)}\n")
+    return "".join(f"\n[{name}]\n{''.join(sections[name])}" for name in sorted(sections))
+
+
+def _seconds(span: str) -> float:
+    """A time span in systemd's syntax. Both 0 and `infinity` mean no limit."""
+    total = 0.0
+    for number, unit in re.findall(r"(\d+(?:\.\d+)?)\s*([^\d\s]*)", span):
+        total += float(number) * next((size for name, size in _SECONDS.items() if unit.startswith(name)), 1)
+    return total or math.inf
+
+
+def timeout_line(unit: Unit) -> str:
+    """The line that gives a socket unit's hook time for long lists or a C filter. It never lowers the unit's limit."""
+    own = [line for line in unit.values("Socket", "TimeoutSec") if not _is_from_protect(line.path)]
+    if own and _seconds(own[-1].value) >= _TIMEOUT_MINUTES * 60:
+        return ""
+    return f"TimeoutSec={_TIMEOUT_MINUTES}min\n"
+
+
+def _is_from_protect(path: str) -> bool:
+    return bool(re.search(r"\.d/alfwrapper(-[^/]+)?\.conf$", path))
+
+
+def for_socket(command: str, socket: Unit, rules: str, was_stopped: bool) -> str:
+    text = HEADER + (WAS_STOPPED if was_stopped else "")
+    return f"{text}[Socket]\n{timeout_line(socket)}ExecStartPost=+{command} attach --unit %n\n{rules}"
+
+
+def runs_sshd(service: Unit) -> bool:
+    return any("/sshd " in f"{line.value} " for line in service.values("Service", "ExecStart"))
+
+
+def companion_section(service: str) -> str:
+    """A template's instances are one connection's each, and are never started by hand."""
+    return f"[Unit]\n{companion.DEPENDENCY}{'' if '@.' in service else companion.ASSERTION}"
+
+
+def for_service(socket: Unit, service: Unit) -> str:
+    """For the service of a protected socket."""
+    text = HEADER + companion_section(service.name)
+    if not socket.accepts:
+        text += "# Started without its socket, the service could bind the port by itself, unfiltered.\n"
+        text += f"Requires={socket.name}\nAfter={socket.name}\n"
+    if not socket.accepts and runs_sshd(service):
+        text += "\n[Service]\n"
+        text += "# On SIGHUP sshd binds the port by itself. A restart rereads its settings too, and ends no login.\n"
+        checks = [line for line in service.values("Service", "ExecReload") if line.value.endswith("/sshd -t")]
+        text += "ExecReload=\n" + "".join(f"ExecReload={line.value}\n" for line in checks)
+        text += "ExecReload=systemd-run --quiet --no-block --collect --property=After=%n systemctl try-restart %n\n"
+    return text

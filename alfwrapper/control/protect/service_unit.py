@@ -1,0 +1,188 @@
+"""Puts rules on an installed service, whatever ports it opens, without restarting it."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+
+from ...addresses import prefixes
+from ...enforce import judge, metadata, running
+from ...enforce.targets import cgroup, creation
+from ...enforce.targets.base import Survey
+from ...errors import Error, say, warn
+from ...kernel import cgroups, diag, links
+from ...rules.model import Policy
+from ...systemd import checks, companion, manager, own_command, steering
+from ...systemd.manager import UnitProperties, systemctl
+from ...systemd.origin import Origin
+from ...systemd.units import Unit
+from .. import lockout
+from ..hooks import attaching
+from . import base, drop_ins
+
+_FEW = 5
+
+
+class ProtectedService(base.Protected):
+    """A service, and the socket units that pass it IP sockets."""
+
+    def __init__(self, name: str) -> None:
+        if "@." in name:
+            raise Error(f"{name} is a template; name one of its instances, as `systemctl list-units` shows them")
+        self._service = UnitProperties(name)
+        self._sockets = self._find_sockets()
+        name = self._service.name
+        super().__init__(name, [drop_ins.rules_path(name), *map(self._socket_path, self._sockets)])
+        self._policy: Policy | None = None
+
+    def _find_sockets(self) -> list[UnitProperties]:
+        """Also the one of the same name that nothing has loaded, since it may be enabled later."""
+        found = {unit.name: unit for unit in attaching.socket_units(self._service)}
+        with suppress(Error):
+            unit = UnitProperties(f"{self._service.name.removesuffix('.service')}.socket")
+            if self._service.name in unit.words("Triggers") and attaching.has_ip_socket(unit):
+                found[unit.name] = unit
+        return list(found.values())
+
+    def _socket_path(self, unit: UnitProperties) -> str:
+        return f"{drop_ins.FOLDER}/{unit.name}.d/alfwrapper-{self._service.name}.conf"
+
+    def _listeners(self) -> list[diag.Entry]:
+        path = attaching.cgroup_of(UnitProperties(self.name))
+        with attaching.in_namespace_of(path):
+            return cgroup.listeners_in(path, Survey()) if path else []
+
+    def _require_processes(self, unit: Unit, policy: Policy) -> None:
+        """postgresql.service, for one, only groups the units that do the work."""
+        if unit.last("Service", "Type") != "oneshot" or cgroups.is_populated(attaching.cgroup_of(self._service)):
+            return
+        does_nothing = all(os.path.basename(line.value) == "true" for line in unit.values("Service", "ExecStart"))
+        if not does_nothing and checks.has_late_commands(unit):
+            cause = "stays active without a process, so its reload and stop commands would have no filter"
+            raise Error(
+                f"{self.name} {cause}; start it first if it leaves a daemon running, or remove RemainAfterExit="
+            )
+        if not does_nothing and not (self._service.active and any(part.filters_incoming for part in policy.parts)):
+            return
+        related = systemctl("show", "--value", "-p", "ConsistsOf,PropagatesReloadTo,Wants", "--", self.name).split()
+        workers = sorted({name for name in related if name.endswith(".service") and not companion.is_one(name)})
+        fix = f"protect {' and '.join(workers)} instead" if workers else "`alfwrapper audit` shows which unit listens"
+        raise Error(f"{self.name} has no process of its own, so its rules would cover nothing; {fix}")
+
+    def _warn_of_clients(self, policy: Policy, listeners: list[diag.Entry]) -> None:
+        clients = set()
+        for listener in (entry for entry in listeners if entry.endpoint.tcp):
+            connections = diag.connections(listener.family, listener.local, listener.port)
+            for peer in {prefixes.from_packed(entry.peer) for entry in connections}:
+                verdict = judge.under(policy, {}, peer, listener.slot, links.towards(peer.packed) or "")
+                if not verdict.passes:
+                    clients.add(peer)
+        if clients:
+            names = ", ".join(map(str, sorted(clients)[:_FEW]))
+            more = f" and {len(clients) - _FEW} more" if len(clients) > _FEW else ""
+            warn(
+                f"these connected clients stay connected, but the rules turn their next connection away: {names}{more}"
+            )
+
+    def protect(self, origin: Origin, force: bool) -> Policy:
+        """The new rules replace the same sections of an earlier `protect`, and add to the unit's own."""
+        rules, command = self.rule_sections(origin), own_command.for_units()
+        unit = self._service.origin().read_unit()
+        texts: base.Texts = {self.paths[0]: f"{drop_ins.HEADER}{drop_ins.companion_section(self.name)}{rules}"}
+        present, unit = unit, base.with_drop_in(unit, self.paths[0], texts[self.paths[0]] or "")
+        policy = self._policy = base.judge(unit)
+        if not force and (opening := base.opening(present, policy)):
+            raise Error(f"{opening}, or add --force")
+        checks.require_enforced(unit)
+        try:
+            steering.require_none_in(unit)
+        except Error as error:
+            warn(f"{self.name} has a line of its own that is unsafe: {error}")
+        cgroups.mount_point()  # Without cgroup v2, the service would never start again.
+        self._require_processes(unit, policy)
+
+        variants, addresses = {"cgroup"}, []
+        for each in self._sockets if any(part.filters_incoming for part in policy.parts) else ():
+            if attaching.has_own_rules(each):
+                fix = f"take those off with `alfwrapper protect --undo {each.name}`, or put the new rules there"
+                raise Error(f"{each.name} has rules of its own, which would hold for its ports; {fix}")
+            socket_unit, path = each.origin().read_unit(), self._socket_path(each)
+            hook = f"ExecStartPost=+{command} attach --unit {own_command.quote(self.name)}\n"
+            texts[path] = text = f"{drop_ins.HEADER}[Socket]\n{drop_ins.timeout_line(socket_unit)}{hook}"
+            steering.require_none_in(base.with_drop_in(socket_unit, path, text))
+            addresses += each.addresses()
+        variants |= {"tcp" if address.tcp else "udp" for address in addresses}
+
+        ports = {address.port for address in addresses if address.tcp}
+        listeners = self._listeners()
+        if not force:
+            lockout.check_socket(policy, ports | {entry.port for entry in listeners if entry.endpoint.tcp})
+        creation.precompile(policy, sorted(variants))
+        self.change(texts)
+        with attaching.in_namespace_of(attaching.cgroup_of(self._service)):
+            self._warn_of_clients(policy, [*listeners, *self._passed_listeners()])
+        return policy
+
+    def _passed_listeners(self) -> list[diag.Entry]:
+        lent = (each for each in running.own() if each.loaded.label.cookies and self._has_our_rules(each))
+        return [entry for each in lent for entry in each.listeners] if self._sockets else []
+
+    def _has_our_rules(self, found: running.RunningFilter) -> bool:
+        with suppress(Error):
+            return metadata.read(found.loaded).origin.unit == self.name
+        return False
+
+    def _restart_with_sockets(self, service: UnitProperties) -> None:
+        """A socket's filter is locked, so only a new socket can be rid of it, or take rules that need other code."""
+        units = [unit.name for unit in attaching.socket_units(service) if unit.active]
+        say(f"restarting {', '.join([*units, self.name] if service.active else units)}, whose sockets are locked")
+        dependents = manager.running_dependents([self.name, *units])
+        systemctl("stop", "--", self.name, *units)
+        for group in (units, [self.name] if service.active else [], dependents):
+            if group:
+                systemctl("start", "--", *group)
+
+    def activate(self, texts: base.Texts) -> None:
+        service = UnitProperties(self.name)
+        has_locked_sockets, has_rules = bool(self._passed_listeners()), bool(texts[self.paths[0]])
+        with suppress(Error):  # A unit that cannot be read must not stop --undo.
+            unit = service.origin().read_unit()
+            has_rules = has_rules or (bool(unit.rule_lines()) and checks.attaches_rules(unit))
+        if not has_rules:
+            for found in cgroup.filters_on(attaching.cgroup_of(service)):
+                if self._has_our_rules(found):
+                    found.target.detach(found.loaded)
+            if has_locked_sockets:
+                self._restart_with_sockets(service)
+            return
+        try:
+            attaching.attach_service(service, is_hook=False)
+        except Error:
+            if not has_locked_sockets:
+                raise
+            self._restart_with_sockets(service)
+        if companion.DEPENDENCY in (texts[self.paths[0]] or ""):
+            self._try_companion(service)
+
+    def _try_companion(self, service: UnitProperties) -> None:
+        """Otherwise the next start would be the first to find out that it cannot run."""
+        name = companion.name_for(self.name)
+        if name not in service.words("Requires") or name not in service.words("After"):
+            raise Error(f"systemd does not make {self.name} wait for {name}; see `systemctl cat {self.name}`")
+        if service.is_running:
+            systemctl("start", "--", name)
+
+    def report(self) -> list[str]:
+        policy, covered, left_open = self._policy, set[tuple[int, str]](), set[tuple[int, str]]()
+        for entry in (*self._listeners(), *self._passed_listeners()):
+            is_covered = policy and policy.section(entry.slot).filters_incoming
+            (covered if is_covered else left_open).add((entry.port, str(entry.endpoint)))
+        lines = []
+        for title, found in (("It now covers", covered), ("No incoming rule covers", left_open)):
+            if found:
+                lines.append(f"{title}: {' '.join(text for _, text in sorted(found))}")
+        if self._service.value("ActiveState") in ("inactive", "failed"):
+            lines.append(
+                f"It is not running. The rules will hold when it starts, as with `systemctl start {self.name}`."
+            )
+        return lines or ["It listens on no port now. The rules will hold for each one that it opens."]

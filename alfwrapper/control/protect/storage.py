@@ -1,0 +1,88 @@
+"""The files of the drop-ins that `protect` writes.
+
+A trial's drop-in has the name of the permanent one, in a folder that systemd prefers and that a reboot empties.
+So it hides the permanent one, which stays untouched until the trial is confirmed.
+"""
+
+from __future__ import annotations
+
+import os
+from glob import glob
+
+from ...errors import Error
+from ...rules import table
+from ...systemd.origin import TRIAL_FOLDER
+from .drop_ins import FOLDER, FORMAT, NOTICE, format_of
+
+HIDDEN = f"{NOTICE}# A trial does without the drop-in of this name.\n"
+
+
+class LaterFormat(Error):
+    pass
+
+
+def trial_path(path: str) -> str:
+    return TRIAL_FOLDER + path.removeprefix(FOLDER)
+
+
+def read(path: str) -> str | None:
+    try:
+        with open(path, encoding="utf-8", errors="surrogateescape") as file:
+            text = file.read()
+    except FileNotFoundError:
+        return None
+    if not text.startswith(NOTICE):
+        raise Error(f"{path}: `protect` did not write this, and leaves it alone; move it away")
+    if (found := format_of(text)) > FORMAT:
+        raise LaterFormat(f"{path}: a later alfwrapper wrote this, in format {found}; upgrade, or move it away")
+    return text
+
+
+def read_in_force(path: str) -> str | None:
+    """The trial's text if there is one, or else the permanent one."""
+    text = read(trial_path(path)) or read(path)
+    return None if text == HIDDEN else text
+
+
+def every() -> list[str]:
+    """All that `protect` has written, by permanent path. That includes those which only a trial has."""
+    found = set()
+    for folder in (FOLDER, TRIAL_FOLDER):
+        for path in glob(f"{folder}/*.d/alfwrapper*.conf"):
+            try:
+                is_ours = bool(read(path))
+            except Error as error:
+                is_ours = isinstance(error, LaterFormat)  # Any other is the admin's own.
+            if is_ours:
+                found.add(FOLDER + path.removeprefix(folder))
+    return sorted(found)
+
+
+def write(path: str, text: str | None) -> None:
+    """None removes the file. One that holds a secret is for root alone."""
+    folder = os.path.dirname(path)
+    if text is None:
+        if os.path.lexists(path):
+            os.unlink(path)
+            if not os.listdir(folder):
+                os.rmdir(folder)
+        return
+    os.makedirs(folder, 0o755, exist_ok=True)
+    secret = any(f"\n{rule.key}=" in text for rule in table.RULES.values() if rule.secret)
+    with open(os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        os.fchmod(file.fileno(), 0o600 if secret else 0o644)
+        file.write(text.encode("utf-8", "surrogateescape"))
+        file.flush()
+        os.fsync(file.fileno())
+    os.rename(f"{path}.new", path)
+
+
+def write_permanent(path: str, text: str | None) -> None:
+    """It also removes the trial's file, which would hide it."""
+    if read(path) != text:
+        write(path, text)
+    write(trial_path(path), None)
+
+
+def write_trial(path: str, text: str | None) -> None:
+    write(trial_path(path), HIDDEN if text is None and os.path.lexists(path) else text)

@@ -1,0 +1,1 @@
+"""`run`: starts a program behind its filter."""

@@ -1,0 +1,115 @@
+"""The keeper: a process with no privilege that does what a filter cannot do alone.
+
+It follows interface names, holds what hears knocks, and writes down spent tokens.
+It knows no rule, holds no socket of the service, and ends when those have closed.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import signal
+import sys
+import time
+from contextlib import suppress
+
+from ...bpf import layouts
+from ...errors import Error
+from ...kernel import clock, privileges
+from ...kernel.bpf import Map
+from ...kernel.ring import Ring
+from . import interfaces, lifetime, record, spent
+from .record import Record
+
+NAP = 0.5
+READY = b"ready"
+_NOBODY = 65534
+_DAMAGE_IS_REPORTED_FOR = 3600  # Seconds.
+
+
+def _follow_clock(clock_map: Map) -> None:
+    fields = layouts.Clock.from_buffer_copy(clock_map.get(layouts.FIRST))
+    if fields.tai_ahead_ms != clock.tai_ahead_ms():
+        fields.tai_ahead_ms = clock.tai_ahead_ms()
+        clock_map.put(layouts.FIRST, bytes(fields))
+
+
+class _Keeper:
+    def __init__(self, fds: dict[str, int]) -> None:
+        self._record_map = Map(fds["keeper"])
+        self._interfaces = interfaces.Follower(fds) if "links" in fds else None
+        self._clock = Map(fds["clock"]) if "clock" in fds else None
+        self._ring = Ring(Map(fds["spent"])) if "spent" in fds else None
+        self._journal = spent.Journal(fds["journal"]) if "journal" in fds else None
+        self._record = Record(os.getpid(), Record.read(self._record_map).trouble, record.birth(os.getpid()))
+        self._started, self._is_saved = time.monotonic(), False
+        self._poller = select.poll()
+        if self._ring:
+            self._poller.register(self._ring, select.POLLIN)
+        if self._interfaces:
+            self._poller.register(self._interfaces.changes, select.POLLIN)
+
+    def take_office(self) -> None:
+        self._record.write(self._record_map)
+
+    def is_in_office(self) -> bool:
+        """False once it has been retired, or another keeper has taken its place."""
+        return Record.read(self._record_map).pid == self._record.pid
+
+    def wait(self) -> None:
+        self._poller.poll(NAP * 1000)
+
+    def _save_tokens(self, ring: Ring) -> None:
+        tokens = list(ring.read())
+        if self._journal and (tokens or not self._is_saved):
+            self._is_saved = self._journal.save(tokens)
+        trouble = 0 if self._is_saved else record.UNWRITTEN
+        if time.monotonic() < self._started + _DAMAGE_IS_REPORTED_FOR:
+            trouble |= self._record.trouble & record.DAMAGED
+        if trouble != self._record.trouble and self.is_in_office():
+            self._record = self._record._replace(trouble=trouble)
+            self._record.write(self._record_map)
+
+    def work(self) -> None:
+        if self._clock and self._ring:
+            _follow_clock(self._clock)
+            self._save_tokens(self._ring)
+        if self._interfaces:
+            self._interfaces.catch_up()
+
+
+def _drop_privileges(kept: int) -> None:
+    if os.geteuid() == 0:
+        privileges.keep_capabilities_across_become()
+        with suppress(PermissionError):  # A unit may withhold CAP_SETUID. The capabilities still go.
+            privileges.become(_NOBODY, _NOBODY, [])
+    kept &= privileges.capabilities()[1]
+    privileges.set_capabilities(kept, kept, 0)
+    privileges.hide_memory()
+
+
+def main() -> int:
+    if os.fork():
+        os._exit(0)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # The thread that started it may have blocked some.
+    orders = json.loads(sys.argv[1])
+    keeper, service = _Keeper(orders["fds"]), lifetime.Service(orders)
+    privileges.hide_memory()
+    keeper.work()
+    _drop_privileges(privileges.NET_BIND_SERVICE if service.may_bind_low_ports else 0)
+    service.is_at_work()
+    keeper.take_office()
+    os.write(1, READY)
+    os.dup2(2, 1)  # The starter reads until the pipe closes.
+
+    check_at = 0.0
+    while True:
+        keeper.wait()
+        with suppress(OSError, Error):  # A passing failure, such as a lack of memory, must not end the knocking.
+            keeper.work()
+        if time.monotonic() >= check_at:
+            check_at = time.monotonic() + NAP / 2
+            with suppress(OSError, Error):
+                if not (keeper.is_in_office() and service.is_at_work()):
+                    return 0

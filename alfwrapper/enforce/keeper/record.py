@@ -1,0 +1,96 @@
+"""Which process is a filter's keeper, and what trouble it has."""
+
+from __future__ import annotations
+
+import os
+import select
+import struct
+from typing import NamedTuple
+
+from ...bpf import layouts
+from ...bpf.kernel_filter import KernelFilter
+from ...kernel import clock
+from ...kernel.bpf import Descriptor, Map
+
+_LAYOUT = struct.Struct("=IIQ")
+UNWRITTEN, DAMAGED = 1, 2
+_TROUBLES = {
+    UNWRITTEN: "the spent-tokens file cannot be written, so a recent knock could be replayed after a restart; "
+    "make room in the state folder, and check that it is writable",
+    DAMAGED: "the spent-tokens file was damaged when this filter started; what could be read was kept, but a knock "
+    "from just before the start may have been replayable; check the disk",
+}
+GONE = "its keeper is gone, so new interfaces and some knocks go unheard; `reload` starts another"
+
+
+class Record(NamedTuple):
+    pid: int = 0
+    trouble: int = 0  # As bits.
+    birth: int = 0  # The process's start time, which tells it from a later one with its number. 0 if unknown.
+
+    @classmethod
+    def read(cls, keeper: Map) -> Record:
+        return cls(*_LAYOUT.unpack(keeper.get(layouts.FIRST) or b""))
+
+    def write(self, keeper: Map) -> None:
+        keeper.put(layouts.FIRST, _LAYOUT.pack(*self))
+
+
+RETIRED = Record(birth=1)
+
+
+def birth(pid: int) -> int:
+    """In clock ticks since the host booted, or 0 if /proc hides the process."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            ticks = int(file.read().rpartition(b")")[2].split()[19])
+    except OSError:
+        return 0
+    return ticks - clock.boot_offset() * os.sysconf("SC_CLK_TCK") // 10**9
+
+
+def _is_running(number: int) -> bool:
+    """This does not use /proc, where hidepid= hides a keeper even from its own user."""
+    try:
+        process = Descriptor(os.pidfd_open(number))
+        if os.geteuid() != 0:
+            os.kill(number, 0)  # It fails if another user's process has the number now.
+    except (OSError, OverflowError):
+        return False
+    ended = select.poll()
+    ended.register(process.fd, select.POLLIN)
+    return not ended.poll(0)
+
+
+def pid(loaded: KernelFilter) -> int | None:
+    """None when the keeper is dead, or none is needed."""
+    known = Record.read(loaded["keeper"]) if "keeper" in loaded else Record()
+    if not known.pid or not _is_running(known.pid):
+        return None
+    seen = birth(known.pid)
+    # A time namespace's offset may be rounded either way.
+    return None if seen and known.birth and abs(seen - known.birth) > 1 else known.pid
+
+
+def is_missing(loaded: KernelFilter) -> bool:
+    return "keeper" in loaded and pid(loaded) is None
+
+
+def describe(trouble: int) -> list[str]:
+    return [text for bit, text in _TROUBLES.items() if trouble & bit]
+
+
+def problems(loaded: KernelFilter) -> list[str]:
+    """For `status`."""
+    if "keeper" not in loaded:
+        return []
+    found = describe(Record.read(loaded["keeper"]).trouble)
+    if is_missing(loaded):
+        found.insert(0, GONE)
+    return found
+
+
+def retire(loaded: KernelFilter) -> None:
+    """Tell the keeper to end, since its filter is off."""
+    if "keeper" in loaded:
+        RETIRED.write(loaded["keeper"])

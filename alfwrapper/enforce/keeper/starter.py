@@ -1,0 +1,139 @@
+"""Prepares what a keeper holds, and starts it."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from ...addresses.ports import Ports
+from ...bpf import layouts
+from ...bpf.kernel_filter import KernelFilter, now
+from ...bpf.loader import Backend
+from ...errors import Error, warn
+from ...files import shipped
+from ...kernel import bpf, clock, sockets
+from ...kernel.sockets import Endpoint
+from ...systemd import own_unit
+from .. import files, metadata
+from . import daemon, interfaces, lifetime, record, spent, token_ports
+
+
+def _open_journal() -> bpf.Descriptor | None:
+    """Without it the service must start all the same, since it may be the only way into this machine."""
+    with suppress(Error):
+        return bpf.Descriptor(files.open_private(files.lasting_folder(), spent.NAME))
+    return None
+
+
+def _recall_spent_tokens(loaded: KernelFilter) -> None:
+    trouble = record.UNWRITTEN
+    with suppress(OSError):
+        if descriptor := _open_journal():
+            journal = spent.Journal(descriptor.fd)
+            for token in journal.read():
+                tag = bytes(layouts.Spent.from_buffer_copy(token).tag)
+                loaded["seen"].put(tag, bytes(loaded["seen"].shape.value_size))
+            trouble = (0 if journal.save() else record.UNWRITTEN) | (record.DAMAGED if journal.was_damaged else 0)
+    record.Record(trouble=trouble).write(loaded["keeper"])
+    for problem in record.describe(trouble):
+        warn(f"{files.lasting_folder()}: {problem}")
+
+
+def prime(loaded: KernelFilter) -> None:
+    """Fill what must be right before the first packet."""
+    if "links" in loaded:
+        interfaces.copy_all(loaded.maps)
+    if "clock" in loaded:
+        loaded["clock"].put(layouts.FIRST, bytes(layouts.Clock(started_ns=now(), tai_ahead_ms=clock.tai_ahead_ms())))
+        _recall_spent_tokens(loaded)
+
+
+def _token_socket(where: Endpoint, served: list[Endpoint], program: bpf.Program) -> socket.socket:
+    # After a restart, the last keeper holds the port until it next wakes.
+    deadline = time.monotonic() + 10 * daemon.NAP
+    while True:
+        try:
+            return token_ports.open_socket(where, served, program.fd)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
+                fix = "free it, or filter that socket with the same rules"
+                raise Error(f"signed knocks also arrive on {where}: {error.strerror or error}; {fix}") from None
+        time.sleep(0.02)
+
+
+def _overlap(one: Endpoint, other: Endpoint) -> bool:
+    return one.port == other.port and (one.host == other.host or not any(one.packed) or not any(other.packed))
+
+
+class KeeperStarter:
+    """Everything that can fail for a reason of the user's happens in the constructor."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        loaded: KernelFilter,
+        served: list[Endpoint],
+        unit: str,
+        cgroup: str,
+        ports: Ports | None,
+        on: Sequence[socket.socket],
+    ) -> None:
+        """`served` are the addresses of the filter's sockets, and `on` the sockets, if this process has them.
+        `unit` is the one that the rules come from.
+
+        With `cgroup`, the keeper lives as long as that does, and hears tokens for the TCP listeners in it:
+        those on `ports`, or else on the served ones.
+        """
+        self._loaded, self._unit = loaded, unit
+        self._orders: dict[str, Any] = {
+            "cgroup": {"path": cgroup, "id": os.stat(cgroup).st_ino} if cgroup else None,
+            "slots": sorted({each.slot for each in served}),
+            "watched": list(map(sockets.cookie, on)),
+            "token_ports": [],
+        }
+        self._descriptors: dict[str, bpf.Descriptor] = {
+            role: loaded[role] for role in (*interfaces.ROLES, "clock", "spent", "keeper", "sockets") if role in loaded
+        }
+        if on:
+            self._descriptors["epoll"] = lifetime.watch(on)
+        if "sequence" in loaded.label.kinds:
+            self._descriptors["watcher"] = backend.program(loaded, "sequence").watch_lookups()
+        if "keys" in loaded.label.kinds:
+            self._prepare_tokens(backend, served, ports)
+
+    def _prepare_tokens(self, backend: Backend, served: list[Endpoint], ports: Ports | None) -> None:
+        if journal := _open_journal():
+            self._descriptors["journal"] = journal
+        udp = [each for each in served if not each.tcp]
+        known = metadata.read(self._loaded)
+        served = [each for each in served if known.section(each.slot).has_keys or len(known.sections) == 1]
+        wanted = [each._replace(tcp=False) for each in dict.fromkeys(served) if each.tcp]
+        wanted = [each for each in wanted if not any(_overlap(each, other) for other in udp)]
+        ports = ports or Ports.of(range(each.port, each.port + 1) for each in wanted)
+        if ports.spans:
+            self._orders["token_ports"] = ports.spans
+            self._descriptors["tokens"] = program = backend.program(self._loaded, "tokens")
+            for where in wanted:
+                self._descriptors[f"socket {where}"] = bpf.Descriptor(_token_socket(where, wanted, program).detach())
+
+    def start(self) -> None:
+        """The keeper forks once it runs, so it is not a child of this process, which may have threads."""
+        fds = {role: each.fd for role, each in self._descriptors.items()}
+        orders = {**self._orders, "fds": fds, "cookies": self._loaded.label.cookies}
+        answer = b""
+        with suppress(OSError):
+            answer = subprocess.run(
+                [*own_unit.scope_command(self._unit), *shipped.python("enforce.keeper.daemon"), json.dumps(orders)],
+                stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL,
+                pass_fds=tuple(fds.values()), start_new_session=True, cwd="/", env={}, check=False,
+            ).stdout  # fmt: skip
+        self._descriptors.clear()
+        if answer != daemon.READY:
+            raise Error("the keeper process did not start; allow this service to fork, and to use AF_NETLINK")

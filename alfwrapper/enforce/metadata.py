@@ -1,0 +1,146 @@
+"""What is kept in a filter's table for people, and for `reload`.
+
+It is two JSON documents. The first has what every version knows, and never gains a field, because a socket's
+mark is a digest of it. The second, the details, has a version of its own, and older tables lack it.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ..addresses.ports import Ports
+from ..bpf.image import TableImage, TableReader, sequence_id
+from ..bpf.kernel_filter import KernelFilter
+from ..errors import Error
+from ..rules.model import Policy
+from ..rules.ranges import LATER_RULE
+from ..rules.verdict import RuleFacts
+from ..systemd.origin import Origin
+
+_DETAILS_VERSION = 1
+
+
+class Section(NamedTuple):
+    ports: Ports | None  # None for the plain section.
+    facts: RuleFacts
+    address_rules: list[str]  # By the number in a range's tag.
+    grantors: dict[str, str]  # The name of each key and sequence, by its id.
+    wide: bool
+    filters_incoming: bool
+    has_keys: bool
+
+
+class Metadata(NamedTuple):
+    origin: Origin  # Holds secrets, so it is never shown.
+    unit: str
+    summary: list[str]
+    sections: list[Section]  # The plain one is first.
+    port_rules: list[tuple[int, int, str]]
+    outgoing_rules: list[str]  # By the number in a range's tag.
+    sets: list[str]  # The names of those that the rules use.
+    stamps: dict[str, Any]  # See rules.files.FileReader, as for `problems`.
+    problems: list[str]
+
+    @property
+    def dry_run(self) -> bool:
+        """Whether any section is one."""
+        return any(section.facts.dry_run for section in self.sections)
+
+    def section_number(self, slot: int | None) -> int:
+        named = (
+            n for n, each in enumerate(self.sections) if slot is not None and each.ports and each.ports.covers(slot)
+        )
+        return next(named, 0)
+
+    def section(self, slot: int | None) -> Section:
+        return self.sections[self.section_number(slot)]
+
+    def grantor(self, number: int, wide: bool | None = None) -> str | None:
+        """Its name, or None if no section honours such a grant."""
+        sections = (each for each in self.sections if wide in (None, each.wide))
+        return next(filter(None, (each.grantors.get(str(number)) for each in sections)), None)
+
+
+def _section(part: Policy) -> Section:
+    grantors = {str(key.id): f"key {key.name}" for key in part.keys}
+    for kind, name in (("sequence", "sequence"), ("source_ports", "source ports")):
+        if getattr(part, kind):
+            grantors[str(sequence_id(part, kind))] = name
+    rules = [entry.rule for entry in part.addresses[:LATER_RULE]]
+    has_keys = "KnockKeyFile" in part.rules
+    return Section(part.ports, RuleFacts.of(part), rules, grantors, part.knock_wide, part.filters_incoming, has_keys)
+
+
+def of(policy: Policy, origin: Origin, unit: str) -> Metadata:
+    return Metadata(
+        origin=origin,
+        unit=unit,
+        summary=policy.summary,
+        sections=list(map(_section, policy.parts)),
+        port_rules=[(slots.start, slots.stop, rule) for slots, rule in policy.denied_ports],
+        outgoing_rules=[entry.rule for entry in policy.outgoing[:LATER_RULE]],
+        sets=list(policy.address_sets),
+        stamps=policy.files.stamps,
+        problems=policy.files.problems,
+    )
+
+
+def image(policy: Policy, origin: Origin, unit: str) -> TableImage:
+    known = of(policy, origin, unit)
+    plain = known.sections[0]
+    first = {
+        "origin": origin,
+        "unit": unit,
+        "outline": plain.facts[:5],
+        "summary": known.summary,
+        "address_rules": plain.address_rules,
+        "port_rules": known.port_rules,
+        "grantors": plain.grantors,
+        "wide": plain.wide,
+        "shut": policy.drops_strangers,
+    }
+    details = {field: getattr(known, field) for field in ("sections", "outgoing_rules", "sets", "stamps", "problems")}
+    return TableImage(policy, first, {"version": _DETAILS_VERSION, **details})
+
+
+def _texts(items: Any) -> list[str]:
+    return list(map(str, items))
+
+
+def _text_values(mapping: Any) -> dict[str, str]:
+    return {key: str(value) for key, value in mapping.items()}
+
+
+def _read_section(ports: Any, facts: Any, rules: Any, grantors: Any, *switches: Any) -> Section:
+    closed, knocks, dry_run, interfaces, quoted, trusted = RuleFacts(*facts)
+    return Section(
+        Ports(tuple((int(start), int(stop)) for start, stop in ports[0])) if ports else None,
+        RuleFacts(
+            bool(closed), bool(knocks), bool(dry_run), _texts(interfaces), _text_values(quoted), (*_texts(trusted),)
+        ),
+        _texts(rules),
+        _text_values(grantors),
+        *map(bool, switches),
+    )
+
+
+def read(loaded: KernelFilter) -> Metadata:
+    """Root reads what other users wrote, so nothing is taken on trust."""
+    loaded.require_known_format()
+    try:
+        first, details = TableReader(loaded["table"]).metadata()
+        has_keys = "keys" in loaded.label.kinds
+        plain = (None, first["outline"], first["address_rules"], first["grantors"], first["wide"], True, has_keys)
+        return Metadata(
+            origin=Origin(*first["origin"]),
+            unit=str(first["unit"]),
+            summary=_texts(first["summary"]),
+            sections=[_read_section(*fields) for fields in details.get("sections") or [plain]],
+            port_rules=[(int(start), int(stop), str(rule)) for start, stop, rule in first["port_rules"]],
+            outgoing_rules=_texts(details.get("outgoing_rules", ())),
+            sets=_texts(details.get("sets", ())),
+            stamps=dict(details.get("stamps", {})),
+            problems=_texts(details.get("problems", ())),
+        )
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
+        raise Error(f"{loaded.label.name}: its table is missing or damaged; restart it") from None

@@ -1,0 +1,1 @@
+"""What is stored about filters outside the kernel."""

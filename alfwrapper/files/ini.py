@@ -1,0 +1,75 @@
+"""systemd's file syntax, which units, rules files and sets share."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from ..errors import Error
+from . import ownership
+
+_MAX_BYTES = 4 << 20
+BLANK = " \t\r\n"
+
+
+class Line(NamedTuple):
+    section: str
+    key: str
+    value: str
+    path: str
+    number: int
+
+    @property
+    def place(self) -> str:
+        return f"{self.path}:{self.number}"
+
+
+def read_text(path: str) -> str:
+    try:
+        with open(path, "rb", opener=ownership.opener) as file:
+            if os.path.realpath(path) == os.devnull:  # Masked.
+                return ""
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise Error(f"{path}: not a regular file; give a unit or a rules file")
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise Error(f"{path}: {error.strerror}; give a unit or a rules file that you can read") from None
+    if len(data) > _MAX_BYTES:
+        raise Error(f"{path}: over 4 MiB; put long lists in a file of their own, with AllowFile= or DenyFile=")
+    if data.startswith(b"alfwrapper-key-"):
+        raise Error(f"{path}:1: this is a key file; give it to --knock-key")
+    if b"\0" in data:
+        raise Error(f"{path}:1: this is UTF-16 or binary, which systemd cannot read; save it as UTF-8")
+    return data.decode("utf-8-sig", "surrogateescape")
+
+
+def logical_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Logical lines, each with the number of its first. A comment may stand inside a continuation."""
+    parts: list[str] = []
+    first = 0
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
+        if line.lstrip(BLANK).startswith(("#", ";")):
+            continue
+        first = first if parts else number
+        continues = (len(line) - len(line.rstrip("\\"))) % 2
+        parts.append(line[:-1] + " " if continues else line)
+        if not continues:
+            yield first, "".join(parts).strip(BLANK)
+            parts = []
+    yield first, "".join(parts).strip(BLANK)
+
+
+def effective(lines: Iterable[Line], section: str, *keys: str) -> list[Line]:
+    """Repeated keys add up, and an empty value clears them. Keys that are given together clear each other."""
+    kept: list[Line] = []
+    for line in lines:
+        if line.section != section or (keys and line.key not in keys):
+            continue
+        if line.value:
+            kept.append(line)
+        else:
+            kept = [] if keys else [other for other in kept if other.key != line.key]
+    return kept

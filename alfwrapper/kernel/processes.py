@@ -1,0 +1,59 @@
+"""Takes copies of the listeners of a running program."""
+
+from __future__ import annotations
+
+import os
+import socket
+from contextlib import suppress
+
+from ..errors import Error
+from . import diag, sockets
+
+TRACE_FIX = "run this as root with CAP_SYS_PTRACE, under kernel.yama.ptrace_scope 2 or less"
+
+
+def parent(pid: int) -> int:
+    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
+        return int(file.read().rpartition(b")")[2].split()[1])
+    return 0
+
+
+def lineage(pid: int) -> list[int]:
+    """A process, its parent, and so on up."""
+    found = []
+    while pid and pid not in found:
+        found.append(pid)
+        pid = parent(pid)
+    return found
+
+
+def listeners(pid: int, port: int) -> list[socket.socket]:
+    """Its own and its children's, and every socket that shares an address with those."""
+    try:
+        sockets.open_in(pid)
+    except FileNotFoundError:
+        raise Error(f"--pid {pid}: no such process; `ss -lntup` shows who listens") from None
+    except PermissionError:
+        raise Error(f"--pid {pid}: not permitted; {TRACE_FIX}") from None
+    on_port = {entry.inode: entry for entry in diag.listeners(port=port)}
+    holders: dict[int, tuple[int, int]] = {}
+    addresses = set()
+    for other in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+        with suppress(OSError):
+            for inode, fd in sockets.open_in(other).items():
+                if entry := on_port.get(inode):
+                    holders[inode] = (other, fd)
+                    if pid in lineage(other):
+                        addresses.add(entry.endpoint)
+    if not addresses:
+        raise Error(f"process {pid} has no listener on port {port} in this network namespace; see `ss -lntup`")
+    taken = []
+    for inode, entry in on_port.items():
+        if entry.endpoint in addresses:
+            try:
+                taken.append(sockets.take(*holders[inode]))
+            except (KeyError, OSError):
+                raise Error(f"a socket on port {port} is out of reach, so none was filtered; {TRACE_FIX}") from None
+            if os.fstat(taken[-1].fileno()).st_ino != inode:
+                raise Error(f"process {pid} is changing its sockets; try again")
+    return taken

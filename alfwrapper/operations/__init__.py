@@ -1,1 +1,0 @@
-"""What an admin does with running filters: report, change, reload."""

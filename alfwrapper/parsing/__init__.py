@@ -1,1 +1,0 @@
-"""Text to values: addresses, times, ports. Needs neither Linux nor privilege."""

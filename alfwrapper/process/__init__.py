@@ -1,1 +1,0 @@
-"""Listeners, other processes, and starting the program."""

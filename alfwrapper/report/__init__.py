@@ -1,0 +1,1 @@
+"""Everything that only looks: status, audit, explain, watch, doctor, and the checks of a C filter."""

@@ -1,0 +1,73 @@
+"""An audit as text for people, and as Prometheus metrics."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from ..errors import printable
+from .audit import Record
+from .inventory import DRY_RUN, EPHEMERAL, OPEN, STATES
+from .status_formats import columns, metric
+from .unit_audit import IN_FORCE, NOT_IN_FORCE
+
+
+def _count(number: int, one: str, several: str) -> list[str]:
+    return [f"{number} {one if number == 1 else several}"] if number else []
+
+
+def _row(listener: Record) -> tuple[str, ...]:
+    process = f"{listener['process']} ({listener['pid']})" if listener["pid"] else "-"
+    note = listener["note"] and f"({listener['note']})"
+    covered_by = " ".join(filter(None, (listener["filter"], note))) or "-"
+    return listener["address"], listener["state"], process, listener["unit"] or "-", covered_by
+
+
+def text(audit: Record) -> str:
+    rows = list(dict.fromkeys(map(_row, audit["listeners"])))
+    lines = columns([("ADDRESS", "STATE", "PROCESS", "UNIT", "FILTER"), *rows]) if rows else ["nothing listens"]
+    troubled = [each for each in audit["units"] if each["problem"]]
+    units = [
+        f"{each['unit']}: rules not in force: {each['problem']}" for each in troubled if each["state"] == NOT_IN_FORCE
+    ]
+    unsafe = [f"{each['unit']}: {each['problem']}" for each in troubled if each["state"] != NOT_IN_FORCE]
+    problems = [f"{each['name']}: {problem}" for each in audit["filters"] for problem in each["problems"]]
+    lines += [printable(f"PROBLEM  {line}") for line in (*units, *unsafe, *problems)]
+    states = Counter(row[1] for row in rows)
+    found = [
+        *_count(states[OPEN], "open listener", "open listeners"),
+        *_count(states[DRY_RUN], "listener in a dry run", "listeners in a dry run"),
+        *_count(len(units), "unit whose rules are not in force", "units whose rules are not in force"),
+        *_count(len(unsafe), "unit that could give a user root", "units that could give a user root"),
+        *_count(len(problems), "problem of a filter", "problems of filters"),
+    ]
+    return "\n".join([*lines, f"found: {', '.join(found)}" if found else "ok: no open port, and no problem"])
+
+
+def prometheus(audit: Record) -> str:
+    states = Counter(each["state"] for each in audit["listeners"])
+    exposed: dict[tuple[str, str, str], bool] = {}
+    for each in audit["listeners"]:
+        if each["state"] != EPHEMERAL:  # Each of those would be a new series.
+            key = (each["address"], each["process"] or "", each["unit"] or "")
+            exposed[key] = exposed.get(key, False) or each["state"] in (OPEN, DRY_RUN)
+    families: dict[str, tuple[str, list[tuple[dict[str, str], int]]]] = {
+        "findings": ("What makes audit exit with 1.", [({}, audit["findings"])]),
+        "listeners": ("Listening sockets.", [({"state": state}, states[state]) for state in STATES]),
+        "listener_open": (
+            "1 when other hosts can reach the listener and nothing is dropped.",
+            [(dict(zip(("address", "process", "unit"), key)), int(value)) for key, value in exposed.items()],
+        ),
+        "unit_filtered": (
+            "1 when a unit that has rules has its filter, and 0 when it is stopped or the filter is missing.",
+            [({"unit": each["unit"]}, int(each["state"] == IN_FORCE)) for each in audit["units"]],
+        ),
+        "unit_problem": (
+            "1 when a unit's rules should be in force and are not, or when it could give a user root.",
+            [({"unit": each["unit"]}, int(bool(each["problem"]))) for each in audit["units"]],
+        ),
+        "filter_problems": (
+            "Problems that status names.",
+            [({"name": each["name"], "unit": each["unit"] or ""}, len(each["problems"])) for each in audit["filters"]],
+        ),
+    }
+    return "\n".join(line for name, family in families.items() for line in metric(f"audit_{name}", *family))

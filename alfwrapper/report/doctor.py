@@ -1,0 +1,109 @@
+"""What this machine supports, found by trying it. Nothing here sends a packet or leaves a trace."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Iterator
+from typing import Callable
+
+from ..bpf import backends
+from ..bpf.compiler import cache, child
+from ..bpf.loader import Loader
+from ..enforce.targets import unprivileged
+from ..errors import Error
+from ..kernel import bpf, cgroups, diag, privileges, sockets
+from ..rules.ranges import flatten
+from ..rules.table import KINDS
+
+_RETURN_0 = bpf.INSTRUCTION.pack(0xB7, 0, 0, 0) + bpf.INSTRUCTION.pack(0x95, 0, 0, 0)
+_CALL_TAI = bpf.INSTRUCTION.pack(bpf.CALL, 0, 0, 208)
+
+
+def _loads(kind: int, code: bytes = b"") -> Callable[[], object]:
+    return lambda: bpf.Program.load("probe", kind, code + _RETURN_0)
+
+
+def _all_rules_attach() -> bool:
+    with socket.socket() as sock:
+        loaded = Loader(os.geteuid()).create("doctor", list(KINDS), ["tcp"], [sock], 1)
+        sock.setsockopt(socket.SOL_SOCKET, sockets.SO_ATTACH_BPF, loaded.programs["tcp"].fd)
+    return True
+
+
+def _filters_unprivileged() -> str:
+    before = privileges.capabilities()
+    privileges.set_capabilities(0, *before[1:])
+    try:
+        with socket.socket() as sock:
+            return unprivileged.filter_socket(sock, {version: flatten([], version) for version in (4, 6)}, closed=True)
+    finally:
+        privileges.set_capabilities(*before)
+
+
+def _can_destroy() -> bool:
+    """Tried on a listener of our own, bound to loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        diag.destroy(next(entry for entry in diag.listeners() if entry.cookie == sockets.cookie(sock)))
+    return True
+
+
+def _can_trace() -> bool:
+    try:
+        with open("/proc/sys/kernel/yama/ptrace_scope") as file:
+            scope = int(file.read())
+    except FileNotFoundError:
+        return True
+    return scope == 0 or (scope < 3 and privileges.has(privileges.SYS_PTRACE))
+
+
+def _cache_is_usable() -> bool:
+    cache.SYSTEM.write("probe", b"probe", public=True)
+    if cache.SYSTEM.read("probe") is None:
+        return False
+    os.unlink(f"{cache.SYSTEM.folder}/probe")
+    return True
+
+
+def results() -> Iterator[tuple[str, str, str]]:
+    """For each feature: its name, "ok" or "lacks" or "unknown", and how to fix it."""
+    loads, root = privileges.can_load(), privileges.has(privileges.NET_ADMIN) and os.geteuid() == 0
+    newer = "use Linux 6.1 or later"
+    probes: list[tuple[str, bool, Callable[[], object], str]] = [
+        ("privilege to load filters", True, privileges.can_load, "run as root, or with CAP_BPF, or use the broker"),
+        ("BCC", True, child.find_bcc, "run `apt install python3-bpfcc`"),
+        ("eBPF socket filters", loads, _loads(bpf.SOCKET_FILTER), "use a kernel with CONFIG_BPF_SYSCALL"),
+        ("signed knocks", loads, _loads(bpf.SOCKET_FILTER, _CALL_TAI), newer),
+        (
+            "all stock rules at once",
+            loads,
+            _all_rules_attach,
+            "fix the above, or `sysctl -w net.core.optmem_max=131072`",
+        ),
+        ("destination-port knocks", root, _loads(bpf.SK_LOOKUP), newer),
+        ("cgroup v2", True, cgroups.mount_point, "to filter whole services, mount cgroup2 on /sys/fs/cgroup"),
+        ("writable cgroup v2", True, cgroups.probe, "mount cgroup2 read-write; a container may need an option for it"),
+        ("cgroup filters", root, _loads(bpf.CGROUP_SKB), "use a kernel with CONFIG_CGROUP_BPF"),
+        ("XDP", root, _loads(bpf.XDP), newer),
+        ("listing sockets", True, lambda: diag.listeners() is not None, "run `modprobe -a tcp_diag udp_diag`"),
+        ("deny --kill", root, _can_destroy, "use a kernel with CONFIG_INET_DIAG_DESTROY"),
+        ("compile cache", root, _cache_is_usable, f"make {cache.SYSTEM.folder} writable by root alone"),
+        ("systemd", True, lambda: os.path.isdir("/run/systemd/system"), "use `run --listen`, which needs no units"),
+        ("taking sockets for attach", True, _can_trace, "lower kernel.yama.ptrace_scope, or filter with `run`"),
+        ("broker", True, backends.broker_listens, backends.ENABLE_BROKER),
+        (
+            "TCP rules with no privilege",
+            True,
+            _filters_unprivileged,
+            "use the broker, or a kernel with CONFIG_TCP_MD5SIG",
+        ),
+    ]
+    for what, can_try, probe, fix in probes:
+        if not can_try:
+            yield what, "unknown", "run `doctor` as root to find out"
+            continue
+        try:
+            works = bool(probe())
+        except (OSError, Error, bpf.Rejected):
+            works = False
+        yield what, "ok" if works else "lacks", "" if works else fix

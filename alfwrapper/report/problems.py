@@ -1,0 +1,74 @@
+"""What is wrong with a running filter, as `status` and `audit` say it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+
+from ..control import staleness
+from ..enforce.keeper import record
+from ..enforce.metadata import Metadata
+from ..enforce.running import RunningFilter
+from ..enforce.stored import kept
+from ..enforce.targets.cgroup import CgroupTarget
+from ..kernel import diag
+from ..rules.files import stamp_of
+from .inventory import DRY_RUN, FILTERED, OPEN, Coverage, Inventory, is_service_manager, process_name
+
+
+class Checker:
+    """One serves all the filters of a command, so that what they share is looked at once."""
+
+    def __init__(self) -> None:
+        self.inventory = Inventory()
+        self._stamp = cache(stamp_of)
+        self._uncovered = cache(self._find_uncovered)
+
+    def _find_uncovered(self, pid: int) -> list[diag.Entry]:
+        return [entry for entry in self.inventory.held_by(pid) if self.inventory.coverage(entry) == Coverage(OPEN)]
+
+    def _processes(self, running: RunningFilter) -> set[int]:
+        pids = {holder.pid for entry in running.listeners for holder in self.inventory.holders(entry)}
+        for target in running.targets:
+            if isinstance(target, CgroupTarget):
+                pids.update(self.inventory.processes_in(target.path))
+        return {pid for pid in pids if not is_service_manager(pid)}
+
+    def _unfiltered_sockets(self, running: RunningFilter, known: Metadata) -> Iterator[str]:
+        inventory = self.inventory
+        seen = {entry.cookie for entry in inventory.judged(running)}
+
+        def new(entries: list[diag.Entry]) -> list[diag.Entry]:
+            found = [entry for entry in entries if entry.cookie not in seen]
+            seen.update(entry.cookie for entry in found)
+            return found
+
+        for entry in new(inventory.missed(running)):
+            if inventory.coverage(entry).state not in (FILTERED, DRY_RUN):
+                yield f"{entry.endpoint} has no filter, because `attach` did not finish; run it again"
+        filtered = [entry for entry in running.listeners if known.section(entry.slot).filters_incoming]
+        for entry in new([other for own in filtered for other in inventory.sharing(own)]):
+            yield f"another socket shares {entry.endpoint}, and this filter is not on it; use `attach --pid`"
+        is_whole = running.target.covers_future_ports
+        advice = "close it, bind it to loopback, or protect the whole service"
+        if is_whole:
+            advice = "it was created outside the cgroup, so restart the program, or use `attach --pid`"
+        for pid in sorted(self._processes(running)):
+            if all(entry.cookie in seen for entry in inventory.held_by(pid)):
+                continue  # The usual case, which needs no look at the other filters.
+            for entry in new(self._uncovered(pid)):
+                # A whole service's rules may leave a port open, wherever its socket was created.
+                if not is_whole or known.section(entry.slot).filters_incoming:
+                    yield f"{process_name(pid)} also listens on {entry.endpoint}, which has no filter; {advice}"
+
+    def problems(self, running: RunningFilter, known: Metadata) -> list[str]:
+        found = [*known.problems, *kept.problems(running.loaded), *record.problems(running.loaded)]
+        if "pause" in running.loaded:
+            from ..bpf import own_maps
+
+            if own_maps.is_paused(running.loaded):
+                found.append("a reload was killed while it changed Set=, so everything is dropped; run `reload` again")
+        found += self._unfiltered_sockets(running, known)
+        if running.is_own:
+            found += staleness.problems(running.loaded, known, self._stamp)
+        return list(dict.fromkeys(found))

@@ -1,0 +1,117 @@
+"""A running filter as the plain data of `status --json`. Fields may be added, never changed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..addresses.prefixes import Prefix
+from ..bpf import layouts
+from ..bpf.kernel_filter import KernelFilter, now
+from ..enforce import live, metadata
+from ..enforce.keeper import record
+from ..enforce.running import RunningFilter
+from ..enforce.stored import ledger
+from ..errors import Error
+from ..kernel import privileges
+from ..rules.model import ALLOW, DENY
+from . import destinations
+from .problems import Checker
+
+Report = dict[str, Any]
+
+
+def counts(loaded: KernelFilter) -> dict[str, int]:
+    return {
+        reason: sum(memoryview(loaded["counters"].get(number.to_bytes(4, "little")) or b"").cast("Q"))
+        for number, reason in enumerate(layouts.REASONS)
+    }
+
+
+def _left(until: int, time: int) -> float | None:
+    return None if until == layouts.FOREVER else round((until - time) / 1e9, 1)
+
+
+def _live(loaded: KernelFilter, time: int) -> list[Report]:
+    entries = live.read(loaded)
+    claims = ledger.read(loaded) if entries else {}
+    rows: list[Report] = []
+    for side, (action, listing) in enumerate((("allow", ALLOW), ("deny", DENY))):
+        standing = {
+            target: {"seconds_left": _left(entry[side], time), **ledger.describe(claims.get(target, ()), listing, time)}
+            for target, entry in entries.items()
+            if time < entry[side]
+        }
+        for prefix in sorted(target for target in standing if isinstance(target, Prefix)):
+            rows.append({"action": action, "prefix": str(prefix), **standing[prefix]})
+        for first in sorted(target for target in standing if isinstance(target, int)):
+            if standing.get(first - 1) == standing[first]:
+                continue
+            last = first
+            while standing.get(last + 1) == standing[first]:
+                last += 1
+            ports = f"{first % 65536}{f'-{last % 65536}' if last > first else ''}:{'udp' if first >> 16 else 'tcp'}"
+            rows.append({"action": action, "ports": ports, **standing[first]})
+    return rows
+
+
+def of(running: RunningFilter, checker: Checker) -> Report:
+    loaded, time = running.loaded, now()
+    # A cgroup's filter also judges the sockets that its processes use as clients, which come and go.
+    inventory, own_sockets = checker.inventory, set(loaded.label.cookies)
+    judged = [
+        each for each in inventory.judged(running) if each.cookie in own_sockets or not inventory.is_ephemeral(each)
+    ]
+    report: Report = {
+        "name": running.name,
+        "owner": privileges.user_name(loaded.owner),
+        "type": running.target.type,
+        "unit": None,
+        "addresses": [str(entry.endpoint) for entry in judged],
+        "cgroup": next((target.describe()["cgroup"] for target in running.targets if target.type == "cgroup"), None),
+        "unfiltered": [],
+        "sections": [],
+        "interface": None,
+        "mode": None,
+        "dry_run": False,
+        "rules": [],
+        "live": [],
+        "grants": [],
+        "passed": 0,
+        "unparsed": 0,
+        "granted": 0,
+        "dropped": {},
+        "outgoing": None,
+        "refused_destinations": [],
+        "suggested_rules": [],
+        "last_clock_skew_seconds": None,
+        "keeper_pid": None,
+        "problems": [],
+        **running.target.describe(),
+    }
+    try:
+        known = metadata.read(loaded)
+    except Error as error:
+        return {**report, "problems": [str(error)]}
+    counted = counts(loaded)
+    outgoing = {reason: counted.pop(reason) for reason in layouts.OUTGOING}
+    report.update({total: counted.pop(total) for total in ("passed", "unparsed", "granted")})
+    if counted["clock_skew"]:
+        report["last_clock_skew_seconds"] = (
+            loaded.first("clock", layouts.Clock).last_skew_ms / 1000 if "clock" in loaded else 0
+        )
+    grants = live.grants(loaded, known)
+    return {
+        **report,
+        "unit": known.unit or None,
+        "unfiltered": [str(entry.endpoint) for entry in judged if not known.section(entry.slot).filters_incoming],
+        "sections": [{"ports": str(each.ports), "dry_run": each.facts.dry_run} for each in known.sections[1:]],
+        "dry_run": known.dry_run,
+        "rules": known.summary,
+        "live": _live(loaded, time),
+        "grants": [{"prefix": str(g.prefix), "by": g.by, "seconds_left": _left(g.until, time)} for g in grants],
+        "dropped": counted,
+        "outgoing": outgoing if known.outgoing_rules else None,
+        **(destinations.describe(loaded, known) if known.outgoing_rules else {}),
+        "keeper_pid": record.pid(loaded),
+        "problems": checker.problems(running, known),
+    }

@@ -1,0 +1,137 @@
+"""Reports as text for people, and as Prometheus metrics."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Callable
+
+from ..errors import printable
+from .status import Report
+
+_FEW = 8
+
+
+def columns(rows: Sequence[Sequence[object]]) -> list[str]:
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in cells]
+
+
+def skew(seconds: float) -> str:
+    return f"{abs(seconds):.0f}s {'ahead' if seconds > 0 else 'behind'}"
+
+
+def _time_left(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    size, unit = next(
+        (s, u) for s, u in ((86400, "d"), (3600, "h"), (60, "min"), (1, "s")) if seconds >= 2 * s or s == 1
+    )
+    return f" ({seconds / size:.0f}{unit} left)"
+
+
+def _live_entry(entry: Report) -> str:
+    text = f"{entry['action']} {entry.get('prefix') or entry['ports']}{_time_left(entry['seconds_left'])}"
+    return ", ".join([text, *(f"tag {tag}" for tag in entry["tags"]), *(["kept"] if entry["keep"] else [])])
+
+
+def _denied(destination: Report) -> str:
+    return f"{destination['address']} port {destination['port']}:{destination['protocol']} by {destination['rule']}"
+
+
+def _where(report: Report) -> str:
+    if report["type"] == "xdp":
+        return f"xdp:{report['interface']} ({report['mode']})"
+    return " ".join(dict.fromkeys(report["addresses"])) or "-"
+
+
+def _details(report: Report, whole: bool) -> Iterator[tuple[str, str]]:
+    if report["dry_run"]:
+        scope = " in the sections with DryRun=" if report["sections"] else ""
+        yield "DRY RUN", f"nothing is dropped{scope}; the counts say what would be"
+    if report["cgroup"] and report["type"] == "cgroup":
+        yield "cgroup", report["cgroup"]
+    if report["unfiltered"]:
+        yield "open", f"no incoming rules are for {' '.join(dict.fromkeys(report['unfiltered']))}"
+    lists = {
+        "rule": report["rules"],
+        "live": list(map(_live_entry, report["live"])),
+        "grant": [f"{g['prefix']} by {g['by']}{_time_left(g['seconds_left'])}" for g in report["grants"]],
+    }
+
+    def shortened(title: str, items: list[str]) -> Iterator[tuple[str, str]]:
+        yield from ((title, item) for item in items[: None if whole else _FEW])
+        if not whole and len(items) > _FEW:
+            yield title, f"and {len(items) - _FEW} more: `alfwrapper status {report['name']}`"
+
+    for title, items in lists.items():
+        yield from shortened(title, items)
+    if drops := [f"{reason} {count}" for reason, count in report["dropped"].items() if count]:
+        yield "drops", ", ".join(drops)
+    if report["outgoing"]:
+        yield "outgoing", f"{report['outgoing']['sent']} allowed, {report['outgoing']['refused']} refused"
+    yield from shortened("refused", [_denied(each) for each in report["refused_destinations"] if each["rule"]])
+    if report["suggested_rules"]:
+        yield "refused", "to allow the destinations that no rule lists, add:"
+        yield from shortened("", report["suggested_rules"])
+    if report["unparsed"]:
+        yield "unparsed", f"{report['unparsed']} frames passed unread"
+    if report["last_clock_skew_seconds"] is not None:
+        yield "clock", f"a client with a good key was {skew(report['last_clock_skew_seconds'])}; set its clock"
+    yield from (("PROBLEM", problem) for problem in report["problems"])
+
+
+def table(reports: list[Report], whole: bool) -> str:
+    rows: list[list[object]] = [["NAME", "UNIT", "WHERE", "PASSED", "DROPPED"]]
+    for report in reports:
+        where = _where(report)
+        rows.append([report["name"], report["unit"] or "-", where, report["passed"], sum(report["dropped"].values())])
+    header, *lines = columns(rows)
+    text = [header]
+    for line, report in zip(lines, reports):
+        text += [line, *(f"  {title:8} {printable(detail)}" for title, detail in _details(report, whole))]
+    return "\n".join(text)
+
+
+def _labels(**labels: str) -> str:
+    escaped = {key: printable(value).replace("\\", "\\\\").replace('"', '\\"') for key, value in labels.items()}
+    return ",".join(f'{key}="{value}"' for key, value in escaped.items())
+
+
+def metric(name: str, meaning: str, samples: Iterable[tuple[dict[str, str], int]]) -> list[str]:
+    """The lines of one metric. A series may appear only once, so samples with the same labels are added up."""
+    sums: dict[str, int] = {}
+    for labels, value in samples:
+        series = f"alfwrapper_{name}{{{_labels(**labels)}}}" if labels else f"alfwrapper_{name}"
+        sums[series] = sums.get(series, 0) + value
+    kind = "counter" if name.endswith("_total") else "gauge"
+    header = [f"# HELP alfwrapper_{name} {meaning}", f"# TYPE alfwrapper_{name} {kind}"]
+    return header + [f"{series} {value}" for series, value in sums.items()]
+
+
+def _outgoing(count: str) -> Callable[[Report], dict[str, int]]:
+    return lambda report: {"": report["outgoing"][count]} if report["outgoing"] else {}
+
+
+def prometheus(reports: list[Report]) -> str:
+    metrics: dict[str, tuple[str, Callable[[Report], dict[str, int]]]] = {
+        "passed_packets_total": ("Packets judged and passed.", lambda r: {"": r["passed"]}),
+        "dropped_packets_total": ("Packets dropped, or in a dry run to be dropped.", lambda r: r["dropped"]),
+        "unparsed_packets_total": ("Frames that XDP passed unread.", lambda r: {"": r["unparsed"]}),
+        "granted_knocks_total": ("Knocks that made or renewed a grant.", lambda r: {"": r["granted"]}),
+        "outgoing_sent_total": ("Connects and sends that outgoing rules allowed.", _outgoing("sent")),
+        "outgoing_refused_total": ("Connects and sends refused, or in a dry run to be refused.", _outgoing("refused")),
+        "live_entries": ("Live entries in force.", lambda r: {"": len(r["live"])}),
+        "grants": ("Knock grants in force.", lambda r: {"": len(r["grants"])}),
+        "dry_run": ("1 when the filter only counts.", lambda r: {"": int(r["dry_run"])}),
+        "problems": ("Problems that status names.", lambda r: {"": len(r["problems"])}),
+    }
+    lines = []
+    for name, (meaning, by_reason) in metrics.items():
+        samples = [
+            ({"name": report["name"], "unit": report["unit"] or "", **({"reason": reason} if reason else {})}, value)
+            for report in reports
+            for reason, value in by_reason(report).items()
+        ]
+        lines += metric(name, meaning, samples)
+    return "\n".join(lines)

@@ -1,0 +1,122 @@
+"""A filter's events as the plain data of `watch --json`. Fields may be added, never changed."""
+
+from __future__ import annotations
+
+import socket
+import time
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, closing, suppress
+from typing import Any
+
+from ..addresses.ports import UDP
+from ..addresses.values import SECOND
+from ..bpf.kernel_filter import now
+from ..enforce import events, files, running
+from ..enforce.judge import Judge
+from ..enforce.metadata import Section
+from ..enforce.running import RunningFilter
+from ..errors import Error
+from ..rules.model import DENY
+
+Record = dict[str, Any]
+
+_FIELDS = (
+    "version", "time", "name", "action", "count", "direction", "reason", "dry_run",
+    "source", "interface", "destination", "port", "protocol", "by", "clock_skew_seconds",
+)  # fmt: skip
+_LOOK_AGAIN = SECOND
+_SKEW_REASONS = ("clock_skew", "before_start")
+_TOKEN_REASONS = ("unknown_key", "forged", "wrong_port", "replayed", *_SKEW_REASONS)  # A dry run drops tokens too.
+_RULE_OF_REASON = {"interface": "Interface", "mac": "MAC", "rate": "Rate"}
+
+
+def _record(**fields: object) -> Record:
+    return {**dict.fromkeys(_FIELDS), "version": 1, "count": 1, **fields}
+
+
+def _interface_name(ifindex: int) -> str:
+    with suppress(OSError):
+        return socket.if_indextoname(ifindex)
+    return f"#{ifindex}"
+
+
+class _Describer:
+    def __init__(self, target: RunningFilter) -> None:
+        self._name, self._judge = target.name, Judge(target.loaded)
+        known = self._known = self._judge.metadata
+        slots: list[int | None] = [entry.slot for entry in target.listeners]
+        if target.target.covers_future_ports or not slots:
+            slots = [section.ports.spans[0][0] if section.ports else None for section in known.sections]
+        self._slots = list({known.section_number(slot): slot for slot in slots}.values())
+
+    def _could_drop(self, section: Section, slot: int | None, event: events.Event) -> bool:
+        if event.reason == "denied":
+            return self._judge.listed(event.source, slot).listing == DENY
+        if event.reason == "unlisted":
+            return section.facts.closed and not self._judge.listed(event.source, slot).listing
+        if event.reason == "knock":
+            return section.facts.knocks
+        return event.reason not in _RULE_OF_REASON or _RULE_OF_REASON[event.reason] in section.facts.quoted
+
+    def _is_dry_run(self, event: events.Event) -> bool | None:
+        """An event does not have the port. So this is None when both kinds of section could have caused it."""
+        if event.reason in _TOKEN_REASONS:
+            return False
+        sections = [(self._known.section(slot), slot) for slot in self._slots]
+        answers = {section.facts.dry_run for section, _ in sections}
+        if len(answers) > 1:
+            answers = {section.facts.dry_run for section, slot in sections if self._could_drop(section, slot, event)}
+        return answers.pop() if len(answers) == 1 else None
+
+    def __call__(self, event: events.Event) -> Record:
+        record = _record(
+            time=round(time.time() - (now() - event.time) / SECOND, 6), name=self._name, reason=event.reason
+        )
+        if event.reason == "refused":
+            record.update(action="refuse", direction="outgoing", dry_run=self._known.sections[0].facts.dry_run)
+            protocol = "udp" if event.grantor >= UDP else "tcp"
+            record.update(destination=str(event.source), port=event.grantor % UDP, protocol=protocol)
+            return record
+        record.update(direction="incoming", source=str(event.source), interface=_interface_name(event.ifindex))
+        if event.reason == "granted":
+            record.update(action="grant", dry_run=False)
+        else:
+            record.update(action="drop", dry_run=self._is_dry_run(event))
+        if event.grantor:
+            record["by"] = self._known.grantor(event.grantor) or "a new key"
+        if event.reason in _SKEW_REASONS:
+            record["clock_skew_seconds"] = event.clock_ahead_ms / 1000
+        return record
+
+
+def _find_again(name: str) -> Sequence[RunningFilter]:
+    with suppress(Error):
+        return running.find_all(name)
+    return []
+
+
+def follow(name: str) -> Generator[list[Record], None, None]:
+    """A list of records a few times a second, until the filter closes. The first is empty, and says that it watches.
+
+    It goes by the name, because a reload can give a cgroup a new filter.
+    """
+    filters: Sequence[RunningFilter] = running.find_all(name)
+    while filters:
+        describers = {each.loaded.id: _Describer(each) for each in filters}
+        with ExitStack() as stack:
+            for each in filters:
+                busy = f"{each.name} is being watched already; end that `watch` first"
+                stack.enter_context(files.locked(each.loaded, "watch", busy))
+            batches = stack.enter_context(closing(events.batches(*(each.loaded for each in filters))))
+            look_at, is_current = now() + _LOOK_AGAIN, True
+            for batch, left_out in batches:
+                records = [describers[event.filter_id](event) for event in batch]
+                if left_out:
+                    records.append(_record(time=round(time.time(), 6), name=name, action="left_out", count=left_out))
+                yield records
+                if not is_current:  # That was the last batch of the earlier filters.
+                    break
+                if now() >= look_at:
+                    look_at, filters = now() + _LOOK_AGAIN, _find_again(name)
+                    if is_current := {each.loaded.id for each in filters} == describers.keys():
+                        describers = {each.loaded.id: _Describer(each) for each in filters}

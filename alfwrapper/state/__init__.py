@@ -1,1 +1,0 @@
-"""Reading and changing the state of a filter, which the kernel holds."""
