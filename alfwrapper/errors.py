@@ -18,6 +18,10 @@ class CompileError(Error):
     """The only failure whose message may take several lines."""
 
 
+class NeedsRestart(Error):
+    """A socket is locked with code that cannot enforce the new rules."""
+
+
 def printable(text: str) -> str:
     """Escape what a terminal would act on, so that foreign text stays one plain line."""
     if text.isprintable():

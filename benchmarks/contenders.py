@@ -8,9 +8,10 @@ from contextlib import redirect_stderr
 from functools import partial
 from typing import Callable
 
-from alfwrapper.enforce import metadata
-from alfwrapper.enforce.targets import socket_filter
-from alfwrapper.enforce.targets.base import Job
+from alfwrapper.control.apply import Caution
+from alfwrapper.control.new_rules import set_rules
+from alfwrapper.enforce.targets.base import Job, Name
+from alfwrapper.enforce.targets.socket_filter import Sockets
 from alfwrapper.kernel import listening
 from alfwrapper.kernel.bpf import Program
 from alfwrapper.kernel.sockets import SO_ATTACH_BPF, Endpoint
@@ -37,10 +38,10 @@ def wrapped(flags: list[tuple[str, str]], tcp: bool) -> socket.socket:
     """What `alfwrapper run` hands to its program."""
     origin = Origin(flags)
     with redirect_stderr(io.StringIO()):  # It warns of each interface that does not exist yet.
-        job = Job(origin.read(), origin, "bench")
+        job = Job(origin.read(), origin)
         addresses = [Endpoint(tcp=tcp, host="::", port=PORT)]
         created = [listening.create(addresses[0], addresses)]
-        socket_filter.attach(job, socket_filter.Sockets(created, metadata.image(job.policy, job.origin, ""), addresses))
+        set_rules(job, [Sockets(created, Name("bench"), addresses)], Caution.STARTING)
     return created[0]
 
 

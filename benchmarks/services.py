@@ -14,8 +14,10 @@ from contextlib import contextmanager
 from typing import Callable
 
 from alfwrapper.addresses.prefixes import Prefix
-from alfwrapper.enforce.targets.base import Job
-from alfwrapper.enforce.targets.cgroup import Cgroup, CgroupTarget
+from alfwrapper.control.apply import Caution
+from alfwrapper.control.new_rules import set_rules
+from alfwrapper.enforce.targets.base import Job, Name
+from alfwrapper.enforce.targets.cgroup import Cgroup
 from alfwrapper.kernel import bpf, cgroups
 from alfwrapper.systemd.origin import Origin
 
@@ -53,7 +55,7 @@ def empty_programs(hooks: list[int], cgroup: str) -> None:
 def alfwrapper(flags: list[tuple[str, str]], cgroup: str) -> None:
     """What `alfwrapper attach --cgroup` does."""
     origin = Origin(flags)
-    CgroupTarget.attach(Job(origin.read(), origin, "bench"), Cgroup(cgroup))
+    set_rules(Job(origin.read(), origin), [Cgroup(cgroup, Name("bench"))], Caution.FORCED)
 
 
 def alfwrapper_hardened(flags: list[tuple[str, str]], cgroup: str) -> None:

@@ -1,6 +1,6 @@
 import pytest
 from etc_files import etc  # noqa: F401
-from first_release import extract
+from first_release import SECOND, extract
 from hypothesis import HealthCheck, settings
 from lab import Lab, private_files
 
@@ -27,3 +27,8 @@ def lab(public_copy):
 def first_release(public_copy):
     """The tree of the first release. Put it in PYTHONPATH to run that release."""
     return extract(public_copy.parent / "first-release")
+
+
+@pytest.fixture(scope="session")
+def last_release(public_copy):
+    return extract(public_copy.parent / "last-release", SECOND)

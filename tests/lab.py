@@ -11,7 +11,11 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from typing import ClassVar
 
+from alfwrapper.bpf import layouts
+from alfwrapper.enforce import metadata, running
+from alfwrapper.errors import Error
 from alfwrapper.kernel import cgroups
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -19,6 +23,8 @@ PYTHON = "/usr/bin/python3"
 PORT = 4242
 NOBODY = 65534
 _NEW_NET, _NEW_MOUNTS = 0x40000000, 0x20000
+_NOT_DROPS = ("passed", "unparsed", *layouts.OUTGOING)
+_KERNEL_DROPS = ("TCPMD5NotFound", "InErrors")
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -47,6 +53,8 @@ def private_files():
 
 
 class Namespace:
+    open: ClassVar = []  # Those of the test that is running.
+
     def __init__(self):
         with self._returning():
             _call(_libc.unshare(_NEW_NET))
@@ -122,8 +130,50 @@ def served(source, port=PORT, udp=False, to=None, wait=5):
         return False
 
 
+def _drop_counters():
+    """The counters of the filters in this test's namespaces, and whether any of them counts what it lets through."""
+    counters, is_dry_run = [], False
+    for namespace in Namespace.open:
+        with namespace.entered():
+            for each in running.every():
+                counters.append(each.loaded["counters"])
+                with contextlib.suppress(Error):
+                    is_dry_run |= metadata.read(each.loaded).dry_run
+    return counters, is_dry_run
+
+
+def _counted_by_filters(counters):
+    keys = [n.to_bytes(4, "little") for n, reason in enumerate(layouts.REASONS) if reason not in _NOT_DROPS]
+    return sum(sum(memoryview(each.get(key) or b"").cast("Q")) for each in counters for key in keys)
+
+
+def _counted_by_the_kernel():
+    """Filters without privilege have no counters of their own."""
+    total = 0
+    for name in ("netstat", "snmp"):
+        rows = [line.split() for line in Path(f"/proc/thread-self/net/{name}").read_text().splitlines()]
+        pairs = (pair for names, numbers in zip(rows[::2], rows[1::2]) for pair in zip(names, numbers))
+        total += sum(int(number) for name, number in pairs if name in _KERNEL_DROPS)
+    return total + int(Path("/proc/thread-self/net/snmp6").read_text().partition("Udp6InErrors")[2].split()[0])
+
+
 def dropped(source, port=PORT, udp=False, to=None):
-    return not served(source, port, udp, to, wait=0.1)
+    """True once a counter shows the drop, and False if the client is served. Silence alone is an error."""
+    counters, is_dry_run = _drop_counters()
+    before, deadline = _counted_by_filters(counters) + _counted_by_the_kernel(), time.monotonic() + 10
+    with client(source, udp) as sock:
+        sock.setblocking(False)
+        sock.connect_ex((to or loopback(source), port))
+        if udp:
+            sock.send(b"ping")
+        # Another client's packet may be what was counted, so an answer gets a moment even then.
+        while not any(select.select(*([[sock], []] if udp else [[], [sock]]), [], 0.1 if is_dry_run else 0.02)):
+            if _counted_by_filters(counters) + _counted_by_the_kernel() > before:
+                return True
+            assert time.monotonic() < deadline, f"{source} gets no answer, but nothing counted a drop"
+        sock.settimeout(5)
+        assert sock.recv(100) == b"ping" if udp else echoes(sock)
+    return False
 
 
 def tap(source, port=PORT, udp=False, source_port=0, data=b"\0"):
@@ -212,6 +262,8 @@ class Lab(contextlib.ExitStack):
     def namespace(self):
         made = Namespace()
         self.callback(os.close, made.fd)
+        Namespace.open.append(made)
+        self.callback(Namespace.open.remove, made)
         return made
 
     def cgroup(self, owner=0):

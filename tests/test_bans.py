@@ -148,7 +148,7 @@ def test_user_keeps_entries_and_tags_beside_roots_changes(lab):
         lambda: STORE.write_text("<html>" * 100),
         lambda: os.truncate(STORE, 5000),
         lambda: edit_store("UPDATE claims SET target = x'09'"),
-        lambda: edit_store("PRAGMA user_version = 2"),
+        lambda: edit_store("PRAGMA user_version = 3"),
     ],
     ids=["text", "cut", "row", "newer"],
 )
@@ -175,7 +175,7 @@ def test_keep_that_cannot_be_stored_changes_nothing(lab):
 
 def test_full_disk_refuses_to_keep_but_lets_a_ban_be_lifted(lab):
     lab.serve("--allow", "any")
-    sh(f"mount -t tmpfs -o size=256k tmpfs {STORE.parent}")
+    sh(f"mount -t tmpfs -o size=256k,mode=755 tmpfs {STORE.parent}")
     lab.callback(sh, f"umount {STORE.parent}")
     lab.ok("deny", "web", BANNED, "--keep")
     sh(f"cat /dev/zero >{STORE.parent}/filler 2>/dev/null || true")
@@ -183,17 +183,66 @@ def test_full_disk_refuses_to_keep_but_lets_a_ban_be_lifted(lab):
     assert "a kept entry may return" in lab.run("forget", "web", BANNED).stderr and served(BANNED)
 
 
-def test_damaged_ledger_is_rebuilt_from_the_kernel(lab):
-    lab.serve("--allow", "any", name="fragile")
-    lab.ok("deny", "fragile", BANNED, "--tag", "jail")
-    (path,) = Path("/run/alfwrapper").glob("*-fragile.*.ledger")
-    path.write_text("x" * 999)
-    assert "rebuilt" in lab.run("deny", "fragile", OTHER).stderr
-    assert dropped(BANNED) and dropped(OTHER) and served(INNOCENT)
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "UPDATE entries SET claims = 'x'",
+        "UPDATE entries SET claims = '[[2, null]]', until = 'soon'",
+        "UPDATE entries SET target = x'09'",
+        "UPDATE entries SET target = 7, until = 1",
+        "UPDATE ledgers SET prefixes = NULL",
+        "DELETE FROM entries",
+        "DROP TABLE ledgers",
+    ],
+)
+def test_damaged_ledger_is_rebuilt_from_the_kernel(lab, damage):
+    lab.serve("--allow", "any")
+    lab.ok("deny", "web", BANNED, "--tag", "jail", "--for", "5h")
+    edit_store(damage)
+    assert hours_left(lab) == {BANNED: 5}
+    lab.ok("deny", "web", BANNED, OTHER, "--for", "1h")
+    assert dropped(BANNED) and dropped(OTHER) and served(INNOCENT) and hours_left(lab) == {BANNED: 5, OTHER: 1}
+    lab.ok("forget", "web", OTHER)
+    assert served(OTHER) and dropped(BANNED)
 
 
-def test_filter_of_the_first_release_takes_tags_beside_that_releases_changes(lab, first_release):
-    old = {"env": {"PYTHONPATH": str(first_release)}}
+@pytest.mark.parametrize("folder", ["/run/alfwrapper", "/var/lib/alfwrapper"])
+@pytest.mark.parametrize("limit", ["size=256k", "nr_inodes=1", "ro"])
+def test_bans_are_given_and_lifted_when_nothing_can_be_written(lab, folder, limit):
+    lab.serve("--allow", "any")
+    sh(f"mount -t tmpfs -o {limit},mode=755 tmpfs {folder}")
+    lab.callback(sh, f"umount {folder}")
+    sh(f"(cat /dev/zero >{folder}/filler) 2>/dev/null || true")
+    lab.ok("deny", "web", BANNED, OTHER, "--for", "1h")
+    lab.ok("forget", "web", OTHER)
+    assert dropped(BANNED) and served(OTHER) and hours_left(lab) == {BANNED: 1}
+
+
+def test_tags_and_kept_entries_of_the_last_release_open_whole(lab, last_release):
+    old = {"env": {"PYTHONPATH": str(last_release)}}
+    service = lab.serve("--allow", "any", **old)
+    lab.ok("deny", "web", BANNED, "--tag", "kept", "--keep", "--for", "2h", **old)
+    lab.ok("deny", "web", BANNED, OTHER, "--tag", "passing", "--for", "5h", **old)
+    expected = [(["kept", "passing"], True), (["passing"], False)]
+    assert [(row["tags"], row["keep"]) for row in lab.status()["live"]] == expected
+    lab.ok("forget", "web", BANNED, "--tag", "passing")
+    assert hours_left(lab) == {BANNED: 2, OTHER: 5} and lab.status()["live"][1]["tags"] == ["passing"]
+    restart(lab, service)
+    assert hours_left(lab) == {BANNED: 2} and dropped(BANNED) and served(OTHER)
+
+
+def test_database_of_a_later_version_is_left_untouched(lab):
+    lab.serve("--allow", "any")
+    lab.ok("deny", "web", BANNED, "--keep")
+    edit_store("PRAGMA user_version = 3")
+    before = STORE.read_bytes()
+    assert "a later alfwrapper wrote this" in lab.fails("deny", "web", OTHER, "--keep")
+    assert "without its tag" in lab.run("deny", "web", OTHER, "--tag", "jail").stderr
+    assert dropped(OTHER) and served(INNOCENT) and STORE.read_bytes() == before
+
+
+def test_filter_of_the_last_release_takes_tags_beside_that_releases_changes(lab, last_release):
+    old = {"env": {"PYTHONPATH": str(last_release)}}
     service = lab.serve("--allow", "any", **old)
     lab.ok("deny", "web", BANNED, "--for", "2h", **old)
     lab.ok("deny", "web", BANNED, OTHER, "--tag", "jail", "--for", "5h", "--keep")
@@ -225,7 +274,8 @@ def test_full_filter_refuses_more_makes_room_from_expired_entries_and_is_never_r
     change_entries(filters, hosts[:-201], DENY, HOUR)
     change_entries(filters, hosts[-201:-1], DENY, 10**9)
     eventually(lambda: not dropped(str(hosts[-2])))
-    monkeypatch.setattr(bpf.Map, "items", None)
+    items, large = bpf.Map.items, {filters[0].loaded[role].id for role in ("live", "grants")}
+    monkeypatch.setattr(bpf.Map, "items", lambda self: pytest.fail("read whole") if self.id in large else items(self))
     monkeypatch.setenv("SSH_CONNECTION", f"{INNOCENT} 1 127.0.0.1 {PORT}")
     others = [Prefix(4, 0x7F200000 + number, 32) for number in range(201)]
     with pytest.raises(Error, match="holds 65536 live entries"):
@@ -371,14 +421,14 @@ def test_kill_ends_connections_of_a_cgroup(lab, protocol):
     assert echoes(clients[OTHER]) and echoes(clients[INNOCENT]) and dropped(BANNED)
 
 
-def test_tags_survive_a_reload_that_replaces_a_cgroups_filter(lab):
+def test_tags_survive_a_reload_that_replaces_a_cgroups_programs(lab):
     serve_in_cgroup(lab, "--rules", lab.write("rules", "Allow=any"))
     lab.ok("deny", "web", BANNED, "--tag", "a")
     lab.ok("deny", "web", BANNED, "--tag", "b", "--keep")
     earlier = [running.find("web")]
     lab.write("rules", "Allow=any\nRate=999/s")
     lab.ok("reload", "web")
-    assert running.find("web").loaded.id != earlier[0].loaded.id
+    assert running.find("web").loaded.label.kinds != earlier[0].loaded.label.kinds
     lab.ok("forget", "web", BANNED, "--tag", "b")
     assert dropped(BANNED) and lab.status()["live"][0]["tags"] == ["a"]
     change_entries(earlier, [parse_prefix(BANNED)[0]], NOT_LISTED, tag="a")

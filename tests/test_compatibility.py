@@ -1,4 +1,4 @@
-"""What the first release offered and stored must keep working.
+"""What earlier releases offered and stored must keep working.
 
 These tests use only the command line and stored bytes, so that they hold however the code is arranged.
 """
@@ -17,6 +17,7 @@ from pathlib import Path
 
 import pytest
 from lab import PORT, PYTHON, client, connect, dropped, echoes, eventually, served, tap
+from own_ports import Program
 
 ALICE = 1801  # The broker counts a user's filters across the machine, so no other test file uses this user.
 BROKER = "/run/alfwrapper-broker.sock"
@@ -124,6 +125,11 @@ PIP_COMMAND = (
 def old(first_release):
     """Keyword arguments that make the lab run the first release."""
     return {"env": {"PYTHONPATH": str(first_release)}}
+
+
+@pytest.fixture
+def last(last_release):
+    return {"env": {"PYTHONPATH": str(last_release)}}
 
 
 @pytest.fixture(autouse=True)
@@ -265,7 +271,7 @@ def test_keys_and_knocks_work_between_releases(lab, old, server_is_old):
     ):
         assert dropped("127.0.0.1")
         lab.ok("knock", "127.0.0.1", PORT, "-4", "--timeout", "30s", *knock, **knocker)
-        lab.ok("forget", "web", "127.0.0.1")
+        lab.ok("forget", "web", "127.0.0.1", **server)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -345,8 +351,8 @@ def test_broker_answers_raw_messages_of_version_1(lab, start_broker):
 
 
 @pytest.mark.parametrize("broker_is_old", [False, True], ids=["old client", "old broker"])
-def test_client_and_broker_of_different_releases_work_together(lab, old, start_broker, broker_is_old):
-    start_broker(**(old if broker_is_old else {}))
+def test_client_and_broker_of_different_releases_work_together(lab, old, last, start_broker, broker_is_old):
+    start_broker(**(last if broker_is_old else {}))
     how = {"user": ALICE, **({} if broker_is_old else old)}
     os.chown(lab.folder / "laptop.key", ALICE, 0)
     rules = ("--allow-file", "partners.txt", "--interface", "lo", "--rate", "100/s", "--knock-key", "laptop.key")
@@ -389,14 +395,14 @@ def watch(lab, name):
     return process
 
 
-def test_socket_filter_loaded_by_the_first_release_can_be_read_and_changed(lab, old):
+def test_socket_filter_loaded_by_the_last_release_can_be_read_and_changed(lab, last):
     lab.write("phone.key", f"alfwrapper-key-1 {'ab' * 32}\n", 0o600)
     rules = "AllowFile=partners.txt\nDenyFile=feed.txt\nInterface=lo\nRate=1000/s\nKnockOpen=1h\n"
     rules += "Knock=7000,9000:udp\nKnockSourcePorts=7100,9100\nKnockKeyFile=phone.key\n"
     lab.write("rules", f"{rules}KnockKeyFile=laptop.key\n")
-    lab.serve("--rules", "rules", **old)
-    lab.ok("allow", "web", "127.0.0.9", **old)
-    lab.ok("deny", "web", "127.0.2.8", "--for", "1h", **old)
+    lab.serve("--rules", "rules", **last)
+    lab.ok("allow", "web", "127.0.0.9", **last)
+    lab.ok("deny", "web", "127.0.2.8", "--for", "1h", **last)
     send("127.0.0.2", token())
     tap("127.0.0.3", 7000)
     tap("127.0.0.3", 9000, udp=True)
@@ -408,7 +414,7 @@ def test_socket_filter_loaded_by_the_first_release_can_be_read_and_changed(lab, 
             assert dropped(source) and lab.run("explain", source, "--name", "web", "--via", "lo").returncode == 1
 
     assert_verdicts(["127.0.0.2", "127.0.0.3", "127.0.0.9", "127.0.2.1"], ["127.0.0.4", "127.0.2.7", "127.0.2.8"])
-    before = lab.status(**old)
+    before = lab.status(**last)
     assert len(before["grants"]) == len(before["live"]) == 2 and not before["problems"]
     assert_includes(lab.status(), before)
     assert "DenyFile=feed.txt" in lab.ok("status")
@@ -437,9 +443,9 @@ def test_socket_filter_loaded_by_the_first_release_can_be_read_and_changed(lab, 
     assert lab.status()["problems"] == []
 
 
-def test_reload_replaces_the_dead_keeper_of_a_filter_of_the_first_release(lab, old):
+def test_reload_replaces_the_dead_keeper_of_a_filter_of_the_last_release(lab, last):
     lab.start(
-        "run", "--listen", PORT, "--name", "web", "--knock-key", "laptop.key", "--knock", "7000,9000", "--", **old
+        "run", "--listen", PORT, "--name", "web", "--knock-key", "laptop.key", "--knock", "7000,9000", "--", **last
     )
     os.kill(lab.status()["keeper_pid"], signal.SIGKILL)
     eventually(lambda: lab.status()["problems"])
@@ -450,12 +456,12 @@ def test_reload_replaces_the_dead_keeper_of_a_filter_of_the_first_release(lab, o
     assert served("127.0.0.2") and served("127.0.0.3") and dropped("127.0.0.4")
 
 
-def test_xdp_filter_loaded_by_the_first_release_can_be_read_and_changed(lab, old):
+def test_xdp_filter_loaded_by_the_last_release_can_be_read_and_changed(lab, last):
     other = lab.neighbour()
     lab.serve("--allow", "any")
     lab.write("feed.txt", "10.1.0.3\n")
-    lab.ok("xdp", "attach", "veth0", "--name", "edge", "--deny-file", "feed.txt", "--deny-port", "23", **old)
-    lab.ok("deny", "edge", "fd01::3", "--for", "1h", **old)
+    lab.ok("xdp", "attach", "veth0", "--name", "edge", "--deny-file", "feed.txt", "--deny-port", "23", **last)
+    lab.ok("deny", "edge", "fd01::3", "--for", "1h", **last)
 
     def assert_verdicts(passing, dropping):
         for source in (*passing, *dropping):
@@ -466,7 +472,7 @@ def test_xdp_filter_loaded_by_the_first_release_can_be_read_and_changed(lab, old
             assert verdict.returncode == (0 if source in passing else 1)
 
     assert_verdicts(["10.1.0.2", "fd01::2"], ["10.1.0.3", "fd01::3"])
-    before = lab.status("edge", **old)
+    before = lab.status("edge", **last)
     del before["passed"]  # The neighbour sends its own frames.
     assert_includes(lab.status("edge"), before)
     assert lab.run("explain", "10.1.0.2", "--name", "edge", "--port", 23).returncode == 1
@@ -481,3 +487,26 @@ def test_xdp_filter_loaded_by_the_first_release_can_be_read_and_changed(lab, old
     lab.ok("xdp", "detach", "veth0")
     with other.entered():
         assert served("10.1.0.2", to="10.1.0.1")
+
+
+def test_cgroup_filter_of_the_last_release_gains_code_and_keeps_its_bans(lab, last):
+    path = lab.cgroup()
+    program = Program(lab, cgroup=path).listen(PORT)
+    lab.ok("attach", "--cgroup", path, "--name", "web", "--rules", lab.write("rules", "Allow=127.0.0.0/24"), **last)
+    lab.ok("deny", "web", "127.0.0.3", **last)
+    lab.write("rules", "Allow=127.0.0.0/24\nRate=99/s\nKnockKeyFile=laptop.key\nConnectDeny=127.0.0.5")
+    lab.ok("reload", "web")
+    lab.ok("knock", "::1", PORT, "--key", "laptop.key")
+    assert served("::1") and served("127.0.0.2") and dropped("127.0.0.3") and dropped("127.0.1.1")
+    assert program.ask("tcp", "127.0.0.5", 1) == "PermissionError" and lab.status()["problems"] == []
+
+
+def test_filter_of_the_first_release_is_named_and_left_to_filter(lab, old):
+    lab.neighbour()
+    lab.serve("--allow", "127.0.0.2", **old)
+    lab.ok("xdp", "attach", "veth0", "--deny", "10.1.0.3", **old)
+    advice = "web was loaded by another version of alfwrapper; it still filters; restart it"
+    assert lab.status()["problems"] == [advice] and f"tcp:[::]:{PORT}" in lab.status()["addresses"]
+    assert advice in lab.fails("reload", "web") and advice in lab.fails("deny", "web", "127.0.0.2")
+    assert served("127.0.0.2") and dropped("127.0.0.3")
+    lab.ok("xdp", "detach", "veth0")

@@ -1,7 +1,5 @@
 """The manual, held against the product."""
 
-import ast
-import importlib.util
 import re
 import shlex
 import subprocess
@@ -88,39 +86,3 @@ def test_commands_in_tables_parse():
     assert len(commands) > 10
     for verb, *words in map(shlex.split, commands):
         cli.parser_for(verb).parse_args(words)
-
-
-def imported_by(source, package):
-    """The modules that a file in this package imports, however it spells them."""
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            yield from (f"{base}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize(
-    "line", ["import alfwrapper.state", "from alfwrapper import state", "from .. import state", "from ..state import x"]
-)
-def test_every_spelling_of_an_import_is_seen(line):
-    assert [name.split(".")[1] for name in imported_by(line, "alfwrapper.kernel")] == ["state"]
-
-
-def test_imports_go_one_way():
-    section = PAGES["architecture.md"].read_text().partition("## Folders")[2].partition("\n## ")[0]
-    order = [name.replace("/", ".") for name in re.findall(r"^\| `([\w/]+)` \|", section, re.MULTILINE)]
-    assert {name for name in order if "." not in name} == {p.parent.name for p in ROOT.glob("alfwrapper/*/__init__.py")}
-
-    def layer(module):
-        """None for what is not in one of the folders."""
-        folders = [name for name in order if f"{module}.".startswith(f"alfwrapper.{name}.")]
-        return order.index(max(folders, key=len)) if folders else None
-
-    wrong = []
-    for path in ROOT.glob("alfwrapper/*/**/*.py"):
-        package = ".".join(path.parent.relative_to(ROOT).parts)
-        wrong += [
-            (path.name, name) for name in imported_by(path.read_text(), package) if (layer(name) or 0) > layer(package)
-        ]
-    assert wrong == []

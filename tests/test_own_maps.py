@@ -165,11 +165,12 @@ with reloading(loaded, metadata.read(loaded).origin.read()):
     assert served("127.0.0.2") and dropped("127.0.0.3")
 
 
-def test_filter_of_the_first_release_still_reloads(lab, first_release):
-    lab.write("subnets.c", (first_release / "filters/subnets.c").read_text())
+def test_filter_of_the_last_release_still_reloads(lab, last_release):
+    lab.write("subnets.c", (last_release / "filters/subnets.c").read_text())
     rules = lab.write("web.rules", "Filter=subnets.c\nSet=allow4,0,127.0.0.2")
-    lab.serve("--rules", rules, env={"PYTHONPATH": str(first_release)})
+    lab.serve("--rules", rules, env={"PYTHONPATH": str(last_release)})
     lab.ok("reload", "web")
-    assert "restart it to see its maps" in lab.fails("map", "web")
+    assert "allow4" in lab.ok("map", "web") and served("127.0.0.2") and dropped("127.0.0.3")
     lab.write("web.rules", "Filter=subnets.c\nSet=allow4,0,127.0.0.3")
-    assert "must be restarted" in lab.fails("reload", "web") and served("127.0.0.2") and dropped("127.0.0.3")
+    lab.ok("reload", "web")
+    assert served("127.0.0.3") and dropped("127.0.0.2")

@@ -180,10 +180,10 @@ def filters(lab):
     return {each["name"]: each for each in json.loads(lab.ok("status", "--json"))["filters"]}
 
 
-@pytest.mark.parametrize("is_old", [False, True], ids=["current filter", "first release's filter"])
-def test_second_attach_puts_a_new_worker_behind_the_same_filter(lab, first_release, is_old):
+@pytest.mark.parametrize("is_old", [False, True], ids=["current filter", "last release's filter"])
+def test_second_attach_puts_a_new_worker_behind_the_same_filter(lab, last_release, is_old):
     words = ("attach", "--pid", worker(lab), "--port", PORT, "--name", "web", "--allow", "127.0.0.0/24")
-    lab.ok(*words, env={"PYTHONPATH": str(first_release)} if is_old else {})
+    lab.ok(*words, env={"PYTHONPATH": str(last_release)} if is_old else {})
     lab.ok("deny", "web", "127.0.0.3")
     worker(lab)
     assert "2 sockets" in lab.ok(*words)

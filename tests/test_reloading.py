@@ -60,13 +60,6 @@ def test_guard_and_explain_know_an_interface_by_its_alternative_name(lab):
     assert served("127.0.0.2") and lab.ok("explain", "127.0.0.2", "--via", "lo", "--name", "web").startswith("pass")
 
 
-def test_filter_of_the_first_release_is_not_given_a_name_that_it_cannot_match(lab, first_release):
-    sh("ip link property add dev lo altname inner")
-    lab.serve("--rules", lab.write("rules", "Interface=lo"), env={"PYTHONPATH": str(first_release)})
-    lab.write("rules", "Interface=inner")
-    assert "restarted for the alternative" in lab.fails("reload", "web") and served("127.0.0.2")
-
-
 def test_changed_set_entries_need_force_over_ssh(lab):
     lab.serve("--rules", lab.write("rules", "Filter=subnets.c\nSet=allow4,0,127.0.0.2/32").name)
     lab.ok("reload", "web", **LOGIN)

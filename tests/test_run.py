@@ -5,7 +5,7 @@ import socket
 import subprocess
 
 import pytest
-from lab import NOBODY, PORT, PYTHON, connect, dropped, echoes, eventually, served, sh
+from lab import NOBODY, PORT, PYTHON, as_user, connect, dropped, echoes, eventually, served, sh
 
 
 @pytest.mark.parametrize("udp", [False, True])
@@ -180,17 +180,10 @@ def test_only_one_parallel_start_gets_a_chosen_name(lab):
     assert start_together(lab, "--name", "web") == 1
 
 
-@pytest.mark.parametrize("listens", [False, True])
-def test_another_user_who_holds_a_names_lock_does_not_stop_root(lab, listens):
-    holder = lab.enter_context(socket.socket(socket.AF_UNIX))
-    os.seteuid(NOBODY)
-    try:
-        holder.bind("\0alfwrapper/0/web")
-        if listens:
-            holder.listen()
-    finally:
-        os.seteuid(0)
+def test_another_user_cannot_hold_roots_lock(lab):
     lab.serve("--allow", "127.0.0.2")
+    holder = lab.popen([*as_user(NOBODY), "flock", "/run/alfwrapper/filters.lock", "true"], stderr=subprocess.PIPE)
+    assert "Permission denied" in holder.communicate()[1]
     assert served("127.0.0.2") and dropped("127.0.0.3")
 
 

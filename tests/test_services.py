@@ -228,8 +228,9 @@ def test_port_that_is_retaken_behind_an_own_filter_gets_nothing(lab):
     program(f"inherit('tcp', {PORT}, 3)")
     assert_filtered(kinds=[False])
     program(f"close('tcp', {PORT})")
-    program.listen(PORT, kinds=["tcp"])
-    assert dropped(STRANGER) and dropped(FRIEND)
+    program.listen(PORT, 5000, kinds=["tcp"])
+    assert not served(STRANGER, wait=0.3) and not served(FRIEND, wait=0.3)  # Such a guard counts nothing.
+    assert served(STRANGER, 5000) and program("peers") == [FRIEND, STRANGER]
 
 
 def test_user_needs_the_broker_and_gets_only_their_own_cgroups(lab):

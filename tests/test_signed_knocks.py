@@ -1,6 +1,7 @@
 import errno
 import os
 import re
+import select
 import signal
 import socket
 import struct
@@ -117,6 +118,16 @@ def test_stored_files_of_format_1_still_open(lab):
     in_syn("127.0.0.2", signed)
     in_syn("127.0.0.3", stamped(key, 60))
     assert dropped("127.0.0.2") and served("127.0.0.3")
+
+
+def test_spent_tokens_file_of_a_later_version_is_left_untouched(lab, key):
+    lab.callback(SPENT.unlink)
+    SPENT.write_bytes(later := b"alfwrapper-spent-2\n" + bytes(range(100)))
+    service = serve(lab)
+    in_syn("127.0.0.2", stamped(key, 60))
+    assert served("127.0.0.2") and dropped("127.0.0.3") and "a later alfwrapper" in service.said()
+    select.select([], [], [], 1.2)  # The keeper has had the token by now.
+    assert "a later alfwrapper" in str(lab.status()["problems"]) and SPENT.read_bytes() == later
 
 
 DAMAGE = {

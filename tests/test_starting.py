@@ -106,7 +106,7 @@ def test_first_start_new_list_broken_rule_and_damaged_copy_fail(lab):
 
 @pytest.mark.parametrize("options", ["ro", "size=4k"])
 def test_unwritable_state_folder_does_not_stop_a_start(lab, options):
-    sh(f"mount -t tmpfs -o {options} tmpfs /var/lib/alfwrapper")
+    sh(f"mount -t tmpfs -o {options},mode=755 tmpfs /var/lib/alfwrapper")
     lab.callback(sh, "umount /var/lib/alfwrapper")
     service = start(lab, "--allow-file", lab.write("list", "127.0.0.2"))
     assert served("127.0.0.2") and dropped("127.0.0.3") and "may stop the next start" in service.said()

@@ -10,14 +10,16 @@ from typing import Union
 from weakref import WeakValueDictionary
 
 from ..addresses import values
-from ..bpf import backends
-from ..cli import arguments
-from ..enforce import metadata
-from ..enforce.targets import adoption, creation, socket_filter
-from ..enforce.targets.base import Job
+from ..control.apply import Caution
+from ..control.new_rules import set_rules
+from ..enforce import keeper
+from ..enforce.stored import last_good
+from ..enforce.targets.adoption import OpenSockets
+from ..enforce.targets.base import Job, Name
+from ..enforce.targets.socket_filter import Sockets
 from ..errors import Error
 from ..kernel import sockets
-from ..rules.model import Place, Privilege
+from ..rules.model import Place
 from ..rules.table import RULES
 from ..systemd import own_unit
 from ..systemd.origin import RULES_FILE, Origin, working_folder
@@ -63,19 +65,21 @@ def _flags(keywords: dict[str, object]) -> Iterator[tuple[str, str]]:
             yield rule.key, ",".join(words)
 
 
-def _job(keywords: dict[str, object], name: str | None) -> Job:
-    unit = own_unit.name()
-    default = unit.removesuffix(".service") or os.path.basename(sys.argv[0] if sys.argv else "").removesuffix(".py")
+def _name(name: str | None) -> Name:
     try:
-        chosen = values.as_name(default or "python") if name is None else values.name(name)
+        chosen = None if name is None else values.name(name)
     except ValueError as error:
         raise Error(f"name: {error}") from None
+    return Name.of(chosen, own_unit.name(), (sys.argv[0] if sys.argv else "").removesuffix(".py") or "python")
+
+
+def _job(keywords: dict[str, object]) -> Job:
     if not (flags := list(_flags(keywords))):
         raise Error('no rules; give some, like allow="localhost"')
     origin = Origin(flags, working_folder())
-    policy = arguments.read(origin)
+    policy = last_good.read(origin, "")
     policy.refuse(lambda rule: not rule.places & Place.SOCKET, "a socket's filter cannot enforce this; remove it")
-    return Job(policy, origin, chosen, name is not None, unit)
+    return Job(policy, origin, own_unit.name())
 
 
 def _require_filterable(sock: socket.socket) -> None:
@@ -89,31 +93,12 @@ def _require_filterable(sock: socket.socket) -> None:
         raise Error("this socket is a TCP connection, which is past its handshake; give the listening socket")
 
 
-def _with_distinct_name(job: Job, sock: socket.socket) -> Job:
-    """A name counts as taken only once its socket listens, which is too late for a program's second socket."""
-    backend = backends.for_finding()
-    if job.name_is_chosen or not backend or not any(each.owner == os.geteuid() for each in backend.every(job.name)):
-        return job
-    return job._replace(name=f"{job.name[:44]}-{sock.getsockname()[1] or sockets.cookie(sock)}")
-
-
 def _claim(name: str, sock: socket.socket) -> None:
-    """For the same reason, this process remembers the names that it was given."""
+    """Other commands see a name as taken only once its socket listens, so this process remembers its own."""
     holder = _named.get(name)
     if holder is not None and holder is not sock and holder.fileno() >= 0 and sockets.is_locked(holder):
         raise Error(f"name: another socket's filter is named {name}; pick another")
     _named[name] = sock
-
-
-def _attach_before_listening(job: Job, copy: socket.socket, fd: int) -> Firewall:
-    job, image = _with_distinct_name(job, copy), metadata.image(job.policy, job.origin, job.unit)
-    needs_address = "keys" in job.policy.kinds and sockets.is_tcp(copy) and not copy.getsockname()[1]
-    if not needs_address or backends.privilege() == Privilege.NONE:
-        return Firewall(next(iter(socket_filter.attach(job, socket_filter.Sockets([copy], image))), None))
-    backend = backends.for_loading(job.policy, backends.privilege(), ["tcp"])
-    with creation.new_filter(backend, job, image, ["tcp"], 0, [copy]) as loaded:
-        socket_filter.attach_and_lock(loaded, copy)
-    return Firewall(loaded, LateKeeper(backend, loaded, fd))
 
 
 def attach(
@@ -153,10 +138,11 @@ def attach(
         raise Error("the socket is closed; give an open one")
     with quietly(), plain_copy(sock.fileno(), sock.type) as copy:
         _require_filterable(copy)
-        job = _job(keywords, name)
+        called, job = _name(name), _job(keywords)
         if name is not None:
             _claim(name, sock)
         is_listening = not sockets.is_connection(copy) if sockets.is_tcp(copy) else copy.getsockname()[1] != 0
-        if is_listening:
-            return Firewall(next(iter(adoption.adopt(job, [copy])), None))
-        return _attach_before_listening(job, copy, sock.fileno())
+        site = OpenSockets([copy], called) if is_listening else Sockets([copy], called)
+        set_rules(job, [site], Caution.STARTING, remember=False)
+        is_late = site.loaded and keeper.is_missing(site.loaded)
+        return Firewall(site.loaded, LateKeeper(site.loaded, sock.fileno()) if site.loaded and is_late else None)

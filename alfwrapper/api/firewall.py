@@ -14,14 +14,12 @@ from ..bpf.loader import Loader
 from ..control import entries
 from ..enforce.keeper import record
 from ..enforce.metadata import Metadata
-from ..enforce.running import RunningFilter
-from ..enforce.targets.base import Survey
+from ..enforce.targets.base import RunningFilter, Survey
 from ..enforce.targets.socket_filter import SocketTarget
 from ..errors import Error, warn
 from ..report import status
 from ..report.problems import Checker
 from ..rules.model import ALLOW, DENY, NOT_LISTED
-from . import state_folder
 from .calls import Addresses, quietly, texts
 from .late_keeper import LateKeeper
 
@@ -53,14 +51,14 @@ class Firewall:
         if (loaded := self._loaded) is None:
             raise Error(f"without privilege the rules are fixed, and nothing is counted; {backends.ENABLE_BROKER}")
         backend = backends.for_finding()
-        if backend:  # A reload may have replaced the table.
+        if backend and targets:  # A reload may have replaced the table.
             with suppress(Error):
-                loaded = next((each for each in backend.every(loaded.label.name) if each.id == loaded.id), loaded)
+                loaded = backend.again(loaded) or loaded
         found = SocketTarget.find(loaded, Survey()) if targets else []
         return RunningFilter(backend or Loader(loaded.owner), loaded, found or [SocketTarget([])])
 
     def _change(self, addresses: Addresses, listing: int, seconds: float | None) -> None:
-        with quietly(), state_folder.writable():
+        with quietly():
             prefixes = []
             for text in texts("address", addresses):
                 try:
@@ -68,7 +66,7 @@ class Firewall:
                 except ValueError as error:
                     raise Error(f"{text[:200]!r}: {error}") from None
             duration, target = _nanoseconds(seconds), self._running(targets=False)
-            outcome = entries.change_entries([target], prefixes, listing, duration, force=True, look_up=False)
+            outcome = entries.change_entries([target], prefixes, listing, duration, force=True)
             for warning in outcome.warnings:
                 warn(warning)
 
@@ -89,7 +87,7 @@ class Firewall:
 
     def status(self) -> dict[str, Any]:
         """This filter's object in `alfwrapper status --json`."""
-        with quietly(), state_folder.writable():
+        with quietly():
             if self._keeper:
                 self._keeper.wait()
             found = status.of(self._running(targets=True), _Checker())

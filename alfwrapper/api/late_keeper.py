@@ -9,11 +9,10 @@ import threading
 import time
 from contextlib import suppress
 
+from ..bpf import backends
 from ..bpf.kernel_filter import KernelFilter
-from ..bpf.loader import Backend
-from ..enforce import files
-from ..enforce.keeper import record
-from ..enforce.targets import creation
+from ..control.apply import locked
+from ..enforce import keeper, metadata
 from ..errors import Error
 from ..kernel import sockets
 from .calls import log, quietly
@@ -29,8 +28,8 @@ def plain_copy(fd: int, kind: int) -> socket.socket:
 class LateKeeper:
     """Until the keeper runs, the filter already drops what it should, but knocks in datagrams go unheard."""
 
-    def __init__(self, backend: Backend, loaded: KernelFilter, fd: int) -> None:
-        self._backend, self._loaded = backend, loaded
+    def __init__(self, loaded: KernelFilter, fd: int) -> None:
+        self._backend, self._loaded = backends.for_stock_rules(), loaded
         self._fd, self._inode = fd, os.fstat(fd).st_ino  # A copy would keep the socket open after the caller closed it.
         self._pid, self._is_done = os.getpid(), threading.Event()
         self.failure = ""
@@ -48,11 +47,13 @@ class LateKeeper:
 
     def _start(self, sock: socket.socket) -> None:
         try:
-            with quietly(), files.locked(self._loaded):
-                if record.is_missing(self._loaded):  # A reload also starts one.
+            with quietly(), locked():
+                if keeper.is_missing(self._loaded):  # A reload also starts one.
                     served = [sockets.endpoint(sock)]
-                    if keeper := creation.prepare_keeper(self._backend, self._loaded, served, "", on=[sock]):
-                        keeper.start()
+                    if starter := keeper.prepare(
+                        self._backend, self._loaded, metadata.read(self._loaded), served, [sock]
+                    ):
+                        starter.start()
         except Error as error:
             self.failure = str(error)
             log.error("%s", error)

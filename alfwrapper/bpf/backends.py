@@ -55,6 +55,10 @@ def for_loading(policy: Policy, available: Privilege, variants: list[str]) -> Ba
     return Loader(os.geteuid(), own=OwnFilter(policy, variants))
 
 
+def for_stock_rules() -> Backend:
+    return Loader(os.geteuid()) if privileges.can_load() else _broker()
+
+
 def for_cgroup(policy: Policy | None = None) -> Backend:
     """Attaching to a cgroup takes CAP_NET_ADMIN as well as CAP_BPF."""
     if privilege() == Privilege.NET_ADMIN:

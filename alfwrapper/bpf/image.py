@@ -10,14 +10,15 @@ from hashlib import blake2b
 from typing import Any
 
 from ..addresses import ports, values
-from ..addresses.prefixes import BITS, Prefix
+from ..addresses.prefixes import Prefix
 from ..errors import Error
 from ..kernel.bpf import Map
+from ..rules import ranges
 from ..rules.model import Policy
 from ..rules.ranges import Ranges, flatten
 from . import buckets, layouts
 
-_MAX_METADATA = 16 << 20
+_MAX_METADATA = 32 << 20
 
 
 def interface_hash(name: str) -> int:
@@ -49,7 +50,6 @@ class TableImage:
         self._parts: list[tuple[int, bytes | bytearray]] = []
         self._names: set[int] = set()
         self._size = len(policy.sections) * layouts.SECTION_SIZE + ctypes.sizeof(layouts.Rules)
-        self._flattened = [{version: flatten(part.addresses, version) for version in BITS} for part in policy.parts]
 
         self._header, *sections = (self._section(number, part) for number, part in enumerate(policy.parts))
         self._parts += [(each.section * layouts.SECTION_SIZE, bytes(each)) for each in sections]
@@ -60,15 +60,11 @@ class TableImage:
         text = json.dumps(metadata).encode()
         self._header.metadata_at, self._header.metadata_size = self._add(text), len(text)
         self._digested = len(self._parts)
-        text = json.dumps(details).encode()
-        self._header.details_at, self._header.details_size = self._add(text), len(text)
+        self.details = details  # They come last, so they may still change.
+        if max(len(text), len(json.dumps(details))) > _MAX_METADATA // 2:
+            raise Error(f"the text of these rules is over {_MAX_METADATA >> 21} MiB; put the addresses in a list file")
         if self._names:
             self._add_names()
-        self._parts.append((0, bytes(self._header)))
-
-    def ranges(self, slot: int | None = None) -> dict[int, Ranges]:
-        """By IP version, for the section that holds for a port."""
-        return self._flattened[self._policy.parts.index(self._policy.section(slot))]
 
     def _section(self, number: int, policy: Policy) -> Any:
         grantors = [(key.id, key.secret) for key in policy.keys]
@@ -76,8 +72,8 @@ class TableImage:
         interval = policy.rate.period // policy.rate.burst if policy.rate else 0
         header = layouts.Rules(
             section=number,
-            v4=self._ranges(self._flattened[number][4]),
-            v6=self._ranges(self._flattened[number][6]),
+            v4=self._ranges(ranges.of(policy)[4]),
+            v6=self._ranges(ranges.of(policy)[6]),
             interfaces=self._interfaces(policy.interfaces),
             macs=self._set({int.from_bytes(mac, "little") for mac in policy.macs}),
             grantors=self._set({number for number, _ in grantors}),
@@ -109,20 +105,9 @@ class TableImage:
 
     def _add_destinations(self) -> None:
         """Ports for which the same rules hold share one list of ranges."""
-        entries, numbers = self._policy.outgoing, bytearray(ports.SLOTS)
-        edges = sorted(
-            {0, ports.SLOTS, *(at for each in entries if each.ports for span in each.ports.spans for at in span)}
-        )
-        groups: dict[tuple[bool, ...], int] = {}
-        for start, stop in zip(edges, edges[1:]):
-            number = groups.setdefault(
-                tuple(not each.ports or each.ports.covers(start) for each in entries), len(groups)
-            )
-            if number > 255:
-                raise Error("the outgoing rules treat over 256 groups of ports differently; let more rules share ports")
-            numbers[start:stop] = bytes([number]) * (stop - start)
-        lists = []
-        for holds in groups:
+        entries, numbers, lists = self._policy.outgoing, bytearray(ports.SLOTS), []
+        for number, (holds, spans) in enumerate(ranges.port_groups(entries).items()):
+            ports.Ports.of(spans).mark(numbers, number)
             # A rule for other ports stays in its place, emptied, so that the rules keep their numbers.
             chosen = [each if kept else each._replace(codes={4: [], 6: []}) for each, kept in zip(entries, holds)]
             lists.append(layouts.Destinations(v4=self._ranges(flatten(chosen, 4)), v6=self._ranges(flatten(chosen, 6))))
@@ -138,8 +123,8 @@ class TableImage:
             raise Error("these rules need a table of over 4 GiB; use shorter lists, or fewer groups of ports")
         return at
 
-    def _ranges(self, ranges: Ranges) -> Any:
-        base, shift, inner, slots, spills = buckets.build(ranges)
+    def _ranges(self, flat: Ranges) -> Any:
+        base, shift, inner, slots, spills = buckets.build(flat)
         return layouts.Ranges(
             base=base, shift=shift, inner=inner, buckets_at=self._add(slots), spills_at=self._add(spills)
         )
@@ -181,7 +166,7 @@ class TableImage:
 
     @property
     def pages(self) -> int:
-        return self._size // layouts.PAGE + 1
+        return (self._size + len(json.dumps(self.details))) // layouts.PAGE + 1
 
     def digest(self) -> bytes:
         """The same for the same rules, also in another version, and when a file was only touched."""
@@ -192,8 +177,10 @@ class TableImage:
         return digest.digest()
 
     def write(self, table: Map) -> None:
+        details = json.dumps(self.details).encode()
+        self._header.details_at, self._header.details_size = self._size, len(details)
         with table.memory() as memory:
-            for at, part in self._parts:
+            for at, part in (*self._parts, (self._size, details), (0, bytes(self._header))):
                 memory[at : at + len(part)] = part
 
 

@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import json
+import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import Error
-from ..kernel import bpf, clock
+from ..kernel import bpf, clock, sockets
+from ..rules.table import BUILT_IN_KINDS
 from . import layouts, membership
+
+_ATTACHMENT_FORMAT = 2
+_RECORDS = ("cgroup_part", "cgroup")
 
 
 class Label(NamedTuple):
-    """What never changes while a filter lives."""
+    """What never changes while a filter lives. KernelFilter adds the kinds and the sockets that came later."""
 
     name: str
     kinds: list[str]
-    cookies: list[int]  # Of the sockets that it was made for. KernelFilter adds those that joined later.
+    cookies: list[int]  # Of the sockets that it was made for.
     own_filter: str = ""  # A digest.
     format: int = layouts.FORMAT
+
+    @classmethod
+    def of(cls, name: str, kinds: list[str], on: Iterable[socket.socket], own_filter: str) -> Label:
+        return cls(name, sorted({*kinds, *BUILT_IN_KINDS}), list(map(sockets.cookie, on)), own_filter)
 
     @classmethod
     def read(cls, label_map: bpf.Map) -> Label:
@@ -31,18 +40,36 @@ class Label(NamedTuple):
 
 
 class Attachment(NamedTuple):
-    """A cgroup that a filter is on. Its record is a frozen map, which lives as long as the program there does."""
+    """A cgroup that a filter is on. Its record is a frozen map, which lives as long as the programs there do.
+
+    The ingress program has it in the role "cgroup", and the others as "cgroup_part".
+    """
 
     path: str
     id: int
     namespace: int  # The network namespace that it was attached from.
     guard: bool
-    format: int = 1
+    kinds: Sequence[str]  # Those that the programs have.
+    format: int = _ATTACHMENT_FORMAT
+    is_whole: bool = True  # Not stored.
+
+    def fields(self) -> dict[str, Any]:
+        return dict(zip(self._fields[:-1], self))
 
     @classmethod
     def read(cls, record: bpf.Map) -> Attachment:
         fields = json.loads(record.get(layouts.FIRST) or b"{}")
-        return cls(str(fields["path"]), int(fields["id"]), int(fields["namespace"]), bool(fields["guard"]))
+        place = str(fields["path"]), int(fields["id"]), int(fields["namespace"]), bool(fields["guard"])
+        return cls(*place, list(map(str, fields.get("kinds", ()))), int(fields["format"]), role_of(record) == "cgroup")
+
+
+def frozen(owner: int, role: str, fields: dict[str, Any]) -> bpf.Map:
+    """A map that holds one JSON document for good."""
+    text = json.dumps(fields).encode()
+    made = bpf.Map.create(kernel_name(owner, role), bpf.Shape(bpf.ARRAY, 4, len(text), 1))
+    made.put(layouts.FIRST, text)
+    made.freeze()
+    return made
 
 
 def kernel_name(owner: int, role: str) -> str:
@@ -71,13 +98,14 @@ class KernelFilter:
 
     def __init__(self, maps: Iterable[bpf.Map], programs: Iterable[bpf.Program]) -> None:
         roles = [(role_of(each), each) for each in maps]
-        self.maps = {role: each for role, each in roles if role and role != "cgroup"}
-        self.records = [each for role, each in roles if role == "cgroup"]
-        self.attachments = list(map(Attachment.read, self.records))
+        self.maps = {role: each for role, each in roles if role and role not in _RECORDS}
+        self.records = [each for wanted in _RECORDS for role, each in roles if role == wanted]
+        self.attachments = list({each.id: each for each in map(Attachment.read, self.records)}.values())
         self.programs = {role_of(program): program for program in programs}
         self.id = self["label"].id
         self.owner = owner_of(self["label"]) or 0
         self.label = Label.read(self["label"])
+        self.label.kinds[:] = sorted({*self.label.kinds, *(kind for each in self.attachments for kind in each.kinds)})
         if "sockets" in self:
             self.label.cookies.extend(membership.read(self["sockets"]).keys() - self.label.cookies)
 
@@ -91,8 +119,14 @@ class KernelFilter:
         """The only element of an array."""
         return layout.from_buffer_copy(self[role].get(layouts.FIRST))
 
+    @property
+    def is_readable(self) -> bool:
+        """Any other filter can still be found and named. Those of 0.1.0 lack the built-in kinds."""
+        is_known = self.label.format == layouts.FORMAT and all(a.format <= _ATTACHMENT_FORMAT for a in self.attachments)
+        return is_known and set(BUILT_IN_KINDS) <= set(self.label.kinds)
+
     def require_known_format(self) -> None:
-        if self.label.format != layouts.FORMAT:
+        if not self.is_readable:
             raise Error(f"{self.label.name} was loaded by another version of alfwrapper; it still filters; restart it")
 
     def make_joinable(self) -> None:

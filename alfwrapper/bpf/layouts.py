@@ -35,7 +35,7 @@ CODES = {
     "counters": "coun", "watch": "watc", "events": "even", "links": "link", "grants": "gran", "steps": "step",
     "rates": "rate", "clock": "cloc", "seen": "seen", "spent": "spen", "scratch": "scra", "keeper": "keep",
     "sockets": "sock", "altnames": "altn",
-    "cgroup": "cgro", "exempt": "exem", "flows": "flow", "clients": "clie", "refusals": "refu",
+    "cgroup": "cgro", "cgroup_part": "cgpa", "exempt": "exem", "flows": "flow", "clients": "clie", "refusals": "refu",
     "own_types": "otyp", "own_sets": "oset", "pause": "paus",
     "tcp": "tcp", "udp": "udp", "tokens": "toke", "sequence": "sequ", "xdp": "xdp", "anchor": "anch",
     "ingress": "ingr", "send4": "snd4", "send6": "snd6", "connect4": "con4", "connect6": "con6",

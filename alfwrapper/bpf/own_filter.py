@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import os
-import signal
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from hashlib import blake2b
 
-from ..errors import Error, warn
+from ..errors import Error, NeedsRestart, warn
 from ..kernel import bpf, privileges, sockets
 from ..rules.model import Policy
 from . import c_values, own_maps, set_entries
 from .compiler import Compiled, Table, compile_filter
 from .compiler.source import Source, locate
-from .kernel_filter import KernelFilter, kernel_name
+from .kernel_filter import KernelFilter, frozen, kernel_name
 from .own_maps import Description, OwnMap
 
 _NEED_A_DAEMON = (3, 4, 12, 13)  # Maps of programs, of perf events and of maps.
@@ -71,13 +70,14 @@ class OwnFilter:
         ids = {name: own.map.id for name, own in self.maps.items()}
         self.description = Description(_source_digest(source), tables, ids)
 
-    def fill(self, owner: int, pause: bpf.Map) -> dict[str, bpf.Map]:
-        """Put the Set= entries into the maps. Returns the record of them, by its role."""
-        record = bpf.Map.create(kernel_name(owner, "own_sets"), own_maps.RECORD_SHAPE)
+    def fill(self, loaded: KernelFilter) -> list[bpf.Map]:
+        """Put the Set= entries into the maps, and give a new filter its records of them. Returns the maps."""
+        record = loaded.maps["own_sets"] = bpf.Map.create(kernel_name(loaded.owner, "own_sets"), own_maps.RECORD_SHAPE)
+        loaded.maps["own_types"] = frozen(loaded.owner, "own_types", self.description.fields())
         entries = ((name, key, entry) for name, keys in self._entries.items() for key, entry in keys.items())
         own_maps.apply([own_maps.Change(self.maps[name], key, entry) for name, key, entry in entries], record)
-        own_maps.write_pause(pause, False, self.digest)
-        return {"own_sets": record}
+        own_maps.write_pause(loaded["pause"], False, self.digest)
+        return [own.map for own in self.maps.values()]
 
     def code(self, variant: str) -> tuple[Compiled, bytes]:
         compiled = self.compiled[variant]
@@ -85,51 +85,35 @@ class OwnFilter:
 
 
 @contextmanager
-def _signals_deferred() -> Iterator[None]:
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+def _paused(loaded: KernelFilter, changes: list[own_maps.Change], new_digest: str) -> Iterator[None]:
+    record, pause = loaded["own_sets"], loaded["pause"]
+    was_paused, old_digest = own_maps.read_pause(pause)
+    own_maps.write_pause(pause, True, old_digest)
+    sockets.wait_for_packets_in_flight()
     try:
+        own_maps.apply(changes, record)
         yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    except BaseException:
+        own_maps.undo(changes, record)
+        own_maps.write_pause(pause, was_paused, old_digest)
+        raise
+    own_maps.write_pause(pause, False, new_digest)
 
 
-@contextmanager
-def reloading(loaded: KernelFilter, policy: Policy) -> Iterator[None]:
-    """Bring a running filter's maps in line with the policy's Set=. Swap the stock rules inside the block.
+def reloading(loaded: KernelFilter, policy: Policy) -> AbstractContextManager[None]:
+    """Plans how to bring a running filter's maps in line with Set=. Swap the stock rules inside the block.
 
     What a mix of old and new entries would admit is up to the user's code. So while they change, the C filter is
     paused, and drops everything. If the change or the block fails, the old entries are put back.
     """
-    if not (policy.filter or loaded.label.own_filter):
-        yield
-        return
-    name, description = loaded.label.name, Description.read(loaded)
-    if policy.filter and description is None and digest(policy) == loaded.label.own_filter:
-        yield
-        return
-    if not policy.filter or description is None:
-        raise Error(f"{name}: the socket must be restarted for a change to Filter=, its source or Set=")
-    source, new_digest = _source(policy), digest(policy)
-    if _source_digest(source) != description.source_digest:
-        raise Error(f"{name}: the socket must be restarted for a change to Filter= or its source")
-    was_paused, old_digest = own_maps.read_pause(loaded["pause"])
+    description = Description.read(loaded) if loaded.label.own_filter else None
+    source = _source(policy) if policy.filter else None
+    if not (description and source and _source_digest(source) == description.source_digest):
+        raise NeedsRestart(f"{loaded.label.name}: the socket must be restarted for a change to Filter= or its source")
+    (was_paused, old_digest), new_digest, changes = own_maps.read_pause(loaded["pause"]), digest(policy), []
     is_same = new_digest == old_digest and not was_paused
-    record, pause, changes = loaded["own_sets"], loaded["pause"], []
     # With the same Set= lines, it only puts back what `map` has changed. Whoever cannot open the maps need not.
     if not is_same or privileges.has(privileges.SYS_ADMIN):
         entries = set_entries.parse(policy, source, description.tables)
-        changes = own_maps.plan(description.open(loaded), record, entries, rewrite_all=was_paused)
-    if is_same and not changes:
-        yield
-        return
-    with _signals_deferred():
-        own_maps.write_pause(pause, True, old_digest)
-        sockets.wait_for_packets_in_flight()
-        try:
-            own_maps.apply(changes, record)
-            yield
-        except BaseException:
-            own_maps.undo(changes, record)
-            own_maps.write_pause(pause, was_paused, old_digest)
-            raise
-        own_maps.write_pause(pause, False, new_digest)
+        changes = own_maps.plan(description.open(loaded), loaded["own_sets"], entries, rewrite_all=was_paused)
+    return nullcontext() if is_same and not changes else _paused(loaded, changes, new_digest)

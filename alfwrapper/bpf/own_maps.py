@@ -1,6 +1,6 @@
 """The maps that a user's C filter declares, and the records that let us find and update them while it runs.
 
-Three maps of ours are bound to such a filter. Filters that the first release loaded have none of them.
+Three maps of ours are bound to such a filter.
 
 own_types  A JSON document with a version: a digest of the source, and the id and C types of each map.
 own_sets   The entries that came from Set=, as digests. A reload removes these, and leaves all others.
@@ -78,14 +78,14 @@ class Description(NamedTuple):
         return {"version": _VERSION, **self._asdict()}
 
     @classmethod
-    def read(cls, loaded: KernelFilter) -> Description | None:
-        """None for a filter that another version loaded. Root reads what other users wrote, so nothing is assumed."""
+    def read(cls, loaded: KernelFilter) -> Description:
+        """Root reads what other users wrote, so nothing is assumed."""
         with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
             fields = json.loads(loaded["own_types"].get(layouts.FIRST) or b"")
             if fields["version"] == _VERSION:
                 tables = {name: Table(bpf.Shape(*shape), *types) for name, (shape, *types) in fields["tables"].items()}
                 return cls(str(fields["source_digest"]), tables, {name: int(fields["ids"][name]) for name in tables})
-        return None
+        raise Error(f"{loaded.label.name} was loaded by another version of alfwrapper; restart it to see its maps")
 
     def open(self, loaded: KernelFilter) -> dict[str, OwnMap]:
         bound = {number for program in loaded.programs.values() for number in program.map_ids()}
@@ -101,9 +101,7 @@ class Description(NamedTuple):
 def find(loaded: KernelFilter) -> dict[str, OwnMap]:
     if not loaded.label.own_filter:
         raise Error(f"{loaded.label.name} has no C filter, so it has no maps of its own; see `alfwrapper status`")
-    if (description := Description.read(loaded)) is None:
-        raise Error(f"{loaded.label.name} was loaded by another version of alfwrapper; restart it to see its maps")
-    return description.open(loaded)
+    return Description.read(loaded).open(loaded)
 
 
 def read_pause(pause: bpf.Map) -> tuple[bool, str]:
@@ -113,10 +111,6 @@ def read_pause(pause: bpf.Map) -> tuple[bool, str]:
 
 def write_pause(pause: bpf.Map, paused: bool, digest: str) -> None:
     pause.put(layouts.FIRST, bytes(layouts.Pause(paused=paused, digest=tuple(bytes.fromhex(digest)))))
-
-
-def is_paused(loaded: KernelFilter) -> bool:
-    return "pause" in loaded and read_pause(loaded["pause"])[0]
 
 
 def note_change(loaded: KernelFilter, own: OwnMap, key: bytes) -> None:

@@ -45,6 +45,12 @@ def on_cgroup(kinds: list[str]) -> list[str]:
     return [each for each in ON_CGROUP if "outgoing" in kinds or not each.startswith("connect")]
 
 
+def programs_for(kinds: list[str], variants: list[str]) -> list[str]:
+    """All that such a filter has. Among `variants`, "cgroup" stands for all the programs there."""
+    found = [each for variant in variants for each in (on_cgroup(kinds) if variant == "cgroup" else [variant])]
+    return [*found, "sequence"] if "sequence" in kinds else found
+
+
 def header() -> str:
     """The text of "layouts.h"."""
     return layouts.c_header() + switches.DEFINES

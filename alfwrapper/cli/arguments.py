@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any, Callable, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
 from ..addresses import values
-from ..errors import warn
 from ..rules.model import Place, Policy
 from ..rules.table import RULES, SECTIONS
 from ..systemd.origin import PORTS, RULES_FILE, Origin, working_folder
+
+if TYPE_CHECKING:
+    from ..control.apply import Caution
 
 T = TypeVar("T")
 
@@ -66,15 +68,9 @@ def origin(options: argparse.Namespace, xdp: bool = False) -> Origin:
 
 
 def read(source: Origin) -> Policy:
-    return with_warnings(source.read())
+    from ..enforce.stored import last_good  # `knock` uses this module too, and must load on any system.
 
-
-def with_warnings(policy: Policy) -> Policy:
-    from ..rules import review  # `knock` uses this module too, and must load on any system.
-
-    for warning in (*policy.warnings, *review.at_start(policy)):
-        warn(warning)
-    return policy
+    return last_good.read(source, "")
 
 
 def add_filter_name(parser: argparse.ArgumentParser) -> None:
@@ -87,5 +83,11 @@ def add_new_name(parser: argparse.ArgumentParser, default: str) -> None:
     )
 
 
-def add_force(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--force", action="store_true", help="go on even if it locks out this SSH connection")
+def add_force(parser: argparse.ArgumentParser, also: str = "") -> None:
+    parser.add_argument("--force", action="store_true", help=f"go on even if it {also}locks out this SSH connection")
+
+
+def caution(options: argparse.Namespace) -> Caution:
+    from ..control.apply import Caution
+
+    return Caution.FORCED if options.force else Caution.TYPED

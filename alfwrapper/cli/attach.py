@@ -4,12 +4,16 @@ import argparse
 import os
 
 from ..addresses import values
+from ..control import lockout
+from ..control.apply import Caution
 from ..control.hooks import attaching
-from ..enforce.targets import adoption
-from ..enforce.targets.base import Job
+from ..control.new_rules import set_rules
+from ..enforce.targets.adoption import OpenSockets
+from ..enforce.targets.base import Job, Name
+from ..enforce.targets.cgroup import Cgroup
 from ..errors import Error, printable, say, warn
 from ..kernel import diag, processes, sockets
-from ..systemd import units
+from ..systemd import names, own_unit
 from ..systemd.origin import PORTS
 from . import arguments as shared
 
@@ -17,8 +21,8 @@ from . import arguments as shared
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
         "%(prog)s --unit UNIT [--verify | --before-start | --after-start]\n"
-        "       %(prog)s --cgroup PATH [--name NAME] [--port PORTS] RULES\n"
-        "       %(prog)s --pid PID --port PORT [--name NAME] RULES"
+        "       %(prog)s --cgroup PATH [--name NAME] [--force] [--port PORTS] RULES\n"
+        "       %(prog)s --pid PID --port PORT [--name NAME] [--force] RULES"
     )
     add = parser.add_argument
     add("--unit", type=shared.filled, metavar="UNIT", help="a socket unit or a service, with an [X-Alfwrapper] section")
@@ -34,13 +38,15 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         help="a running program")  # fmt: skip
     shared.add_ports(parser, "with --pid, a port of that program; with --cgroup, the ports that the rules are for")
     shared.add_new_name(parser, "the unit's or the program's")
+    shared.add_force(parser, "opens a closed port, or ")
     shared.add_rules(parser)
 
 
 def _cgroup(options: argparse.Namespace) -> None:
     origin, path = shared.origin(options), os.path.realpath(options.cgroup)
-    job = Job(shared.read(origin), origin, options.name or values.as_name(os.path.basename(path)), bool(options.name))
-    name = attaching.attach_cgroup(job, path)
+    job, site = Job(shared.read(origin), origin), Cgroup(path, Name.of(options.name, "", path))
+    attaching.require_covered(job, path)
+    (name,) = set_rules(job, [site], shared.caution(options))
     print(printable(f"{name}: attached to {path}; `alfwrapper detach {name}` takes it off"))
 
 
@@ -54,7 +60,7 @@ def _process(options: argparse.Namespace) -> None:
     policy = shared.read(origin)
     listeners = [sock for port in ports for sock in processes.listeners(pid, port)]
     with open(f"/proc/{pid}/comm", errors="replace") as file:
-        name = options.name or values.as_name(file.read().strip())
+        name = Name.of(options.name, "", file.read().strip().replace("/", "_"))
     earlier = {
         entry.cookie
         for where in map(sockets.endpoint, listeners)
@@ -62,15 +68,23 @@ def _process(options: argparse.Namespace) -> None:
         if entry.inode
     }
     was_filtered = any(map(sockets.is_filtered, listeners))
-    made = adoption.adopt(Job(policy, origin, name, bool(options.name)), listeners)
+    set_rules(Job(policy, origin), [site := OpenSockets(listeners, name)], shared.caution(options))
     print(f"filtered {len(listeners)} socket{'s' if len(listeners) > 1 else ''}, until the program closes them")
-    for loaded in made if was_filtered else ():
-        warn(f"the new sockets have a filter of their own, {loaded.label.name}; give it each `allow` and `deny` too")
+    if site.loaded and was_filtered:
+        warn(
+            f"the new sockets have a filter of their own, {site.loaded.label.name}; give it each `allow` and `deny` too"
+        )
     cookies = set(map(sockets.cookie, listeners))
     for other in {entry.endpoint for entry in diag.listeners() if entry.port in ports and entry.cookie not in cookies}:
         warn(f"another program listens on {other}, and this filter is not on it")
     if earlier:
         say(f"{len(earlier)} earlier connections stay open; `alfwrapper deny --kill` ends a source's")
+
+
+def _caution_for_unit(options: argparse.Namespace) -> Caution:
+    """A hook has no SSH connection above it. An admin who runs the same command by hand may."""
+    is_by_hand = lockout.session() and not own_unit.name()
+    return shared.caution(options) if is_by_hand or options.force else Caution.STARTING
 
 
 def execute(options: argparse.Namespace) -> None:
@@ -84,12 +98,12 @@ def execute(options: argparse.Namespace) -> None:
         from ..control.hooks import before_start, future_cgroup
 
         step = before_start.prepare if options.before_start else future_cgroup.discard_if_unused
-        step(units.full_name(options.unit))
+        step(names.full(options.unit))
     elif options.unit and not (options.pid or options.cgroup or options.flags):
         if options.verify:
-            attaching.verify(units.full_name(options.unit))
+            attaching.verify(names.full(options.unit))
         else:
-            attaching.attach_unit(units.full_name(options.unit), options.name)
+            attaching.attach_unit(names.full(options.unit), options.name, _caution_for_unit(options))
     elif options.cgroup and not (options.pid or options.unit or options.verify):
         _cgroup(options)
     elif len(options.pid or ()) == 1 and has_port and not (options.unit or options.cgroup or options.verify):

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import argparse
 
+from ..enforce import metadata
 from ..errors import Error, printable, warn
 from ..rules import review
 from ..rules.model import Place
@@ -22,6 +23,7 @@ def execute(options: argparse.Namespace) -> None:
         raise Error("give rules or --unit, not both")
     origin = shared.origin(options, options.xdp)
     policy = origin.read()
+    metadata.image(policy, origin, "")  # It refuses rules that fit no table.
     variants: list[str] = []
     if options.unit:
         checks.require_enforced(unit := origin.read_unit())
@@ -34,8 +36,7 @@ def execute(options: argparse.Namespace) -> None:
         from ..report.filter_check import check_filter
 
         limits = check_filter(policy, variants)
-    shared.with_warnings(policy)
-    for surprise in review.surprises(policy):
-        warn(surprise)
+    for warning in (*policy.warnings, *review.at_start(policy), *review.surprises(policy)):
+        warn(warning)
     print("\n".join(map(printable, (*policy.summary, *policy.descriptions))))
     print(f"ok; {limits}" if limits else "ok")

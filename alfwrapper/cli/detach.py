@@ -2,7 +2,9 @@ from __future__ import annotations
 
 import argparse
 
-from ..enforce import files, running
+from ..control.cgroup_steps import detach
+from ..enforce import running
+from ..enforce.targets.base import RunningFilter
 from ..errors import printable
 from . import arguments as shared
 
@@ -13,8 +15,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    found = running.find(options.name)
-    with files.locked(found.loaded):
-        found = found.again()
-        found.target.detach(found.loaded)
-    print(printable(f"{found.name}: detached; its ports are no longer filtered"))
+    def find() -> list[RunningFilter]:
+        group = running.find_all(options.name)
+        return [each for each in group if each.name == group[0].name]
+
+    print(printable(f"{detach(find)[0].name}: detached; its ports are no longer filtered"))

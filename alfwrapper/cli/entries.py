@@ -8,8 +8,7 @@ import sys
 from ..addresses import values
 from ..addresses.prefixes import Prefix, parse_prefixes
 from ..control import entries
-from ..enforce import running
-from ..enforce.live import Target
+from ..enforce.live import Subject
 from ..enforce.stored import claims
 from ..errors import Error, warn
 from . import arguments as shared
@@ -53,7 +52,7 @@ def _listed(path: str) -> list[Prefix]:
     return [Prefix(version, code >> 8, code & 0xFF) for version, codes in entries.codes.items() for code in codes]
 
 
-def _targets(options: argparse.Namespace) -> list[Target]:
+def _subjects(options: argparse.Namespace) -> list[Subject]:
     if not (options.prefixes or options.files or options.port):
         raise Error("give a prefix, --from FILE, or for XDP a --port")
     text = " ".join(options.prefixes)
@@ -66,24 +65,10 @@ def _targets(options: argparse.Namespace) -> list[Target]:
 
 
 def execute(options: argparse.Namespace, listing: int) -> None:
-    targets = _targets(options)
     how = {"tag": options.tag or "", "keep": options.keep, "only_timed_denies": options.timed_deny}
-
-    def change(filters: list[running.RunningFilter]) -> entries.Outcome:
-        return entries.change_entries(
-            filters, targets, listing, options.time, **how, kill=options.kill, force=options.force
-        )
-
-    try:
-        filters = running.find_all(options.name)
-    except Error:
-        edit = entries.edit_of(listing, options.time, **how)
-        if (outcome := entries.change_stopped(options.name, targets, edit, options.force)) is None:
-            raise
-        if entries.is_running(options.name):  # It has just started, perhaps with the earlier entries.
-            outcome = change(running.find_all(options.name))
-    else:
-        outcome = change(filters)
+    outcome = entries.change_entries(
+        options.name, _subjects(options), listing, options.time, **how, kill=options.kill, force=options.force
+    )
     for warning in outcome.warnings:
         warn(warning)
     if outcome.connections_ended is not None:

@@ -8,7 +8,8 @@ from ..bpf import own_maps
 from ..bpf.kernel_filter import KernelFilter
 from ..bpf.own_maps import OwnMap
 from ..bpf.set_entries import KEYED, require_index
-from ..enforce import files, running
+from ..control.apply import locked
+from ..enforce import running
 from ..errors import Error, printable, say
 from ..kernel import bpf
 from ..report import status_formats
@@ -106,7 +107,7 @@ def execute(options: argparse.Namespace) -> int:
         _list_entries(own, options.json)
         return 0
     try:
-        with files.locked(target.loaded):
+        with locked():
             return _entry(options, target.loaded, own)
     except ValueError as error:
         raise Error(f"{own.name}: {error}") from None

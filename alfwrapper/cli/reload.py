@@ -2,8 +2,10 @@ from __future__ import annotations
 
 import argparse
 
-from ..control.reloading import Caution, reload_together
+from ..control.apply import Caution
+from ..control.reloading import reload_together
 from ..enforce import running
+from ..enforce.targets.base import RunningFilter
 from ..errors import Error, printable, say, warn
 from . import arguments as shared
 
@@ -13,12 +15,11 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("name", nargs="?", type=shared.filled, metavar="NAME", help="a filter's name or unit, as `status` shows it")
     add("--all", action="store_true", help="reload all of your filters; one that fails does not stop the others")
-    text = "go on even if unlisted addresses are no longer dropped, or it locks out this SSH connection"
-    add("--force", action="store_true", help=text)
+    shared.add_force(parser, "opens a closed port, or ")
 
 
-def _reload(filters: list[running.RunningFilter], force: bool, label: str = "") -> None:
-    policy = reload_together(filters, Caution.FORCED if force else Caution.ASKED_FOR)
+def _reload(filters: list[RunningFilter], force: bool, label: str = "") -> None:
+    policy = reload_together(filters, Caution.FORCED if force else Caution.RELOADED)
     for warning in policy.warnings:
         warn(label + warning)
     for each in filters:
@@ -27,13 +28,13 @@ def _reload(filters: list[running.RunningFilter], force: bool, label: str = "") 
 
 def _reload_all(force: bool) -> int:
     status = count = 0
-    for each in running.every():
-        count += 1
+    for group in running.groups():
+        count, each = count + 1, group[0]
         if not each.is_own:
             say(f"{each.name}: skipped, because root does not read files that another user names")
             continue
         try:
-            _reload([each], force, f"{each.name}: ")
+            _reload(group, force, f"{each.name}: ")
         except (Error, OSError) as error:
             say(f"{each.name}: {str(error).removeprefix(f'{each.name}: ')}")
             status = 2

@@ -4,7 +4,7 @@ import argparse
 from typing import NoReturn
 
 from ..addresses import listen
-from ..control.run.starting import start
+from ..control.run.starting import Request, start
 from ..errors import Error
 from . import arguments as shared
 
@@ -30,4 +30,4 @@ def execute(options: argparse.Namespace) -> NoReturn:
     first, *program = options.program or [""]
     if first != "--" or not program:
         raise Error(f"{first + ': ' if first else ''}end the rules with -- and then give the program")
-    start(options, program)
+    start(Request(program, shared.origin(options), options.listen, options.name, options.user, options.inetd))

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable
 
 from ..enforce import running
+from ..enforce.targets.base import RunningFilter
 from ..report import status, status_formats
 from ..report.problems import Checker
 
@@ -18,9 +19,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    filters: Iterable[running.RunningFilter] = (
-        running.every() if options.name is None else running.find_all(options.name)
-    )
+    filters: Iterable[RunningFilter] = running.every() if options.name is None else running.find_all(options.name)
     checker = Checker()
     reports = [status.of(each, checker) for each in filters]
     if options.json:

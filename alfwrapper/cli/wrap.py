@@ -6,7 +6,7 @@ import argparse
 from typing import NoReturn
 
 from ..addresses import listen, prefixes, values
-from ..control.run.starting import start
+from ..control.run.starting import Request, start
 from ..errors import Error
 from . import arguments as shared
 
@@ -26,7 +26,6 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     add("--user", type=shared.filled, metavar="USER", help="run the program as this user")
     shared.add_rule(parser, "Set")
     add("words", nargs=argparse.REMAINDER, metavar="FILTER.c PROGRAM", help="the filter, the program and its arguments")
-    parser.set_defaults(name=None, inetd=False)
 
 
 def _without_dashes(words: list[str]) -> list[str]:
@@ -41,5 +40,5 @@ def execute(options: argparse.Namespace) -> NoReturn:
     if program[0].startswith("-"):
         raise Error(f"{program[0]}: options go before the filter")
     options.flags = [*options.flags, ("Filter", words[0])]
-    options.listen = [listen.Listen(options.type == "SOCK_STREAM", options.address, options.port)]
-    start(options, program)
+    where = listen.Listen(options.type == "SOCK_STREAM", options.address, options.port)
+    start(Request(program, shared.origin(options), [where], user=options.user))

@@ -1,14 +1,12 @@
 from __future__ import annotations
 
 import argparse
-from functools import partial
 
-from ..addresses import values
-from ..control import lockout
-from ..enforce import judge
+from ..control.cgroup_steps import detach
+from ..control.new_rules import set_rules
 from ..enforce.stored import last_good
 from ..enforce.targets import xdp
-from ..enforce.targets.base import Job
+from ..enforce.targets.base import Job, Name
 from ..errors import Error, printable
 from ..kernel.links import XDP_MODES
 from ..rules.model import Place
@@ -34,16 +32,11 @@ def execute(options: argparse.Namespace) -> None:
     if options.action == "detach":
         if options.flags or options.name or options.mode:
             raise Error("`xdp detach` takes only the interface; leave out the rest")
-        found = xdp.filter_on(xdp.find_link(options.link))
-        found.target.detach(found.loaded)
+        (found,) = detach(lambda: [xdp.filter_on(options.link)])
         print(printable(f"{found.name}: detached from {options.link}"))
         return
-    origin = shared.origin(options, xdp=True)
-    unit = own_unit.name()
-    policy, link = last_good.read(origin, unit), xdp.find_link(options.link)
-    if not options.force and (session := lockout.session()):
-        lockout.check_change(session, [xdp.XdpTarget(link)], partial(judge.under, policy, {}))
-    job = Job(policy, origin, options.name or values.as_name(link.name), bool(options.name), unit)
-    name, mode = xdp.XdpTarget.attach(job, xdp.Interface(link, [options.mode] if options.mode else list(XDP_MODES)))
-    last_good.remember(policy, unit)
-    print(printable(f"{name}: attached to {link.name} in {mode} mode"))
+    origin, unit = shared.origin(options, xdp=True), own_unit.name()
+    job, link = Job(last_good.read(origin, unit), origin, unit), xdp.find_link(options.link)
+    site = xdp.Interface(link, Name.of(options.name, "", link.name), [options.mode] if options.mode else [*XDP_MODES])
+    (name,) = set_rules(job, [site], shared.caution(options))
+    print(printable(f"{name}: attached to {link.name} in {site.mode} mode"))

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from typing import NamedTuple
 
 from ..addresses.prefixes import BITS, Prefix
+from ..bpf import backends, layouts
 from ..bpf.kernel_filter import now
-from ..enforce import files, live, metadata, running
+from ..enforce import live, metadata, running
 from ..enforce.judge import Judge
-from ..enforce.live import Target
-from ..enforce.running import RunningFilter
-from ..enforce.stored import claims, kept, ledger
-from ..enforce.stored.claims import Add, Claim, Edit, Release
+from ..enforce.live import Subject
+from ..enforce.stored import claims, database, kept
+from ..enforce.stored.claims import Add, Claim, Claims, Edit, Release
+from ..enforce.stored.database import Database
+from ..enforce.stored.ledger import Ledger
+from ..enforce.targets.base import RunningFilter
 from ..errors import Error
 from ..rules.model import ALLOW, DENY, NOT_LISTED, TRUST
-from . import kept_changes, lockout
+from . import lockout
+from .apply import Caution, Step, apply
 from .kill import end_connections, require_possible
+from .repair import repair
 
 _MAX_WARNINGS = 10  # Of one kind.
+_PATIENCE = 0.2  # Seconds. A program may ban a client in the middle of serving others.
 
 
 class Outcome(NamedTuple):
@@ -28,30 +34,9 @@ class Outcome(NamedTuple):
     connections_ended: int | None = None  # None when no connection had to be looked for.
 
 
-def edit_of(
-    listing: int, duration_ns: int | None = None, tag: str = "", keep: bool = False, only_timed_denies: bool = False
-) -> Edit:
-    try:
-        tag = tag and claims.parse_tag(tag)
-    except ValueError as error:
-        raise Error(f"{tag[:200]}: {error}") from None
-    if listing == NOT_LISTED:
-        return Release(tag, only_timed_denies)
-    return Add(Claim(listing, tag, keep, claims.PERMANENT if duration_ns is None else now() + duration_ns))
-
-
 def _first_few(warnings: Iterable[str]) -> list[str]:
     found = list(islice(warnings, _MAX_WARNINGS + 1))
     return found if len(found) <= _MAX_WARNINGS else [*found[:-1], "further warnings of this kind are left out"]
-
-
-def _not_found(targets: Collection[Target], altered: set[Target], edit: Edit) -> list[str]:
-    if not isinstance(edit, Release) or edit.only_timed_denies:
-        return []
-    cause = "had no live entry or grant; to remove a configured rule, edit it and run `reload`"
-    if edit.tag:
-        cause = f"had no live entry with the tag {edit.tag}; `status` shows the tags"
-    return _first_few(f"{each} {cause}" for each in targets if isinstance(each, Prefix) and each not in altered)
 
 
 def _trusted(target: RunningFilter, denied: list[Prefix]) -> Iterable[str]:
@@ -62,52 +47,122 @@ def _trusted(target: RunningFilter, denied: list[Prefix]) -> Iterable[str]:
         others = " ".join(str(each.ports) for each in judge.metadata.sections if each.ports)
         where = f" on port {section.ports}" if section.ports else f" on all ports but {others}" if others else ""
         for prefix in denied:
-            for address in sorted(
-                {Prefix(prefix.version, end, BITS[prefix.version]) for end in (prefix.network, prefix.last)}
-            ):
+            ends = {Prefix(prefix.version, end, BITS[prefix.version]) for end in (prefix.network, prefix.last)}
+            for address in sorted(ends):
                 if (finding := judge.listed(address, slot)).listing == TRUST:
                     whom = f" on the trusted part of {prefix}" if address != prefix else " there" if where else ""
                     yield f"{address} is trusted by {finding.rule}{where}, so this deny has no effect{whom}"
                     break
 
 
-def _require_possible(filters: Sequence[RunningFilter], targets: Collection[Target], edit: Edit) -> None:
-    for each in filters:
-        if not all(live.fits(each.loaded, target) for target in targets):
-            raise Error(f"--port: {each.name} filters a {each.target.type}, and only XDP has port rules; give a prefix")
-        if isinstance(edit, Add) and edit.claim.is_kept and not each.is_own:
-            raise Error(f"--keep: {each.name} starts with its owner's kept entries only; run this as that user")
+class _Change(Step):
+    """One step serves all the filters, because they share a transaction. Without filters, it changes kept entries."""
 
+    def __init__(self, subjects: Collection[Subject], edit: Edit, resources: ExitStack) -> None:
+        self._subjects, self._edit, self._resources = subjects, edit, resources
+        self.addresses = [each for each in subjects if isinstance(each, Prefix)]
+        self.is_kept = isinstance(edit, Add) and edit.claim.is_kept
+        self.filters: Sequence[RunningFilter] = []
+        self.owners: list[kept.Identity] = []  # Whose kept entries it changes.
+        self.warnings: list[str] = []
 
-def _commit(
-    filters: Sequence[RunningFilter], targets: Collection[Target], edit: Edit, guarded: bool, warnings: list[str]
-) -> set[Target]:
-    """Everything is planned and checked before the first write. Returns the targets that the edit alters."""
-    with ExitStack() as stack:
-        ledgers = [stack.enter_context(closing(ledger.open_for_writing(each.loaded, warnings))) for each in filters]
-        altered: set[Target] = set()
-        for planned in ledgers:
-            planned.rebuild_if_stale()
-            altered |= planned.plan(targets, edit)
-        if guarded and (session := lockout.session()):
-            for each, planned in zip(filters, ledgers):
-                lockout.check_change(session, each.targets, Judge(each.loaded, live.View(each.loaded, planned.changes)))
-        store, altered_in_store = kept_changes.plan(stack, filters, targets, edit, warnings)
+    def _plan(self, store: Database, is_on_disk: bool) -> None:
+        self._store, self._kept_before = store, dict[kept.Identity, Claims]()
+        self._ledgers = [Ledger(store, each.loaded, is_on_disk) for each in self.filters]
+        self.altered = {each for ledger in self._ledgers for each in ledger.plan(self._subjects, self._edit)}
+        for owner in self.owners if is_on_disk and (self.is_kept or isinstance(self._edit, Release)) else ():
+            stored = kept.read(store, owner, self._subjects)
+            before = {each: stored.get(each, []) for each in self._subjects}
+            after = {each: self._edit.apply(each, before[each]) for each in before}
+            kept.write(store, owner, after if self.is_kept else {k: v for k, v in after.items() if v != before[k]})
+            self._kept_before[owner] = before
+            self.altered.update(each for each in before if after[each] != before[each])
+            if not self.filters and kept.count(store, owner) > layouts.MAX_LIVE:
+                raise Error(live.FULL)
+
+    def _go_on_without_disk(self, error: database.Unusable) -> None:
+        """A full disk or a damaged file must not keep an admin from giving or lifting a ban."""
+        if self.is_kept or not self.filters:
+            raise error
+        with suppress(Error):
+            if isinstance(self._edit, Release) and database.exists():
+                self.warnings.append(f"only the running filter was changed, so a kept entry may return: {error}")
+        if isinstance(self._edit, Add) and self._edit.claim.tag:
+            self.warnings.append(f"the entry is made, but without its tag: {error}")
+
+    def check(self, caution: Caution) -> None:
+        for each in self.filters:
+            if not all(live.fits(each.loaded, subject) for subject in self._subjects):
+                cause = f"{each.name} filters a {each.target.type}, and only XDP has port rules"
+                raise Error(f"--port: {cause}; give a prefix")
+            if self.is_kept and not each.is_own:
+                raise Error(f"--keep: {each.name} starts with its owner's kept entries only; run this as that user")
         try:
-            for planned in ledgers:
-                planned.write()
-            for transaction in filter(None, (*ledgers, store)):
-                transaction.commit()
+            self._plan(self._resources.enter_context(database.on_disk(writing=True)), is_on_disk=True)
+        except database.Unusable as error:
+            self._resources.close()
+            self._go_on_without_disk(error)
+            self._plan(self._resources.enter_context(database.in_memory()), is_on_disk=False)
+
+        listing = self._edit.claim.listing if isinstance(self._edit, Add) else NOT_LISTED
+        if caution is Caution.FORCED or listing == ALLOW or not (session := lockout.session()):
+            return
+        for each, ledger in zip(self.filters, self._ledgers):
+            if each.affects(session):
+                lockout.require_passage(session, Judge(each.loaded, live.View(each.loaded, ledger.changes)))
+        if not self.filters and listing == DENY and any(each.covers(session.client) for each in self.addresses):
+            raise lockout.refusal(session, "the filter would drop it from its next start")
+
+    def load(self) -> None:
+        for ledger in self._ledgers:
+            ledger.begin_writing()
+        try:
+            for ledger in self._ledgers:
+                ledger.store_summary()
+            self._store.commit()
+        except database.Unusable as error:
+            self._go_on_without_disk(error)
+        finally:
+            self._resources.close()
+
+    @contextmanager
+    def swap(self) -> Iterator[None]:
+        try:
+            with ExitStack() as written:
+                for ledger in self._ledgers:
+                    written.enter_context(ledger.write())
+                yield
         except BaseException:
-            for planned in ledgers:
-                planned.undo()
+            with suppress(Error), database.on_disk(writing=True) as store:
+                for owner, before in reversed(self._kept_before.items()):
+                    kept.write(store, owner, before)
+                store.commit()
             raise
-    return altered | altered_in_store
+
+    def record(self) -> None:
+        if isinstance(self._edit, Release) and self._edit.is_total:
+            for each in self.filters:
+                self.altered |= live.forget_grants(each.loaded, metadata.read(each.loaded), self.addresses)
+        if isinstance(self._edit, Release) and not self._edit.only_timed_denies:
+            cause = "had no live entry or grant; to remove a configured rule, edit it and run `reload`"
+            if self._edit.tag:
+                cause = f"had no live entry with the tag {self._edit.tag}; `status` shows the tags"
+            self.warnings += _first_few(f"{each} {cause}" for each in self.addresses if each not in self.altered)
+
+
+def _stopped_filter(name: str) -> list[kept.Identity]:
+    """The one that has had kept entries under this name, if there is one."""
+    with database.on_disk() as store:
+        owners = kept.named(store, name)
+    if len(owners) > 1:
+        units = ", ".join(sorted(each.unit or "no unit" for each in owners))
+        raise Error(f"{name}: several stopped filters had this name ({units}); give the unit, or start the filter")
+    return owners
 
 
 def change_entries(
-    filters: Sequence[RunningFilter],
-    prefixes: Iterable[Target],
+    filters: Sequence[RunningFilter] | str,
+    subjects: Iterable[Subject],
     listing: int,
     duration_ns: int | None = None,
     *,
@@ -116,55 +171,37 @@ def change_entries(
     only_timed_denies: bool = False,
     kill: bool = False,
     force: bool = False,
-    look_up: bool = True,
 ) -> Outcome:
-    """Change all of the filters, or raise Error and change none.
+    """Change these filters, or those of this name. If none has the name, change what it will start with.
 
-    `listing` is ALLOW, DENY, or NOT_LISTED to forget. `prefixes` may also hold the slots of ports, for XDP.
-    Without `force`, a change that would lock out this SSH connection is refused. With `look_up`, each filter is
-    found again once it is locked, because a reload may have replaced it meanwhile.
+    `listing` is ALLOW, DENY, or NOT_LISTED to forget.
     """
-    edit = edit_of(listing, duration_ns, tag, keep, only_timed_denies)
-    targets = dict.fromkeys(prefixes)
-    addresses = [target for target in targets if isinstance(target, Prefix)]
-    _require_possible(filters, targets, edit)
-    kill = kill and listing == DENY and not all(each.target.judges_every_packet for each in filters)
-    if kill:
-        require_possible()
-    warnings: list[str] = []
-    with ExitStack() as locks:
-        by_name = {each.name: each for each in filters}
-        for name in sorted(by_name):
-            locks.enter_context(files.locked(by_name[name].loaded))
-        filters = [each.again() if look_up else each for each in by_name.values()]
-        altered = _commit(filters, targets, edit, listing != ALLOW and not force, warnings)
-        if isinstance(edit, Release) and edit.is_total:
-            for each in filters:
-                altered |= live.forget_grants(each.loaded, metadata.read(each.loaded), addresses)
-    warnings += _not_found(targets, altered, edit)
-    if listing == DENY:
-        warnings += dict.fromkeys(text for each in filters for text in _first_few(_trusted(each, addresses)))
-    return Outcome(warnings, end_connections(filters, addresses) if kill else None)
+    until = claims.PERMANENT if duration_ns is None else now() + duration_ns
+    edit: Edit = Release(tag, only_timed_denies) if listing == NOT_LISTED else Add(Claim(listing, tag, keep, until))
+    kill = kill and listing == DENY
 
+    def find() -> Iterator[Step]:
+        if not isinstance(filters, str):
+            change.filters = repair(each.again() if backends.for_finding() else each for each in filters)
+        else:
+            try:
+                change.filters = repair(running.find_all(filters))
+            except running.NoSuchFilter:
+                change.owners = _stopped_filter(filters) if change.is_kept or listing == NOT_LISTED else []
+                if not change.owners:
+                    raise
+                notice = "is not running, so only the entries that are kept for its next start were changed"
+                change.warnings.append(f"{filters} {notice}")
+        change.owners += [kept.identity(each.loaded) for each in change.filters if each.is_own]
+        if kill and not all(each.target.judges_every_packet for each in change.filters):
+            require_possible()
+        yield change
 
-def is_running(name: str) -> bool:
-    """Raises Error when this process cannot see filters."""
-    for each in running.every():
-        with suppress(Error):
-            if each.is_own and name in kept.identity(each.loaded).names:
-                return True
-    return False
-
-
-def change_stopped(name: str, targets: Collection[Target], edit: Edit, force: bool) -> Outcome | None:
-    """Change what a stopped filter will start with. None if this is no such change, or no such filter."""
-    if (isinstance(edit, Add) and not edit.claim.is_kept) or is_running(name):
-        return None
-    if isinstance(edit, Add) and edit.claim.listing == DENY and not force and (session := lockout.session()):
-        for target in targets:
-            if isinstance(target, Prefix) and target.covers(session.client):
-                raise session.refusal(f"{name} would drop it from its next start")
-    if (altered := kept_changes.change_stopped(name, targets, edit)) is None:
-        return None
-    notice = f"{name} is not running, so only the entries that are kept for its next start were changed"
-    return Outcome([notice, *_not_found(targets, altered, edit)])
+    with ExitStack() as resources:
+        change = _Change(dict.fromkeys(subjects), edit, resources)
+        apply(find, Caution.FORCED if force else Caution.TYPED, _PATIENCE)
+    for each in change.filters if listing == DENY else ():
+        change.warnings += _first_few(_trusted(each, change.addresses))
+    kill = kill and not all(each.target.judges_every_packet for each in change.filters)
+    ended = end_connections(change.filters, change.addresses) if kill else None
+    return Outcome(list(dict.fromkeys(change.warnings)), ended)

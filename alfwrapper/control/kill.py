@@ -11,7 +11,7 @@ from contextlib import suppress
 from ..addresses.prefixes import Prefix, from_packed
 from ..enforce.judge import Judge
 from ..enforce.live import Networks
-from ..enforce.running import RunningFilter
+from ..enforce.targets.base import RunningFilter
 from ..errors import Error
 from ..kernel import cgroups, diag, links, privileges, sockets
 

@@ -3,44 +3,23 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
-from typing import TYPE_CHECKING, Callable, NamedTuple
+from functools import cache, partial
+from typing import Callable
 
 from ..addresses import prefixes, values
-from ..addresses.ports import Ports
-from ..enforce.targets.base import Connection, Target
+from ..bpf.kernel_filter import KernelFilter
+from ..enforce import judge, live
+from ..enforce.judge import Judge
+from ..enforce.targets.base import Connection
 from ..errors import Error, say
 from ..kernel import links
 from ..kernel.processes import lineage
 from ..rules import verdict
-from ..rules.model import TRUST, Policy, Reads, Rule
+from ..rules.model import TRUST, Policy, Reads
 from ..rules.verdict import Verdict
 
-if TYPE_CHECKING:
-    from ..enforce.running import RunningFilter
-
-Judge = Callable[[prefixes.Prefix, int, str], Verdict]  # From the client, the port and the interface.
-
-
-class Session(NamedTuple):
-    client: prefixes.Prefix
-    port: int
-
-    @property
-    def interface_names(self) -> tuple[str, ...]:
-        """A rule may use any of the names of the interface that it arrives on."""
-        link = links.by_name(links.towards(self.client.packed) or "")
-        return link.names if link else ("an unknown interface",)
-
-    def best_verdict(self, judge: Callable[[str], Verdict]) -> Verdict:
-        """`judge` takes an interface's name."""
-        return max(map(judge, self.interface_names), key=lambda result: (result.passes, result.may_knock))
-
-    def refusal(self, why: str) -> Error:
-        fix = f"add Trust={self.client}, or use --force"
-        return Error(f"this would lock out your SSH connection from {self.client}: {why}; {fix}")
+Rules = Callable[[prefixes.Prefix, int, str], Verdict]  # From the client, the port and the interface.
 
 
 def _variable() -> str:
@@ -55,90 +34,75 @@ def _variable() -> str:
     return ""
 
 
-def session() -> Session | None:
+def session() -> Connection | None:
     try:
         client, _, _, port = _variable().split()
-        return Session(prefixes.parse_address(client), int(port))
+        return Connection(prefixes.parse_address(client), int(port))
     except ValueError:
         return None
 
 
-def _check_rules(current: Session, section: Policy, is_proven: Callable[[Rule], bool]) -> Verdict:
-    """`is_proven` picks the rules that this connection is known to have passed."""
-    listed = verdict.configured(section, current.client)
-    is_trusted = listed.listing == TRUST or not set(current.interface_names).isdisjoint(section.trusted_interfaces)
-    for key, rule in section.rules.items():
-        needs_the_packet = rule.is_condition and rule.reads == Reads.PACKET
-        applies = not section.dry_run and (key == "Filter" or not is_trusted)
-        if needs_the_packet and applies and not is_proven(rule):
+def refusal(current: Connection, why: str) -> Error:
+    fix = f"add Trust={current.client}, or use --force"
+    return Error(f"this would lock out your SSH connection from {current.client}: {why}; {fix}")
+
+
+def _interface_names(current: Connection) -> tuple[str, ...]:
+    """A rule may use any of the names of the interface that it arrives on."""
+    link = links.by_name(links.towards(current.client.packed) or "")
+    return link.names if link else ("an unknown interface",)
+
+
+def _best_verdict(current: Connection, rules: Rules) -> Verdict:
+    verdicts = (rules(current.client, current.port, name) for name in _interface_names(current))
+    return max(verdicts, key=lambda result: (result.passes, result.may_knock))
+
+
+def require_passage(current: Connection, rules: Rules) -> Verdict:
+    """The connection itself may stay open, but it could be the last. A client that may knock is not locked out."""
+    result = _best_verdict(current, rules)
+    if not result.passes and not result.may_knock:
+        raise refusal(current, f"it is dropped by {result.why}")
+    return result
+
+
+def _has_passed(key: str, current: Connection, policy: Policy, loaded: KernelFilter, old_rules: Judge) -> bool:
+    """Whether the rules in force show that this connection gets past a rule that needs the packet."""
+    old = old_rules.metadata.section(current.port)
+    if old.facts.dry_run or key not in old.facts.quoted:
+        return False
+    if key == "Filter":  # With the same Set= entries too, since those may be what admits the client.
+        from ..bpf import own_filter, own_maps
+
+        return own_filter.digest(policy) == own_maps.read_pause(loaded["pause"])[1]
+    was_trusted = old_rules.listed(current.client, current.port).listing == TRUST
+    was_trusted |= not set(_interface_names(current)).isdisjoint(old.facts.trusted_interfaces)
+    start = f"[{old.ports}] MAC=" if old.ports else "MAC="
+    lines = (line.removeprefix(start) for line in old_rules.metadata.summary if line.startswith(start))
+    macs = {values.mac(word) for line in lines for word in values.words(line)}
+    return key == "MAC" and not was_trusted and macs <= set(policy.section(current.port).macs)
+
+
+@cache
+def _remind_to_knock(client: prefixes.Prefix) -> None:
+    say(f"your next login from {client} must knock; try it before you close this one")
+
+
+def check_rules(current: Connection, policy: Policy, loaded: KernelFilter | None = None) -> None:
+    """For rules that this connection is about to meet, in a new filter or in the one that is `loaded`."""
+    section, old_rules = policy.section(current.port), loaded and Judge(loaded, {})
+    is_trusted = verdict.configured(section, current.client).listing == TRUST
+    is_trusted |= not set(_interface_names(current)).isdisjoint(section.trusted_interfaces)
+    for key, rule in () if section.dry_run else section.rules.items():
+        is_in_doubt = rule.is_condition and rule.reads == Reads.PACKET and (key == "Filter" or not is_trusted)
+        if is_in_doubt and not (loaded and old_rules and _has_passed(key, current, policy, loaded, old_rules)):
             fix = f"add Trust={current.client}" if key != "Filter" else "try --dry-run"
             raise Error(f"{section.quoted[key]}: this may lock out your SSH connection; {fix}, or add --force")
-    return current.best_verdict(partial(verdict.decide, verdict.RuleFacts.of(section), listed))
 
-
-def _require_passage(current: Session, result: Verdict) -> None:
-    """A client that may knock is not locked out."""
-    if not result.passes and not result.may_knock:
-        raise current.refusal(f"it is dropped by {result.why}")
-
-
-def _remind_to_knock(current: Session) -> None:
-    say(f"your next login from {current.client} must knock; try it before you close this one")
-
-
-def check_socket(policy: Policy, ports: set[int]) -> None:
-    """For rules that are about to be put on these TCP ports."""
-    current = session()
-    if current is not None and current.port in ports:
-        result = _check_rules(current, policy.section(current.port), lambda rule: False)
-        _require_passage(current, result)
-        if result.may_knock:
-            _remind_to_knock(current)
-
-
-def check_change(current: Session, targets: Sequence[Target], judge: Judge) -> None:
-    """Where only new connections are judged, this one would stay open, but it could be the last."""
-    if any(target.affects(Connection(*current)) for target in targets):
-        _require_passage(current, current.best_verdict(partial(judge, current.client, current.port)))
-
-
-def _macs(summary: list[str], ports: Ports | None) -> set[bytes]:
-    start = f"[{ports}] MAC=" if ports else "MAC="
-    lines = (line.removeprefix(start) for line in summary if line.startswith(start))
-    return {values.mac(word) for line in lines for word in values.words(line)}
-
-
-def _has_same_own_filter(running: RunningFilter, policy: Policy) -> bool:
-    """With the same Set= entries too, since those may be what admits the client."""
-    from ..bpf import own_filter, own_maps
-
-    loaded = running.loaded
-    in_force = own_maps.read_pause(loaded["pause"])[1] if "pause" in loaded else loaded.label.own_filter
-    return own_filter.digest(policy) == in_force
-
-
-def check_reload(current: Session, running: RunningFilter, policy: Policy) -> None:
-    """It refuses what `protect` would, unless the rules in force show that this connection gets past it."""
-    from ..enforce import judge, live
-
-    if not running.affects(Connection(*current)):
-        return
-    old_rules, section = judge.Judge(running.loaded, {}), policy.section(current.port)
-    old = old_rules.metadata.section(current.port)
-    was_trusted = old_rules.listed(current.client, current.port).listing == TRUST
-    was_trusted = was_trusted or not set(current.interface_names).isdisjoint(old.facts.trusted_interfaces)
-
-    def is_proven(rule: Rule) -> bool:
-        if old.facts.dry_run or rule.key not in old.facts.quoted:
-            return False
-        if rule.key == "MAC":
-            return not was_trusted and _macs(old_rules.metadata.summary, old.ports) <= set(section.macs)
-        return rule.key == "Filter" and _has_same_own_filter(running, policy)
-
-    configured = _check_rules(current, section, is_proven)
-    check_change(current, running.targets, partial(judge.under, policy, live.View(running.loaded)))
-    before = current.best_verdict(partial(old_rules, current.client, current.port))
+    before = _best_verdict(current, old_rules) if old_rules else Verdict(True, "")
+    if loaded:
+        require_passage(current, partial(judge.under, policy, live.View(loaded)))
     if before.passes or before.may_knock:  # A live allow may end, so it does not replace a rule that is removed.
-        _require_passage(current, configured)
-    if configured.may_knock and not old.facts.knocks:
-        _remind_to_knock(current)
+        must_knock = require_passage(current, partial(judge.under, policy, {})).may_knock
+        if must_knock and not (old_rules and old_rules.metadata.section(current.port).facts.knocks):
+            _remind_to_knock(current.client)

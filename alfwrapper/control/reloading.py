@@ -2,160 +2,78 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from enum import Enum, auto
-from typing import NamedTuple
+from contextlib import suppress
 
-from ..bpf import layouts
-from ..bpf.image import TableImage
-from ..bpf.kernel_filter import KernelFilter
-from ..enforce import files, metadata
-from ..enforce.running import RunningFilter, find_all
-from ..enforce.stored import last_good
-from ..enforce.targets import creation, swapping
-from ..enforce.targets.cgroup import CgroupTarget, require_supported
+from ..enforce import metadata
+from ..enforce.targets.base import Job, RunningFilter
 from ..errors import Error
-from ..kernel import bpf, cgroups, privileges
 from ..rules import review
-from ..rules.model import Place, Policy
-from ..rules.opening import opens_to_everyone
+from ..rules.model import Policy
 from ..systemd import checks
 from ..systemd.origin import RULES_STAMP, TRIAL_FOLDER, Origin
-from . import lockout, staleness
+from . import staleness
+from .apply import Caution, Step, apply
+from .new_rules import NewRules
+from .repair import repair
 
 _TRIES = 5
 
 
-class Caution(Enum):
-    FORCED = auto()
-    ASKED_FOR = auto()
-    UNATTENDED = auto()  # For a new copy of a set, when nobody has asked for the other changes.
+class _Outdated(Exception):
+    """The files have changed since they were read, or another command has given a filter other ones."""
 
 
-class _Candidate(NamedTuple):
-    """New rules for one filter, ready to be swapped in."""
-
-    origin: Origin
-    unit: str
-    policy: Policy
-    image: TableImage
-
-    def is_outdated(self) -> bool:
-        return any(staleness.changed_files(self.origin, self.policy.files.stamps, list(self.policy.address_sets)))
+def _require_current(rules: NewRules) -> None:
+    policy, origin, _ = rules.job
+    if any(staleness.changed_files(origin, policy.files.stamps, list(policy.address_sets))):
+        raise _Outdated
 
 
-def _read(filters: list[RunningFilter]) -> list[_Candidate]:
-    """The filters of one service have the same origin, so its files are parsed once."""
-    candidates: list[_Candidate] = []
-    for each in filters:
-        known = metadata.read(each.loaded)
-        policy = next((other.policy for other in candidates if other.origin == known.origin), None)
-        policy = policy or known.origin.read()
-        candidates.append(
-            _Candidate(known.origin, known.unit, policy, metadata.image(policy, known.origin, known.unit))
-        )
-    return candidates
-
-
-def _is_still_on(cgroup: str, loaded: KernelFilter) -> bool:
-    """Another filter may have taken its place. False also if this user cannot tell."""
-    with suppress(OSError, Error):
-        attached = bpf.Program.every(bpf.attached_ids(cgroups.open_folder(cgroup), bpf.INGRESS))
-        return any(loaded.id in program.map_ids() for program in attached)
-    return False
-
-
-def _current(running: RunningFilter) -> RunningFilter:
-    """Finding a filter again means looking at all of them, which `reload --all` cannot afford for each."""
-    in_force = int.from_bytes(running.loaded["rules"].get(layouts.FIRST) or b"", "little")
-    is_same = "table" in running.loaded and running.loaded["table"].id == in_force
-    if is_same and isinstance(running.target, CgroupTarget):
-        is_same = _is_still_on(running.target.path, running.loaded)
-    return running if is_same else running.again()
-
-
-@contextmanager
-def _locked(filters: list[RunningFilter], purpose: str) -> Iterator[None]:
-    """Also brings the list up to date, since another command may have held the lock."""
-    with ExitStack() as locks:
-        for _, each in sorted({each.name: each for each in filters}.items()):
-            locks.enter_context(files.locked(each.loaded, purpose))
-        filters[:] = map(_current, filters)
-        yield
-
-
-def _is_on_a_cgroup_alone(running: RunningFilter) -> bool:
-    """Such a filter is not locked, so a reload can put one with other code in its place."""
-    return isinstance(running.target, CgroupTarget) and not running.target.is_guard
-
-
-def _require_outgoing_enforced(running: RunningFilter, candidate: _Candidate) -> None:
-    service = candidate.origin.unit
-    if not candidate.policy.outgoing or any(target.place == Place.CGROUP for target in running.targets):
+def _require_outgoing_enforced(job: Job, filters: list[RunningFilter]) -> None:
+    if not job.policy.outgoing or any(each.cgroup for each in filters):
         return
-    why = f"{running.name} filters only sockets, so it cannot enforce this; put the rule on the whole service"
-    if service.endswith(".service"):
+    why = f"{filters[0].name} filters only sockets, so it cannot enforce this; put the rule on the whole service"
+    if (service := job.origin.unit).endswith(".service"):
         from ..systemd.manager import UnitProperties
-        from .hooks.attaching import cgroup_of
 
-        if any(map(_is_on_a_cgroup_alone, find_all(running.name))) or not cgroup_of(UnitProperties(service)):
-            return  # If the service is stopped, its next start will read the rules.
+        if not UnitProperties(service).cgroup():
+            return  # The service is stopped, and its next start will read the rules.
         why = f"{service} has no filter in this network namespace to enforce this; run `systemctl restart {service}`"
-    candidate.policy.refuse(lambda rule: rule.is_outgoing, why)
+    job.policy.refuse(lambda rule: rule.is_outgoing, why)
 
 
-def _prepare(running: RunningFilter, candidate: _Candidate) -> None:
-    """Refuse rules that this filter cannot enforce, and do what is slow before the write lock is taken."""
-    _require_outgoing_enforced(running, candidate)
-    if not _is_on_a_cgroup_alone(running):
-        swapping.require_no_restart(running, candidate.policy)
-        return
-    require_supported(candidate.policy)
-    if privileges.can_load() and not set(candidate.policy.kinds) <= set(running.loaded.label.kinds):
-        creation.precompile(candidate.policy, ["cgroup"])
+def _read(filters: list[RunningFilter]) -> list[NewRules]:
+    """As a rule, the filters of one service have one origin, and its files are parsed once."""
+    found: list[NewRules] = []
+    for known in (metadata.read(each.again().loaded) for each in filters):
+        if not any(each.job.origin == known.origin for each in found):
+            unit = known.origin.unit if known.unit and known.origin.unit.endswith(".service") else known.unit
+            found.append(NewRules(Job(known.origin.read(), known.origin, unit)))
+    return found
 
 
-def _starts_a_dry_run(running: RunningFilter, policy: Policy) -> bool:
-    dry = {str(each.ports) for each in metadata.read(running.loaded).sections if each.facts.dry_run}
-    return any(part.dry_run and str(part.ports) not in dry for part in policy.parts)
+def _steps(filters: list[RunningFilter], candidates: list[NewRules]) -> list[Step]:
+    filters[:], steps = repair(each.again() for each in filters), []
+    origins = [metadata.read(each.loaded).origin for each in filters]
+    if not all(origin in (each.job.origin for each in candidates) for origin in origins):
+        raise _Outdated
+    for rules in candidates:
+        _require_current(rules)  # Otherwise a slow reload could undo a later one.
+        if own := [each for each, origin in zip(filters, origins) if origin == rules.job.origin]:
+            _require_outgoing_enforced(rules.job, own)
+            steps += rules.steps(own)
+    return steps
 
 
-def _check(running: RunningFilter, candidate: _Candidate, caution: Caution) -> None:
-    if caution is Caution.FORCED:
-        return
-    if caution is Caution.UNATTENDED and _starts_a_dry_run(running, candidate.policy):
-        raise Error(f"its rules now ask for a dry run; if that is meant, run `alfwrapper reload {running.name}`")
-    if opens_to_everyone(running, candidate.policy, candidate.image):
-        cause = "these rules would open a closed port: every unlisted address would pass, also after a restart"
-        raise Error(f"{cause}; add Deny=any, or use --force")
-    if session := lockout.session():
-        lockout.check_reload(session, running, candidate.policy)
-
-
-def _reload(filters: list[RunningFilter], caution: Caution, applied: dict[int, _Candidate]) -> None:
-    """A path unit misses changes that are made during a reload, so this repeats until the files stay the same.
-
-    `deny` needs the write lock too, so that is not held while files are parsed.
-    """
+def _reload(filters: list[RunningFilter], caution: Caution, applied: list[NewRules]) -> None:
+    """A path unit misses changes that are made during a reload, so this repeats until the files stay the same."""
     for _ in range(_TRIES):
-        candidates = _read(filters)
-        if any(candidate.is_outdated() for candidate in candidates):
-            continue
-        for each, candidate in zip(filters, candidates):
-            _prepare(each, candidate)
-        with _locked(filters, "write"):
-            pairs = list(zip(filters, candidates))
-            if any(metadata.read(each.loaded).origin != candidate.origin for each, candidate in pairs):
-                continue  # Another command has given it other rules meanwhile.
-            for each, candidate in pairs:
-                _check(each, candidate, caution)
-            for number, (each, candidate) in enumerate(pairs):
-                filters[number] = swapping.replace(each, candidate.policy, candidate.image)
-                applied[number] = candidate
-        for unit, policy in {candidate.unit: candidate.policy for candidate in candidates}.items():
-            last_good.remember(policy, unit)
-        if not any(candidate.is_outdated() for candidate in candidates):
+        with suppress(_Outdated):
+            candidates = _read(filters)
+            apply(lambda: _steps(filters, candidates), caution)  # noqa: B023
+            applied[:] = candidates
+            for rules in candidates:
+                _require_current(rules)
             return
     if not applied:
         raise Error("the files keep changing; write a new list beside the old one, then rename it")
@@ -171,30 +89,27 @@ def _has_moved_sockets(running: RunningFilter, origin: Origin) -> bool:
 
 
 def reload_together(filters: list[RunningFilter], caution: Caution) -> Policy:
-    """Rules that one of the filters must refuse change none of them. It returns the first one's rules."""
+    """Returns the first one's rules, with the warnings about them."""
     for each in filters:
         if not each.is_own:
             raise Error(f"{each.name}: root does not read files that another user names; reload it as that user")
-    filters = list(filters)
-    applied: dict[int, _Candidate] = {}
-    with _locked(filters, "reload"):
-        try:
-            _reload(filters, caution, applied)
-        except (Error, OSError) as error:
-            message = f"{error}; {'the last good' if applied else 'the old'} rules stay in force"
-            for each in filters:
-                staleness.record_failure(each.loaded, message)
-            raise Error(message) from None
-    policy = applied[0].policy
+    applied: list[NewRules] = []
+    try:
+        _reload(filters, caution, applied)
+    except (Error, OSError) as error:
+        message = f"{error}; {'the last good' if applied else 'the old'} rules stay in force"
+        for each in filters:
+            staleness.record_failure(each, message)
+        raise Error(message) from None
+    policy, origin, unit = applied[0].job
     policy.warnings += [*review.surprises(policy), *review.at_start(policy)]
-    for part in policy.parts:
-        if part.dry_run:
-            where = f" on port {part.ports}" if part.ports else ""
-            policy.warnings.append(f"this is a dry run, so nothing is dropped{where}")
+    for part in (part for part in policy.parts if part.dry_run):
+        policy.warnings.append(
+            f"this is a dry run, so nothing is dropped{f' on port {part.ports}' if part.ports else ''}"
+        )
     for path in policy.files.stamps.get(RULES_STAMP) or ():
         if path.startswith(f"{TRIAL_FOLDER}/"):
             policy.warnings.append(f"a trial is running, so the rules come from {path}, and not from that file in /etc")
-    for number, candidate in applied.items():
-        if candidate.origin.unit and _has_moved_sockets(filters[number], candidate.origin):
-            policy.warnings.append(f"a change to the Listen lines needs `systemctl restart {candidate.unit}`")
+    if origin.unit and _has_moved_sockets(filters[0], origin):
+        policy.warnings.append(f"a change to the Listen lines needs `systemctl restart {unit}`")
     return policy

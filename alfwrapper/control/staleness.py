@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import time
 from collections.abc import Iterator
@@ -10,13 +9,12 @@ from contextlib import suppress
 from typing import Callable
 
 from ..bpf.kernel_filter import KernelFilter
-from ..enforce import files
 from ..enforce.metadata import Metadata
-from ..errors import Error
+from ..enforce.stored import database, ledger
+from ..enforce.targets.base import RunningFilter
+from ..errors import Error, printable
 from ..rules.files import UNREADABLE, stamp_of
 from ..systemd.origin import RULES_STAMP, Origin, stamp_rules
-
-_FAILURE_VERSION = 1
 
 
 def changed_files(
@@ -40,30 +38,33 @@ def changed_files(
                 yield path, True  # It hides the set that was loaded.
 
 
-def _table_identity(loaded: KernelFilter) -> list[object]:
-    """A user's notes outlast a reboot, after which the kernel's ids start again."""
-    with open("/proc/sys/kernel/random/boot_id") as file:
-        return [file.read().strip(), loaded["table"].id]
+def _rules_in_force(loaded: KernelFilter) -> str:
+    return f"{database.boot_id()} {loaded['table'].id}"
 
 
-def record_failure(loaded: KernelFilter, cause: str) -> None:
+def record_failure(running: RunningFilter, cause: str) -> None:
     """The note holds while the same table is in force, so whatever loads new rules ends it."""
-    with suppress(OSError):
-        note = {"version": _FAILURE_VERSION, "table": _table_identity(loaded), "time": time.time(), "cause": cause}
-        files.write_whole(files.note_path(loaded, "failed"), json.dumps(note).encode())
+    with suppress(Error, LookupError), database.on_disk(writing=True) as store:
+        note = ledger.name_of(running.loaded), _rules_in_force(running.again().loaded), time.time(), printable(cause)
+        store.rows("INSERT OR REPLACE INTO failures VALUES (?, ?, ?, ?)", *note)
+        store.commit()
 
 
-def _failed_reload(loaded: KernelFilter) -> Iterator[str]:
-    with suppress(OSError, ValueError, LookupError, TypeError), open(files.note_path(loaded, "failed")) as file:
-        note = json.load(file)
-        if note["version"] == _FAILURE_VERSION and note["table"] == _table_identity(loaded):
-            when = time.strftime("%Y-%m-%d %H:%M", time.localtime(note["time"]))
-            yield f"the reload at {when} failed: {note['cause']}"
+def _failed_reloads(loaded: KernelFilter) -> list[str]:
+    query = "SELECT strftime('%Y-%m-%d %H:%M', time, 'unixepoch', 'localtime'), cause FROM failures"
+    with suppress(Error):
+        if database.exists():
+            with database.on_disk() as store:
+                rows = store.rows(
+                    f"{query} WHERE name = ? AND rules = ?", ledger.name_of(loaded), _rules_in_force(loaded)
+                )
+            return [f"the reload at {when} failed: {cause}" for when, cause in rows]
+    return []
 
 
 def problems(loaded: KernelFilter, known: Metadata, stamp: Callable[[str], str]) -> Iterator[str]:
     """This reads the files that the filter names, so it is only for this user's own filters."""
-    yield from _failed_reload(loaded)
+    yield from _failed_reloads(loaded)
     reload = f"`alfwrapper reload {loaded.label.name}`"
     try:
         for path, is_readable in changed_files(known.origin, known.stamps, known.sets, stamp):

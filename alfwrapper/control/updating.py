@@ -2,20 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from ..addresses.sets import store, updating
-from ..addresses.sets.definition import Definition, read_definition
+from ..addresses.sets.definition import NAME, Definition, read_definition
 from ..addresses.sets.updating import Task
+from ..bpf import backends
+from ..enforce import metadata, running
+from ..enforce.targets.base import RunningFilter
 from ..errors import Error, warn
 from ..rules.files import stamp_of
-from .set_usage import filters_with_sets, sets_in_use
+from ..systemd import search, units
+from .apply import Caution
+
+_RULES_FILES = "/etc/alfwrapper/*.rules"
 
 
 class Report(NamedTuple):
     failed: bool
     text: str
+
+
+def _with_sets(filters: Iterable[RunningFilter]) -> Iterator[metadata.Metadata]:
+    for each in filters:
+        with suppress(Error):  # `status` reports a filter that cannot be read.
+            if each.is_own and (known := metadata.read(each.loaded)).sets:
+                yield known
+
+
+def _named_in_files() -> set[str]:
+    is_user = os.geteuid() != 0
+    texts = [each.text for each in search.files_in(units.folders(is_user))]
+    rules_files = [] if is_user else glob.glob(_RULES_FILES)
+    home = os.path.expanduser("~" if is_user else "~root")
+    for text in texts:
+        rules_files += re.findall(r"""--rules[ =]+["']?([^\s"']+)""", text.replace("%h", home))
+    return set(re.findall(rf"(?<![\w.-])@({NAME})", "\n".join([*texts, *map(search.settings_in, rules_files)])))
+
+
+def _sets_in_use() -> list[str]:
+    """Those of running filters, and those of stopped services, which must not start with an old copy."""
+    used = {name for known in _with_sets(running.own()) for name in known.sets}
+    if others := set(store.stored_names()) - used:
+        used |= others & _named_in_files()
+    return sorted(used)
 
 
 def _in_any_store(path: str) -> tuple[str, ...]:
@@ -34,21 +69,25 @@ def _reload_outdated(definitions: list[Definition], is_last: bool) -> Iterator[R
     Only the last pass reports a failure, because an earlier one may lack a source that is still being fetched.
     """
     current = {definition.name: _stamps(definition) for definition in definitions}
-    for each, known in filters_with_sets():
+
+    def is_current(known: metadata.Metadata) -> bool:
         loaded = {(_in_any_store(path), str(stamp)) for path, stamp in known.stamps.items()}
-        if all(current.get(name, set()) <= loaded for name in known.sets):
+        return all(current.get(name, set()) <= loaded for name in known.sets)
+
+    for group in running.groups() if backends.for_finding() else ():
+        if all(map(is_current, _with_sets(group))):
             continue
-        from .reloading import Caution, reload_together  # Most runs of the timer reload nothing.
+        from .reloading import reload_together  # Most runs of the timer reload nothing.
 
         try:
-            policy = reload_together([each], Caution.UNATTENDED)
+            policy = reload_together(group, Caution.UNATTENDED)
         except (Error, OSError) as error:
             if is_last:
-                yield Report(True, f"{each.name} was not reloaded: {error}")
+                yield Report(True, f"{group[0].name} was not reloaded: {error}")
             continue
         for warning in policy.warnings:
-            warn(f"{each.name}: {warning}")
-        yield Report(False, f"{each.name}: reloaded; address entries: {policy.entries}")
+            warn(f"{group[0].name}: {warning}")
+        yield from (Report(False, f"{each.name}: reloaded; address entries: {policy.entries}") for each in group)
 
 
 def _update(definitions: list[Definition], only_due: bool, accept: bool) -> Iterator[Report]:
@@ -75,7 +114,7 @@ def update_named(names: list[str], accept: bool) -> Iterator[Report]:
 
 def update_due() -> Iterator[Report]:
     definitions = []
-    for name in sets_in_use():
+    for name in _sets_in_use():
         try:
             definitions.append(read_definition(name))
         except Error as error:

@@ -7,6 +7,7 @@ from ..bpf.image import TableReader
 from ..bpf.kernel_filter import KernelFilter
 from ..rules import verdict
 from ..rules.model import DENY, Policy
+from ..rules.opening import Admission
 from ..rules.verdict import Finding, RuleFacts, Verdict
 from . import live, metadata
 
@@ -29,6 +30,13 @@ class Judge:
         number = self.metadata.section_number(slot)
         configured = _finding(self._table.tag(address, number), self.metadata.sections[number].address_rules)
         return verdict.with_live(configured, live.finding(self._entries, address))
+
+    def admission(self) -> Admission:
+        return Admission(
+            [each.ports for each in self.metadata.sections if each.ports],
+            lambda slot: self.metadata.section(slot).facts.closed,
+            lambda slot, address: self.listed(address, slot).listing,
+        )
 
     def _port(self, slot: int) -> Finding:
         configured = (Finding(DENY, rule) for start, stop, rule in self.metadata.port_rules if start <= slot < stop)

@@ -16,16 +16,16 @@ from ..rules.model import ALLOW, DENY
 from ..rules.verdict import Finding
 from .metadata import Metadata
 
-Target = Union[Prefix, int]  # Or a port's slot.
+Subject = Union[Prefix, int]  # What an entry is about: a prefix, or a port's slot.
 
-# Stamps with a meaning. UNRECORDED is also what the first release writes.
+# Stamps with a meaning.
 EMPTY, UNRECORDED, RESTORED = range(3)
 _WIDE_GRANT = {4: 24, 6: 64}  # With KnockWide=.
 FULL = f"a filter holds {layouts.MAX_LIVE} live entries; put the rest in a list file, and reload"
 
 
 class Entry(NamedTuple):
-    """An allow and a deny of one target stand side by side, each until its own time."""
+    """An allow and a deny of one subject stand side by side, each until its own time."""
 
     allow_until: int = 0
     deny_until: int = 0
@@ -34,7 +34,7 @@ class Entry(NamedTuple):
         return DENY if time < self.deny_until else ALLOW if time < self.allow_until else 0
 
 
-Entries = dict[Target, Entry]
+Entries = dict[Subject, Entry]
 
 
 class Grant(NamedTuple):
@@ -57,8 +57,8 @@ class Networks:
         return self._prefixes.intersection(inner.widened(length) for length in self._lengths if length <= inner.length)
 
 
-def describe(target: Target) -> str:
-    return str(target) if isinstance(target, Prefix) else f"port {ports.describe(target)}"
+def describe(subject: Subject) -> str:
+    return str(subject) if isinstance(subject, Prefix) else f"port {ports.describe(subject)}"
 
 
 def read(loaded: KernelFilter) -> Entries:
@@ -82,15 +82,15 @@ class View:
     def __init__(self, loaded: KernelFilter, changes: Entries | None = None) -> None:
         self._loaded, self._changes = loaded, changes or {}
 
-    def get(self, target: Target) -> Entry | None:
-        if target in self._changes:
-            return self._changes[target]
-        if isinstance(target, Prefix):
-            value = self._loaded["live"].get(layouts.prefix_key(target))
+    def get(self, subject: Subject) -> Entry | None:
+        if subject in self._changes:
+            return self._changes[subject]
+        if isinstance(subject, Prefix):
+            value = self._loaded["live"].get(layouts.prefix_key(subject))
             fields = value and layouts.Entry.from_buffer_copy(value)
-            if not fields or fields.length != target.length:  # The trie answers with the longest match.
+            if not fields or fields.length != subject.length:  # The trie answers with the longest match.
                 return None
-        elif "ports" in self._loaded and (value := self._loaded["ports"].get(target.to_bytes(4, "little"))):
+        elif "ports" in self._loaded and (value := self._loaded["ports"].get(subject.to_bytes(4, "little"))):
             fields = layouts.PortEntry.from_buffer_copy(value)
         else:
             return None
@@ -106,42 +106,42 @@ def set_stamp(loaded: KernelFilter, value: int) -> None:
     loaded["any_live"].put(layouts.FIRST, value.to_bytes(8, "little"))
 
 
-def fits(loaded: KernelFilter, target: Target) -> bool:
+def fits(loaded: KernelFilter, subject: Subject) -> bool:
     """Only XDP has entries for ports."""
-    return isinstance(target, Prefix) or "ports" in loaded
+    return isinstance(subject, Prefix) or "ports" in loaded
 
 
 def put(loaded: KernelFilter, changes: Entries) -> None:
-    """An empty Entry removes its target. The caller has set a stamp other than EMPTY."""
-    for target, entry in sorted(changes.items(), key=_write_order):
-        if not isinstance(target, Prefix):
-            loaded["ports"].put(target.to_bytes(4, "little"), bytes(layouts.PortEntry(*entry)))
+    """An empty Entry removes its subject. The caller has set a stamp other than EMPTY."""
+    for subject, entry in sorted(changes.items(), key=_write_order):
+        if not isinstance(subject, Prefix):
+            loaded["ports"].put(subject.to_bytes(4, "little"), bytes(layouts.PortEntry(*entry)))
         elif not any(entry):
-            loaded["live"].delete(layouts.prefix_key(target))
+            loaded["live"].delete(layouts.prefix_key(subject))
         else:
             try:
-                loaded["live"].put(layouts.prefix_key(target), bytes(layouts.Entry(*entry, target.length)))
+                loaded["live"].put(layouts.prefix_key(subject), bytes(layouts.Entry(*entry, subject.length)))
             except OSError as error:
                 if error.errno == errno.ENOSPC:
                     raise Error(FULL) from None
                 raise
 
 
-def _write_order(change: tuple[Target, Entry]) -> tuple[bool, bool]:
+def _write_order(change: tuple[Subject, Entry]) -> tuple[bool, bool]:
     """Removals make room. Denies come before allows, so that no denied source passes halfway through."""
     entry = change[1]
     return any(entry), not entry.deny_until
 
 
-def finding(entries: Entries | View, asked: Target) -> Finding | None:
+def finding(entries: Entries | View, asked: Subject) -> Finding | None:
     """What the live entries say of an address or a port."""
-    around: list[Target] = [asked]
+    around: list[Subject] = [asked]
     if isinstance(asked, Prefix):
         around = [asked.widened(length) for length in range(asked.length, -1, -1)]
     time = now()
-    for target in around:
-        if (entry := entries.get(target)) and (listing := entry.listing(time)):
-            return Finding(listing, f"the live {'deny' if listing == DENY else 'allow'} of {describe(target)}")
+    for subject in around:
+        if (entry := entries.get(subject)) and (listing := entry.listing(time)):
+            return Finding(listing, f"the live {'deny' if listing == DENY else 'allow'} of {describe(subject)}")
     return None
 
 

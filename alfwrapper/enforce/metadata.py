@@ -1,23 +1,24 @@
 """What is kept in a filter's table for people, and for `reload`.
 
-It is two JSON documents. The first has what every version knows, and never gains a field, because a socket's
-mark is a digest of it. The second, the details, has a version of its own, and older tables lack it.
+It is two JSON documents. The first never changes its fields, because a socket's mark is a digest of it.
+The second, the details, has a version of its own.
 """
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..addresses.ports import Ports
+from ..addresses.ports import UDP, Ports
 from ..bpf.image import TableImage, TableReader, sequence_id
 from ..bpf.kernel_filter import KernelFilter
 from ..errors import Error
 from ..rules.model import Policy
 from ..rules.ranges import LATER_RULE
+from ..rules.table import KEEPER_KINDS, RULES
 from ..rules.verdict import RuleFacts
 from ..systemd.origin import Origin
 
-_DETAILS_VERSION = 1
+_DETAILS_VERSION = 2
 
 
 class Section(NamedTuple):
@@ -40,6 +41,20 @@ class Metadata(NamedTuple):
     sets: list[str]  # The names of those that the rules use.
     stamps: dict[str, Any]  # See rules.files.FileReader, as for `problems`.
     problems: list[str]
+    replaced: dict[str, int]  # For each filter that was to get this table, by name: the id of its table until then.
+
+    @property
+    def keeper_kinds(self) -> set[str]:
+        return KEEPER_KINDS & {RULES[key].kind for each in self.sections for key in each.facts.quoted if key in RULES}
+
+    @property
+    def token_ports(self) -> Ports:
+        """The TCP ports whose rules have keys."""
+        edges = sorted(
+            {1, UDP, *(at for each in self.sections if each.ports for span in each.ports.spans for at in span)}
+        )
+        spans = (range(start, stop) for start, stop in zip(edges, edges[1:]) if stop <= UDP)
+        return Ports.of(span for span in spans if self.section(span.start).has_keys)
 
     @property
     def dry_run(self) -> bool:
@@ -82,6 +97,7 @@ def of(policy: Policy, origin: Origin, unit: str) -> Metadata:
         sets=list(policy.address_sets),
         stamps=policy.files.stamps,
         problems=policy.files.problems,
+        replaced={},
     )
 
 
@@ -100,7 +116,12 @@ def image(policy: Policy, origin: Origin, unit: str) -> TableImage:
         "shut": policy.drops_strangers,
     }
     details = {field: getattr(known, field) for field in ("sections", "outgoing_rules", "sets", "stamps", "problems")}
-    return TableImage(policy, first, {"version": _DETAILS_VERSION, **details})
+    return TableImage(policy, first, {"version": _DETAILS_VERSION, **details, "filters": {}})
+
+
+def add_filter(table: TableImage, name: str, unit: str, replaced: int) -> None:
+    """Several filters can share a table, and each has a unit of its own."""
+    table.details["filters"][name] = unit, replaced
 
 
 def _texts(items: Any) -> list[str]:
@@ -129,18 +150,20 @@ def read(loaded: KernelFilter) -> Metadata:
     loaded.require_known_format()
     try:
         first, details = TableReader(loaded["table"]).metadata()
-        has_keys = "keys" in loaded.label.kinds
-        plain = (None, first["outline"], first["address_rules"], first["grantors"], first["wide"], True, has_keys)
+        if details["version"] > _DETAILS_VERSION:
+            raise Error(f"{loaded.label.name} has rules from a later alfwrapper; it still filters; restart it")
+        filters = details.get("filters", {})
         return Metadata(
             origin=Origin(*first["origin"]),
-            unit=str(first["unit"]),
+            unit=str(filters[loaded.label.name][0] if loaded.label.name in filters else first["unit"]),
             summary=_texts(first["summary"]),
-            sections=[_read_section(*fields) for fields in details.get("sections") or [plain]],
+            sections=[_read_section(*fields) for fields in details["sections"] or [()]],
             port_rules=[(int(start), int(stop), str(rule)) for start, stop, rule in first["port_rules"]],
-            outgoing_rules=_texts(details.get("outgoing_rules", ())),
-            sets=_texts(details.get("sets", ())),
-            stamps=dict(details.get("stamps", {})),
-            problems=_texts(details.get("problems", ())),
+            outgoing_rules=_texts(details["outgoing_rules"]),
+            sets=_texts(details["sets"]),
+            stamps=dict(details["stamps"]),
+            problems=_texts(details["problems"]),
+            replaced={name: int(table) for name, (_, table) in filters.items()},
         )
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
         raise Error(f"{loaded.label.name}: its table is missing or damaged; restart it") from None

@@ -5,81 +5,38 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from itertools import chain, count
 
 from ..bpf import backends
-from ..bpf.kernel_filter import KernelFilter
-from ..bpf.loader import Backend
 from ..errors import Error
-from ..kernel import diag, privileges
 from . import metadata
-from .targets.base import Connection, Survey, Target
+from .targets.base import RunningFilter, Site, Survey, Target
+from .targets.cgroup import CgroupTarget
+from .targets.socket_filter import SocketTarget
+from .targets.xdp import XdpTarget
+
+_TARGETS: tuple[type[Target], ...] = (SocketTarget, CgroupTarget, XdpTarget)
 
 
-def _target_types() -> tuple[type[Target], ...]:
-    from .targets.cgroup import CgroupTarget
-    from .targets.socket_filter import SocketTarget
-    from .targets.xdp import XdpTarget
-
-    return SocketTarget, CgroupTarget, XdpTarget
+class NoSuchFilter(Error):
+    pass
 
 
-def _cgroup_ids(loaded: KernelFilter) -> set[tuple[int, int]]:
-    return {(loaded.owner, each.id) for each in loaded.attachments if not each.guard}
-
-
-class RunningFilter(NamedTuple):
-    backend: Backend
-    loaded: KernelFilter
-    targets: list[Target]
-
-    @property
-    def is_own(self) -> bool:
-        return self.loaded.owner == os.geteuid()
-
-    @property
-    def name(self) -> str:
-        """Each user has names of their own, so nobody can take another's."""
-        if self.is_own:
-            return self.loaded.label.name
-        return f"{privileges.user_name(self.loaded.owner)}/{self.loaded.label.name}"
-
-    @property
-    def target(self) -> Target:
-        """The place that the filter was made for."""
-        return self.targets[0]
-
-    @property
-    def listeners(self) -> list[diag.Entry]:
-        return [entry for target in self.targets for entry in target.listeners]
-
-    def affects(self, connection: Connection) -> bool:
-        return any(target.affects(connection) for target in self.targets)
-
-    def again(self) -> RunningFilter:
-        """The same filter, with the table that is in force now."""
-        for other in every(self.backend, self.loaded.label.name):
-            # On a cgroup, a reload may have put a new filter in its place.
-            if other.loaded.id == self.loaded.id or _cgroup_ids(other.loaded) & _cgroup_ids(self.loaded):
-                return other
-        raise Error(f"{self.name} has just closed; start it again")
-
-
-def every(backend: Backend | None = None, name: str | None = None) -> Iterator[RunningFilter]:
+def every(name: str | None = None) -> Iterator[RunningFilter]:
     """By owner and name. Each one holds a dozen descriptors, so keep only those that you need.
 
     Old connections keep a closed socket's program alive, so a filter counts only if a target finds it at work.
     """
-    backend, survey = backend or backends.require_for_finding(), Survey()
+    backend, survey = backends.require_for_finding(), Survey()
     for loaded in backend.every(name):
-        if targets := [target for kind in _target_types() for target in kind.find(loaded, survey)]:
+        if targets := [target for kind in _TARGETS for target in kind.find(loaded, survey)]:
             yield RunningFilter(backend, loaded, targets)
 
 
 def own(name: str | None = None) -> Iterator[RunningFilter]:
     """This user's filters, or none if this process cannot see them."""
-    if backend := backends.for_finding():
-        yield from (each for each in every(backend, name) if each.is_own)
+    if backends.for_finding():
+        yield from (each for each in every(name) if each.is_own)
 
 
 def _units(running: RunningFilter) -> tuple[str, str]:
@@ -90,25 +47,59 @@ def _units(running: RunningFilter) -> tuple[str, str]:
     return "", ""
 
 
+def _group(running: RunningFilter) -> tuple[object, ...]:
+    """The same for filters that change together: those of a service, and any that are doubled on one cgroup."""
+    if service := _units(running)[1]:
+        return running.loaded.owner, service
+    return running.loaded.owner, running.loaded.id if running.target.is_locked else running.target.cgroup
+
+
+def groups() -> Iterator[list[RunningFilter]]:
+    """All filters, with those together that change together."""
+    last = {_group(each): each.loaded.id for each in every()}
+    waiting: dict[tuple[object, ...], list[RunningFilter]] = {}
+    for each in every():
+        waiting.setdefault(key := _group(each), []).append(each)
+        if last.get(key) == each.loaded.id:
+            yield waiting.pop(key)
+    yield from waiting.values()
+
+
 def find(name: str) -> RunningFilter:
     """By its name, or by its unit's."""
-    found = [each for each in every(name=name.rpartition("/")[2]) if each.name == name]
+    found = [each for each in every(name.rpartition("/")[2]) if each.name == name]
     found = found or [each for each in own() if name and _units(each)[0] == name]
     found = found or [each for each in own() if name and _units(each)[1] in (name, f"{name}.service")][:1]
-    if len(found) > 1:
+    if len({each.loaded.id if each.target.is_locked else each.cgroup for each in found}) > 1:
         raise Error(f"{name}: {len(found)} filters answer to this name; restart one with a --name of its own")
     if not found:
         names = [each.name for each in every()]
         known = f"there are: {', '.join(names[:20])}" if names else "none is running"
-        raise Error(f"{name}: no such filter in this network namespace; {known}")
-    found[0].loaded.require_known_format()
-    return found[0]
+        raise NoSuchFilter(f"{name}: no such filter in this network namespace; {known}")
+    return found[-1]
 
 
 def find_all(name: str) -> list[RunningFilter]:
-    """A filter, and after it the others that enforce the same service's rules: on its cgroup and its socket units."""
+    """A filter, and after it the others that change with it."""
     first = find(name)
-    if not (service := _units(first)[1]):
+    if first.target.is_locked and not _units(first)[1]:
         return [first]
-    others = (each for each in every() if each.loaded.owner == first.loaded.owner and each.loaded.id != first.loaded.id)
-    return [first, *(each for each in others if _units(each)[1] == service)]
+    others = every() if _units(first)[1] else every(first.loaded.label.name)
+    return [first, *(each for each in others if each.loaded.id != first.loaded.id and _group(each) == _group(first))]
+
+
+def _is_taken(name: str, site: Site) -> bool:
+    if site.listens_later and not site.name.is_chosen and (backend := backends.for_finding()):
+        # An earlier socket of the same program may not listen yet either.
+        return any(each.owner == os.geteuid() for each in backend.every(name))
+    return any(own(name))
+
+
+def free_name(site: Site) -> str:
+    """For a new filter. The caller holds the lock until that filter is at work."""
+    wanted, is_chosen = site.name
+    if is_chosen and _is_taken(wanted, site):
+        raise Error(f"--name {wanted}: a running filter has this name; pick another")
+    stem = f"{wanted[:44]}-{site.number}"
+    names = chain((wanted, stem), (f"{stem}-{n}" for n in count(2)))
+    return wanted if is_chosen else next(name for name in names if not _is_taken(name, site))

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import re
-import stat
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ..errors import Error
-from . import ownership
+from .text import decode, read_bytes
 
-_MAX_BYTES = 4 << 20
+MAX_BYTES = 4 << 20
 BLANK = " \t\r\n"
 
 
@@ -28,22 +26,14 @@ class Line(NamedTuple):
 
 
 def read_text(path: str) -> str:
-    try:
-        with open(path, "rb", opener=ownership.opener) as file:
-            if os.path.realpath(path) == os.devnull:  # Masked.
-                return ""
-            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                raise Error(f"{path}: not a regular file; give a unit or a rules file")
-            data = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise Error(f"{path}: {error.strerror}; give a unit or a rules file that you can read") from None
-    if len(data) > _MAX_BYTES:
+    data = read_bytes(path, MAX_BYTES, "a unit or a rules file")
+    if len(data) > MAX_BYTES:
         raise Error(f"{path}: over 4 MiB; put long lists in a file of their own, with AllowFile= or DenyFile=")
     if data.startswith(b"alfwrapper-key-"):
         raise Error(f"{path}:1: this is a key file; give it to --knock-key")
     if b"\0" in data:
         raise Error(f"{path}:1: this is UTF-16 or binary, which systemd cannot read; save it as UTF-8")
-    return data.decode("utf-8-sig", "surrogateescape")
+    return decode(data, "surrogateescape")
 
 
 def logical_lines(text: str) -> Iterator[tuple[int, str]]:

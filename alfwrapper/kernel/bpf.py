@@ -23,7 +23,7 @@ NO_PREALLOC, MMAPABLE, INNER_MAP = 1, 1 << 10, 1 << 12
 SOCKET_FILTER, XDP, CGROUP_SKB, CGROUP_SOCK_ADDR, SK_LOOKUP = 1, 6, 8, 18, 30
 _ATTACH_SK_LOOKUP = 36
 INGRESS, CONNECT4, CONNECT6, SENDMSG4, SENDMSG6 = 0, 10, 11, 14, 15  # A cgroup's hooks.
-_ALLOW_MULTI = 2
+_ALLOW_MULTI, _REPLACE = 2, 4
 INSTRUCTION = struct.Struct("<BBhi")  # Operation, registers, offset, immediate.
 CALL, OWN_FUNCTION = 0x85, 1 << 4
 
@@ -213,9 +213,10 @@ class Program(Descriptor):
         namespace = Descriptor(os.open("/proc/thread-self/ns/net", os.O_RDONLY))
         return Descriptor(_bpf(_LINK_CREATE, "4I", self.fd, namespace.fd, _ATTACH_SK_LOOKUP, 0))
 
-    def attach_to(self, cgroup: Descriptor, hook: int) -> None:
+    def attach_to(self, cgroup: Descriptor, hook: int, replaced: Program | None = None) -> None:
         """Beside any other programs there. It stays until it is detached or the cgroup is gone."""
-        _bpf(_ATTACH, "4I", cgroup.fd, self.fd, hook, _ALLOW_MULTI)
+        how = (_ALLOW_MULTI | _REPLACE, replaced.fd) if replaced else (_ALLOW_MULTI, 0)
+        _bpf(_ATTACH, "5I", cgroup.fd, self.fd, hook, *how)
 
     def detach_from(self, cgroup: Descriptor, hook: int) -> None:
         _bpf(_DETACH, "4I", cgroup.fd, self.fd, hook, 0)

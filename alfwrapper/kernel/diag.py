@@ -12,11 +12,11 @@ from .sockets import Endpoint, with_scope
 
 _BY_FAMILY, _DESTROY = 20, 21
 _ESTABLISHED, _TIME_WAIT, _CLOSE, _CLOSE_WAIT, _LISTEN = 1, 6, 7, 8, 10
-_CGROUP_ID = 21
+_MEMORY_INFO, _CGROUP_ID = 7, 21
 _BYTECODE, _JUMP, _IN_CGROUP = 1, 1, 13
 _OPERATION = struct.Struct("=BBH")  # A code, and how far to jump if it holds and if it does not.
 _MAX_CGROUPS = 4000  # A netlink attribute holds 64 KiB.
-_REQUEST = struct.Struct("=BBxxI48s")
+_REQUEST = struct.Struct("=BBBxI48s")
 
 
 class Entry(NamedTuple):
@@ -45,6 +45,11 @@ class Entry(NamedTuple):
     def cgroup(self) -> int:
         """The id of the cgroup that it was created in."""
         return int.from_bytes(netlink.attributes(self.attributes).get(_CGROUP_ID, b""), "little")
+
+    @property
+    def option_memory(self) -> int:
+        """A filter is charged to it, so a socket that uses none has no filter."""
+        return int.from_bytes(netlink.attributes(self.attributes).get(_MEMORY_INFO, b"")[24:28], "little")
 
     @property
     def is_unconnected(self) -> bool:
@@ -80,7 +85,7 @@ def _in_any(cgroups: Collection[int]) -> bytes:
 
 
 def _dump(family: int, protocol: int, states: int, port: int = 0, test: bytes = b"") -> list[Entry]:
-    body = _REQUEST.pack(family, protocol, states, port.to_bytes(2, "big")) + test
+    body = _REQUEST.pack(family, protocol, 1 << _MEMORY_INFO - 1, states, port.to_bytes(2, "big")) + test
     replies = netlink.request(netlink.SOCK_DIAG, _BY_FAMILY, body, dump=True)
     return [
         Entry(family, protocol, reply[4:52], int.from_bytes(reply[68:72], "little"), reply[1], reply[72:])
@@ -110,4 +115,4 @@ def connections(family: int, local: bytes, port: int) -> list[Entry]:
 
 
 def destroy(entry: Entry) -> None:
-    netlink.request(netlink.SOCK_DIAG, _DESTROY, _REQUEST.pack(entry.family, entry.protocol, 0, entry.identity))
+    netlink.request(netlink.SOCK_DIAG, _DESTROY, _REQUEST.pack(entry.family, entry.protocol, 0, 0, entry.identity))

@@ -40,14 +40,15 @@ def bind_address(sock: socket.socket, where: Endpoint) -> None:
     sock.bind((host.encode(), where.port, *scope))  # As text, the host would load the IDNA codec.
 
 
-@contextmanager
-def opening(created: Sequence[socket.socket], addresses: Sequence[Endpoint]) -> Iterator[None]:
-    """The ports open when the block has ended. A TCP port is bound before it, to learn early that it is taken."""
+def reserve(created: Sequence[socket.socket], addresses: Sequence[Endpoint]) -> None:
+    """Bind the TCP ports, to learn early that one is taken. That does not open them."""
     for sock, where in zip(created, addresses):
         with _explained(where):
             if where.tcp:
                 bind_address(sock, where)
-    yield
+
+
+def open_all(created: Sequence[socket.socket], addresses: Sequence[Endpoint]) -> None:
     for sock, where in zip(created, addresses):
         with _explained(where):
             if where.tcp:

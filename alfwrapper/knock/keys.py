@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import binascii
-import json
 import os
 from hashlib import blake2s
 from typing import NamedTuple
 
 from ..errors import Error
 from ..files import ownership
+from ..files.text import decode
 
 _FORMAT = "alfwrapper-key-"
 
@@ -56,7 +56,7 @@ def read(path: str) -> Key:
             mode, data = os.fstat(file.fileno()).st_mode, file.read(4096) or b""
     except OSError as error:
         raise Error(f"{path}: {error.strerror}; give a key file that you can read, from `alfwrapper keygen`") from None
-    text = data.decode(json.detect_encoding(data), "replace")
+    text = decode(data)
     fields = " ".join(line for line in text.splitlines() if not line.lstrip().startswith("#")).split()
     if not fields or not fields[0].startswith(_FORMAT):
         raise Error(f"{path}:1: not a key file; make one with `alfwrapper keygen`")

@@ -13,7 +13,8 @@ import sys
 from collections.abc import Iterator
 
 from ..errors import printable
-from ..files import ownership, shipped
+from ..files import shipped
+from ..systemd import names, search
 
 # Generated and transient units are left out: they are gone after a reboot.
 _SYSTEM_FOLDERS = (
@@ -26,7 +27,6 @@ _SYSTEM_FOLDERS = (
 )
 _ALL_USERS_BASES = ("/etc", "/etc/xdg", "/run", "/usr/local/lib", "/usr/local/share", "/usr/lib", "/usr/share")
 _HOME_FOLDERS = (".config/systemd/user", ".config/systemd/user.control", ".local/share/systemd/user")
-_MAX_UNIT_SIZE = 4 << 20
 
 _USES_ALFWRAPPER = re.compile(
     r"""^[ \t]*(
@@ -48,44 +48,20 @@ def _folders() -> Iterator[tuple[str, str]]:
         yield from ((os.path.join(home, folder), f" (user {name})") for folder in _HOME_FOLDERS)
 
 
-def _uses_alfwrapper(path: str) -> bool:
-    if not os.path.isfile(path):
-        return False
-    try:
-        with open(path, errors="replace", opener=ownership.opener) as file:
-            text = file.read(_MAX_UNIT_SIZE)
-    except OSError:
-        return False  # Such as a home on NFS that root may not read.
-    without_comments = re.sub(r"(?m)^[ \t]*[#;].*\n", "", text)
-    return bool(_USES_ALFWRAPPER.search(without_comments.replace("\\\n", " ")))
-
-
-def _units_in(folder: str) -> Iterator[tuple[str, str]]:
-    """Each unit that depends on alfwrapper, and the file that shows it."""
-
-    def matching(*patterns: str) -> list[str]:
-        return sorted(path for pattern in patterns for path in glob.glob(f"{glob.escape(folder)}/{pattern}"))
-
-    units = shipped.folder("units")
-    own = {os.path.basename(path) for path in glob.glob(f"{units}/**/alfwrapper[-@]*", recursive=True)}
-    for path in matching("*.service", "*.socket", "*.d/*.conf"):
-        unit = os.path.relpath(path, folder).split("/")[0].removesuffix(".d")
-        if re.sub(r"@.*\.", "@.", unit) not in own and _uses_alfwrapper(path):
-            yield unit, path
-    # Without the package, an enabled block list would be missing after the next boot, and nothing would say so.
-    yield from ((os.path.basename(path), path) for path in matching("*.wants/alfwrapper-xdp@*.service"))
-
-
 def dependent_units() -> list[str]:
     """One line for each unit."""
+    ours = {
+        os.path.basename(path) for path in glob.glob(f"{shipped.folder('units')}/**/alfwrapper[-@]*", recursive=True)
+    }
     found: dict[str, str] = {}
-    seen = set()
-    for folder, owner in _folders():
-        if os.path.realpath(folder) not in seen:
-            seen.add(os.path.realpath(folder))
-            for unit, path in _units_in(folder):
+    for folder, owner in {os.path.realpath(pair[0]): pair for pair in reversed(list(_folders()))}.values():
+        for unit, path, text in search.files_in([folder]):
+            if names.template(unit) not in ours and _USES_ALFWRAPPER.search(text):
                 found.setdefault(unit + owner, path)
-    return [printable(f"{unit}: {path}") for unit, path in found.items()]
+        # Without the package, an enabled block list would be missing after the next boot, and nothing would say so.
+        for path in glob.glob(f"{glob.escape(folder)}/*.wants/alfwrapper-xdp@*.service"):
+            found.setdefault(os.path.basename(path) + owner, path)
+    return [printable(f"{unit}: {path}") for unit, path in sorted(found.items())]
 
 
 def main() -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from ..files import shipped
+from ..files import shipped, storage
 from ..systemd import own_command
 
 
@@ -36,11 +36,5 @@ def files(units: str, share: str, command: str, manuals: dict[str, str]) -> dict
 
 
 def write(root: str, contents: dict[str, str]) -> None:
-    os.umask(0o022)
     for name, text in contents.items():
-        path = os.path.join(root, name)
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(f"{path}.new", "w", encoding="utf-8") as file:
-            file.write(text)
-            os.fchmod(file.fileno(), 0o755 if text.startswith("#!") else 0o644)
-        os.rename(f"{path}.new", path)
+        storage.write_whole(os.path.join(root, name), text.encode(), 0o755 if text.startswith("#!") else 0o644)

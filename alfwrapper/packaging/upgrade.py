@@ -1,5 +1,6 @@
-"""Prepares units for their first start after an upgrade. It restarts nothing, and a failure is only a warning.
+"""As a program: prepares units for their first start after an upgrade.
 
+It restarts nothing, and a failure is only a warning.
 A new version cannot use the old one's compiled filters, and no start should have to compile.
 """
 
@@ -12,12 +13,11 @@ from glob import glob
 
 from ..bpf import stock
 from ..bpf.own_filter import require_trusted
+from ..control.new_rules import precompile
 from ..control.protect import drop_ins, migration, socket_unit, storage, trials
 from ..enforce.stored import last_good
-from ..enforce.targets import creation
 from ..errors import Error, collected_warnings, printable, warn
-from ..files import ini
-from ..systemd import checks, steering
+from ..systemd import checks, names, search, steering
 from ..systemd.manager import systemctl
 from ..systemd.origin import Origin
 from ..systemd.units import NoSuchUnit, Unit, folders
@@ -33,17 +33,13 @@ def _only_warning(consequence: str) -> Iterator[None]:
 
 def _units_that_mention_us() -> list[str]:
     """With the enabled instances of each template."""
-    names: set[str] = set()
-    enabled: set[str] = set()
-    for folder in folders(user=False):
-        enabled.update(map(os.path.basename, glob(f"{folder}/*.wants/*@*") + glob(f"{folder}/*.requires/*@*")))
-        for pattern in ("*.socket", "*.service", "*.socket.d/*.conf", "*.service.d/*.conf"):
-            for path in glob(f"{folder}/{pattern}"):
-                with suppress(Error):
-                    if "alfwrapper" in ini.read_text(path).lower():
-                        names.add(drop_ins.unit_of(path) if path.endswith(".conf") else os.path.basename(path))
-    instances = {name for name in enabled if f"{name.partition('@')[0]}@{os.path.splitext(name)[1]}" in names}
-    return sorted(name for name in names | instances if not name.endswith(("-.socket", "-.service")))
+    search_path = folders(user=False)
+    found = {each.unit for each in search.files_in(search_path) if each.unit.endswith((".socket", ".service"))}
+    links = (
+        path for folder in search_path for kind in ("wants", "requires") for path in glob(f"{folder}/*.{kind}/*@*")
+    )
+    found.update([name for name in map(os.path.basename, links) if names.template(name) in found])
+    return sorted(name for name in found if not name.endswith(("-.socket", "-.service")))
 
 
 def _precompile(name: str) -> None:
@@ -63,7 +59,7 @@ def _precompile(name: str) -> None:
     if unit.name.endswith(".socket"):
         socket_unit.precompile(policy, checks.addresses(unit), is_guarded=not unit.accepts)
     else:
-        creation.precompile(policy, ["cgroup"])
+        precompile(policy, ["cgroup"])
 
 
 def main() -> int:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..enforce import metadata, running
+from ..enforce.targets.base import RunningFilter
 from ..errors import Error
 from ..kernel import diag, privileges
 from .inventory import DRY_RUN, FILTERED, OPEN, Inventory, is_service_manager, process_name
@@ -38,7 +39,7 @@ def _listener(entry: diag.Entry, inventory: Inventory, units: SystemUnits) -> Re
     }
 
 
-def _filter(each: running.RunningFilter, checker: Checker) -> Record:
+def _filter(each: RunningFilter, checker: Checker) -> Record:
     record = {"name": each.name, "owner": privileges.user_name(each.loaded.owner), "unit": None, "dry_run": False}
     try:
         known = metadata.read(each.loaded)

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
-from ..addresses.ports import UDP, Ports
+from ..addresses.ports import SLOTS, UDP, Ports
 from ..addresses.prefixes import Prefix
+from ..bpf import layouts
 from ..bpf.image import TableReader
 from ..bpf.kernel_filter import KernelFilter
-from ..enforce import destinations
 from ..enforce.metadata import Metadata
 from ..rules import verdict
 from ..rules.model import ALLOW, DENY
 
 _ADDRESSES_PER_LINE = 6
+
+
+def _refused(loaded: KernelFilter) -> Iterator[tuple[tuple[Prefix, int], int]]:
+    """Each address and slot, and how often it was refused. The most recent 4,096 are kept."""
+    for key, count in loaded["refusals"].items().items() if "refusals" in loaded else ():
+        fields = layouts.Destination.from_buffer_copy(key)
+        yield (layouts.address_of(fields.address), fields.slot % SLOTS), int.from_bytes(count, "little")
 
 
 def _allow_lines(slots_by_address: dict[Prefix, set[int]]) -> list[str]:
@@ -33,7 +41,7 @@ def describe(loaded: KernelFilter, known: Metadata) -> dict[str, Any]:
     table, is_closed = TableReader(loaded["table"]), "ConnectAllow" in known.sections[0].facts.quoted
     rows = []
     wanted: dict[Prefix, set[int]] = {}
-    for (given, slot), count in sorted(destinations.refused(loaded).items()):
+    for (given, slot), count in sorted(_refused(loaded)):
         address = verdict.reached(given)
         listing, number = divmod(table.outgoing_tag(address, slot), 64)
         # Nothing is sent to port 0. The C library connects to it only to choose a source address.

@@ -16,7 +16,7 @@ from ..rules.verdict import Verdict
 
 if TYPE_CHECKING:
     from ..enforce.metadata import Metadata
-    from ..enforce.running import RunningFilter
+    from ..enforce.targets.base import RunningFilter
 
 
 class Question(NamedTuple):

@@ -15,10 +15,9 @@ from ..addresses import prefixes
 from ..addresses.ports import Ports
 from ..enforce import metadata, running
 from ..enforce.keeper import record
-from ..enforce.running import RunningFilter
+from ..enforce.targets.base import RunningFilter
 from ..errors import Error
-from ..kernel import cgroups, diag, option_memory, sockets
-from ..rules.model import Place
+from ..kernel import cgroups, diag, sockets
 
 FILTERED, DRY_RUN, LOOPBACK, EPHEMERAL, OPEN = "filtered", "dry run", "loopback only", "ephemeral", "open"
 STATES = (FILTERED, DRY_RUN, LOOPBACK, EPHEMERAL, OPEN)
@@ -64,6 +63,11 @@ def _is_filtered_without_privilege(sock: socket.socket) -> bool:
     if not sockets.is_filtered(sock) or ctypes.CDLL(None).getsockopt(*get_filter):  # It fails for an eBPF program.
         return False
     return bytes(code).startswith(_CLASSIC_START) if count.value else sockets.is_tcp(sock)  # TCP-MD5 keys.
+
+
+def _size_for(each: RunningFilter, entry: diag.Entry) -> int:
+    program = each.loaded.programs.get("tcp" if entry.endpoint.tcp else "udp")
+    return max(program.size, 1) if program else 2**32
 
 
 class Inventory:
@@ -125,31 +129,23 @@ class Inventory:
         """Only those that hold listeners."""
         return self._by_cgroup.get(cgroup, [])
 
-    @cached_property
-    def _option_memory(self) -> dict[int, int]:
-        return option_memory.by_cookie()
-
     def missed(self, each: RunningFilter) -> list[diag.Entry]:
         """The sockets that a filter was made for and is not on, because `attach` was killed halfway."""
+        is_half_on = not all(attachment.is_whole for attachment in each.loaded.attachments)
         return [
             entry
-            for target in each.targets
-            if target.place == Place.SOCKET
-            for entry in target.listeners
-            if (program := each.loaded.programs.get("tcp" if entry.endpoint.tcp else "udp")) is None
-            or self._option_memory.get(entry.cookie, 2**32) < max(program.size, 1)
+            for entry in each.listeners
+            if (
+                entry.option_memory < _size_for(each, entry)
+                if entry.cookie in each.loaded.label.cookies
+                else is_half_on
+            )
         ]
 
     def judged(self, each: RunningFilter) -> list[diag.Entry]:
         """The sockets whose packets really pass through a filter."""
         missed = {entry.cookie for entry in self.missed(each)}
-        found = {
-            entry.cookie: entry
-            for target in each.targets
-            for entry in target.listeners
-            if target.place != Place.SOCKET or entry.cookie not in missed
-        }
-        return list(found.values())
+        return list({entry.cookie: entry for entry in each.listeners if entry.cookie not in missed}.values())
 
     def _covered_by(self, each: RunningFilter) -> Iterator[tuple[diag.Entry, Coverage]]:
         try:
@@ -166,7 +162,7 @@ class Inventory:
         if "keys" in each.loaded.label.kinds and (keeper := record.pid(each.loaded)):
             # The keeper's sockets have a filter that drops everything. A user can name any process as the keeper.
             for entry in self.held_by(keeper):
-                if not entry.endpoint.tcp and self._option_memory.get(entry.cookie):
+                if not entry.endpoint.tcp and entry.option_memory:
                     yield entry, Coverage(FILTERED, each.name, known.unit, _KNOCKS)
 
     @cached_property
@@ -180,7 +176,7 @@ class Inventory:
         return found
 
     def _has_unprivileged_filter(self, entry: diag.Entry) -> bool:
-        for holder in self.holders(entry) if self._option_memory.get(entry.cookie) else ():
+        for holder in self.holders(entry) if entry.option_memory else ():
             with suppress(OSError), sockets.take(*holder) as sock:
                 if sockets.cookie(sock) == entry.cookie:
                     return _is_filtered_without_privilege(sock)

@@ -8,9 +8,8 @@ from functools import cache
 from ..control import staleness
 from ..enforce.keeper import record
 from ..enforce.metadata import Metadata
-from ..enforce.running import RunningFilter
 from ..enforce.stored import kept
-from ..enforce.targets.cgroup import CgroupTarget
+from ..enforce.targets.base import RunningFilter
 from ..kernel import diag
 from ..rules.files import stamp_of
 from .inventory import DRY_RUN, FILTERED, OPEN, Coverage, Inventory, is_service_manager, process_name
@@ -29,9 +28,7 @@ class Checker:
 
     def _processes(self, running: RunningFilter) -> set[int]:
         pids = {holder.pid for entry in running.listeners for holder in self.inventory.holders(entry)}
-        for target in running.targets:
-            if isinstance(target, CgroupTarget):
-                pids.update(self.inventory.processes_in(target.path))
+        pids.update(pid for target in running.targets for pid in self.inventory.processes_in(target.cgroup))
         return {pid for pid in pids if not is_service_manager(pid)}
 
     def _unfiltered_sockets(self, running: RunningFilter, known: Metadata) -> Iterator[str]:
@@ -63,10 +60,12 @@ class Checker:
 
     def problems(self, running: RunningFilter, known: Metadata) -> list[str]:
         found = [*known.problems, *kept.problems(running.loaded), *record.problems(running.loaded)]
+        if not all(each.is_whole for each in running.loaded.attachments):
+            found.append("`attach` or `detach` was killed halfway, so only a part of it is on; run that again")
         if "pause" in running.loaded:
             from ..bpf import own_maps
 
-            if own_maps.is_paused(running.loaded):
+            if own_maps.read_pause(running.loaded["pause"])[0]:
                 found.append("a reload was killed while it changed Set=, so everything is dropped; run `reload` again")
         found += self._unfiltered_sockets(running, known)
         if running.is_own:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from ..addresses.prefixes import Prefix
@@ -9,8 +10,9 @@ from ..bpf import layouts
 from ..bpf.kernel_filter import KernelFilter, now
 from ..enforce import live, metadata
 from ..enforce.keeper import record
-from ..enforce.running import RunningFilter
 from ..enforce.stored import ledger
+from ..enforce.stored.claims import Claim
+from ..enforce.targets.base import RunningFilter
 from ..errors import Error
 from ..kernel import privileges
 from ..rules.model import ALLOW, DENY
@@ -31,13 +33,18 @@ def _left(until: int, time: int) -> float | None:
     return None if until == layouts.FOREVER else round((until - time) / 1e9, 1)
 
 
+def _describe(claims: Iterable[Claim], listing: int, time: int) -> Report:
+    standing = [claim for claim in claims if claim.listing == listing and time < claim.until]
+    return {"tags": sorted({each.tag for each in standing if each.tag}), "keep": any(each.is_kept for each in standing)}
+
+
 def _live(loaded: KernelFilter, time: int) -> list[Report]:
     entries = live.read(loaded)
     claims = ledger.read(loaded) if entries else {}
     rows: list[Report] = []
     for side, (action, listing) in enumerate((("allow", ALLOW), ("deny", DENY))):
         standing = {
-            target: {"seconds_left": _left(entry[side], time), **ledger.describe(claims.get(target, ()), listing, time)}
+            target: {"seconds_left": _left(entry[side], time), **_describe(claims.get(target, ()), listing, time)}
             for target, entry in entries.items()
             if time < entry[side]
         }
@@ -67,7 +74,7 @@ def of(running: RunningFilter, checker: Checker) -> Report:
         "type": running.target.type,
         "unit": None,
         "addresses": [str(entry.endpoint) for entry in judged],
-        "cgroup": next((target.describe()["cgroup"] for target in running.targets if target.type == "cgroup"), None),
+        "cgroup": running.cgroup or None,
         "unfiltered": [],
         "sections": [],
         "interface": None,

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import glob
 import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
 from ..addresses.ports import slot_of
 from ..errors import Error
 from ..rules.table import RULES
-from ..systemd import checks, companion, manager, steering, units
+from ..systemd import checks, companion, manager, names, search, steering, units
 from ..systemd.origin import RULES_FILE
 from ..systemd.units import Unit
 
@@ -64,28 +62,6 @@ def _parse_loaded(block: str) -> _Loaded | None:
         is_retrying=fields["ActiveState"] in ("activating", "deactivating")
         and (fields.get("Result", "success") != "success" or fields.get("NRestarts", "0") != "0"),
     )
-
-
-@cache
-def _mentions_us(path: str) -> bool:
-    """It is loose on purpose, so that a misspelt section is found too."""
-    with suppress(OSError):
-        if os.path.isfile(path):
-            with open(path, "rb") as file:
-                return bool(re.search(rb"(?im)^[^#;\n]*(alfwrap|\[x-alf)", file.read(4 << 20)))
-    return False
-
-
-def _named_in_files() -> set[str]:
-    """systemd forgets stopped units, and does not know new drop-ins, so the folders are searched too."""
-    patterns = ("*.service", "*.socket", "*.service.d/*.conf", "*.socket.d/*.conf")
-    return {
-        os.path.relpath(path, folder).split("/")[0].removesuffix(".d")
-        for folder in units.folders(user=False)
-        for pattern in patterns
-        for path in glob.glob(f"{folder}/{pattern}")
-        if _mentions_us(path)
-    }
 
 
 def _commands(unit: Unit) -> Iterator[list[str]]:
@@ -159,18 +135,22 @@ class SystemUnits:
 
     def states(self, filters: Mapping[str, list[Enforcer]]) -> Iterator[UnitState]:
         """`filters` are those that are running, by unit."""
-        named = _named_in_files()
+        # systemd forgets stopped units, and does not know new drop-ins, so the folders are searched too.
+        found = (each.unit for each in search.files_in(units.folders(user=False)))
+        named, mentions_us = (
+            {name for name in found if name.endswith((".service", ".socket"))},
+            cache(search.mentions_us),
+        )
         candidates = [
             each
             for each in self._loaded
-            if not named.isdisjoint((*each.aliases, re.sub(r"@.*\.", "@.", each.name)))
-            or any(map(_mentions_us, each.paths))
+            if not named.isdisjoint((*each.aliases, names.template(each.name))) or any(map(mentions_us, each.paths))
         ]
         known = {alias for each in self._loaded for alias in (each.name, *each.aliases)}
         candidates += [_Loaded(name) for name in named - known if not re.search(r"[@-]\.\w+$", name)]
         failed = {each.name for each in self._loaded if each.activity == "failed"}
         for each in sorted(candidates):
-            if units.is_for_one_connection(each.name) or companion.is_one_or_its_cleanup(each.name):
+            if names.is_for_one_connection(each.name) or companion.is_one_or_its_cleanup(each.name):
                 continue
             try:
                 if state := _judge(

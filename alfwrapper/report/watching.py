@@ -11,11 +11,12 @@ from typing import Any
 from ..addresses.ports import UDP
 from ..addresses.values import SECOND
 from ..bpf.kernel_filter import now
-from ..enforce import events, files, running
+from ..enforce import events, running
 from ..enforce.judge import Judge
 from ..enforce.metadata import Section
-from ..enforce.running import RunningFilter
+from ..enforce.targets.base import RunningFilter
 from ..errors import Error
+from ..files import locks
 from ..rules.model import DENY
 
 Record = dict[str, Any]
@@ -106,7 +107,7 @@ def follow(name: str) -> Generator[list[Record], None, None]:
         with ExitStack() as stack:
             for each in filters:
                 busy = f"{each.name} is being watched already; end that `watch` first"
-                stack.enter_context(files.locked(each.loaded, "watch", busy))
+                stack.enter_context(locks.held(f"watch-{each.loaded.id}", busy=busy))
             batches = stack.enter_context(closing(events.batches(*(each.loaded for each in filters))))
             look_at, is_current = now() + _LOOK_AGAIN, True
             for batch, left_out in batches:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from ..addresses import prefixes, values
 from ..addresses.ports import Ports
 from ..errors import Error
+from . import ranges
 from .files import FileReader
 from .model import DENY, MAX_SECTIONS, Place, Policy, Setting
 from .table import RULES, SECTIONS, quote
@@ -87,6 +88,7 @@ def build(settings: Iterable[Setting], xdp: bool, no_rules: str, files: FileRead
         _check(part)
     if policy.sections:
         _check_sections(policy)
+    ranges.port_groups(policy.outgoing)
     if not (policy.outgoing or any(part.filters_incoming for part in policy.parts)):
         raise Error(no_rules)
     if xdp and not policy.denied_ports and not any(entry.listing == DENY for entry in policy.addresses):

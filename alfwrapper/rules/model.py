@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum, IntEnum, IntFlag
-from typing import TYPE_CHECKING, Callable, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from ..addresses.values import SECOND, Knock, Rate
 from ..errors import Error
@@ -123,6 +123,7 @@ class Policy:
         self.warnings: list[str] = []
         self.descriptions: list[str] = []  # How each list and set was read.
         self.address_sets: dict[str, AddressSet] = {}
+        self.flattened: dict[int, Any] = {}  # See ranges.of().
 
     def add_section(self, ports: Ports) -> Policy:
         section = Policy(self.xdp, self.files)

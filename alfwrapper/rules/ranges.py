@@ -6,11 +6,14 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..addresses.ports import SLOTS
 from ..addresses.prefixes import BITS
-from .model import TRUST, Addresses
+from ..errors import Error
+from .model import TRUST, Addresses, Policy
 
 # A range's tag is its listing in the top two bits, and the number of the rule that decides it.
 LATER_RULE = 62  # With 63, a trusted range's tag would be that of a crowded bucket.
+_MAX_PORT_GROUPS = 256  # The table has a byte for each slot.
 
 
 class Ranges(NamedTuple):
@@ -79,3 +82,25 @@ def flatten(addresses: list[Addresses], version: int) -> Ranges:
         if tag < trusted:
             tag = low & 0xFF
     return Ranges(version, starts, tags)
+
+
+def of(section: Policy) -> dict[int, Ranges]:
+    """Its incoming rules, by IP version. They are flattened once."""
+    if not section.flattened:
+        section.flattened = {version: flatten(section.addresses, version) for version in BITS}
+    return section.flattened
+
+
+def port_groups(outgoing: list[Addresses]) -> dict[tuple[bool, ...], list[range]]:
+    """The slots for which the same outgoing rules hold, by which rules those are."""
+    spans = (span for each in outgoing if each.ports for span in each.ports.spans)
+    edges = sorted({0, SLOTS, *(edge for span in spans for edge in span)})
+    groups: dict[tuple[bool, ...], list[range]] = {}
+    for start, stop in zip(edges, edges[1:]):
+        holds = tuple(not each.ports or each.ports.covers(start) for each in outgoing)
+        groups.setdefault(holds, []).append(range(start, stop))
+        if len(groups) > _MAX_PORT_GROUPS:
+            rule = next((each for each, kept in zip(outgoing, holds) if kept and each.ports), outgoing[-1]).rule
+            cause = f"the outgoing rules treat over {_MAX_PORT_GROUPS} groups of ports differently"
+            raise Error(f"{rule}: {cause}; let more rules share ports")
+    return groups

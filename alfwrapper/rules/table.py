@@ -228,7 +228,7 @@ SECTIONS = Rule(
 )  # fmt: skip
 
 KINDS = {rule.kind: rule for rule in (*RULES.values(), SECTIONS) if rule.kind}
-BUILT_IN_KINDS = ("trust",)  # Every filter has these, except one that an earlier version loaded.
+BUILT_IN_KINDS = ("trust",)  # Every filter has these.
 KEEPER_KINDS = {kind for kind, rule in KINDS.items() if rule.keeper}
 
 

@@ -8,10 +8,11 @@ from contextlib import suppress
 
 from ..addresses import listen
 from ..errors import Error
-from ..kernel import listening, sockets
+from ..kernel import cgroups, listening, sockets
 from ..kernel.processes import TRACE_FIX
-from . import tools
+from . import companion, tools
 from .origin import Origin
+from .units import Unit
 
 _RUNNING = ("active", "activating", "reloading")
 _PROPERTIES = (
@@ -100,6 +101,25 @@ class UnitProperties:
 
     def origin(self) -> Origin:
         return Origin([], unit=self.name, unit_files=(self.value("FragmentPath"), *self.words("DropInPaths")))
+
+    def read(self) -> Unit:
+        return self.origin().read_unit()
+
+    def cgroup(self) -> str:
+        """Empty for a unit that has no processes, unless its companion has made a cgroup for a start."""
+        if name := self.value("ControlGroup"):
+            return path if os.path.isdir(path := cgroups.folder_of(name)) else ""
+        path = os.path.realpath(companion.link_for(self.name))
+        return path if cgroups.is_below_root(path) else ""
+
+    def has_ip_socket(self) -> bool:
+        lines = (line for line in self._values.get("Listen", ()) if not line.startswith(("/", "@", "vsock")))
+        return any(line.endswith(("(Stream)", "(Datagram)")) for line in lines)
+
+    def socket_units(self) -> list[UnitProperties]:
+        """Those that pass IP sockets to a service. Their sockets belong to their own cgroups, not to the service's."""
+        found = (UnitProperties(name) for name in self.triggers if name.endswith(".socket"))
+        return [unit for unit in found if unit.has_ip_socket()]
 
     def addresses(self) -> list[listen.Listen]:
         found = []

@@ -13,6 +13,7 @@ from ..files import shipped
 from ..rules import building, table
 from ..rules.files import FileReader, is_stream
 from ..rules.model import Policy, Setting
+from .names import template
 
 if TYPE_CHECKING:
     from .units import Unit
@@ -149,7 +150,7 @@ def _unit(where: str, known: tuple[str, ...] = ()) -> Unit:
         folder = os.path.dirname(os.path.abspath(known[0] if known else where))
         return Unit(where, folder in folders(user=True), known)
     name = where if where.endswith((".socket", ".service")) else f"{where}.socket"
-    names = (name, f"{name.partition('@')[0]}@.{name.rpartition('.')[2]}")
+    names = (name, template(name))
     own = any(os.path.lexists(f"{folder}/{each}") for folder in folders(user=True) for each in names)
     return Unit(where, own and os.getuid() != 0)
 

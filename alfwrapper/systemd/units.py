@@ -11,6 +11,7 @@ from ..files import ini
 from ..files.ini import Line
 from ..rules.model import Setting
 from . import unit_syntax
+from .names import full, template
 
 LISTEN_KEYS = tuple(
     f"Listen{kind}"
@@ -41,32 +42,15 @@ def folders(user: bool) -> list[str]:
     return first + [f"{base}/systemd/user" for base in bases]
 
 
-def full_name(text: str) -> str:
-    name = text if text.endswith((".socket", ".service")) else f"{text}.socket"
-    if not re.fullmatch(r"[A-Za-z0-9:_.\\][A-Za-z0-9:_.@\\-]{0,254}", name):
-        raise Error(f"{text}: not a unit's name; give one like web.socket")
-    return name
-
-
-def is_for_one_connection(name: str) -> bool:
-    """With Accept=yes, each connection has an instance of its own, named after its addresses."""
-    return bool(re.search(r"@\d+-.*:\d+-.*:\d+\.service$", name))
-
-
 def _unescape(text: str) -> str:
     return re.sub(r"\\x([0-9a-f]{2})", lambda found: chr(int(found[1], 16)), text.replace("-", "/"))
-
-
-def _template(name: str) -> str:
-    """The name of an instance's template. Any other name stays as it is."""
-    return re.sub(r"@.*(\.\w+)$", r"@\1", name)
 
 
 def _drop_in_names(name: str) -> list[str]:
     """The names whose drop-ins count for a unit, strongest first: its own, its template's, and its dash prefixes'."""
     stem, _, kind = name.rpartition(".")
     prefix, at, instance = stem.partition("@")
-    names = [name, *(_drop_in_names(_template(name)) if instance else ())]
+    names = [name, *(_drop_in_names(template(name)) if instance else ())]
     if (dash := prefix.removesuffix("-").rfind("-")) > 0:
         names += _drop_in_names(f"{prefix[: dash + 1]}{at + instance if instance else ''}.{kind}")
     return list(dict.fromkeys(names))
@@ -101,7 +85,7 @@ def _aliases(search: list[str], kind: str) -> dict[str, str]:
 def _real_name(name: str, aliases: dict[str, str]) -> str:
     for _ in range(_MAX_ALIAS_DEPTH):
         instance = name.rpartition(".")[0].partition("@")[2]
-        name = aliases.get(name, aliases.get(_template(name), name)).replace("@.", f"@{instance}.")
+        name = aliases.get(name, aliases.get(template(name), name)).replace("@.", f"@{instance}.")
     return name
 
 
@@ -124,7 +108,7 @@ class Unit:
     """
 
     def __init__(self, where: str, user: bool, known: Iterable[str] = ()) -> None:
-        self.name, self.user = full_name(os.path.basename(where)), user
+        self.name, self.user = full(os.path.basename(where)), user
         known = [path for path in known if path]
         search = own = folders(user)
         if "/" in where:
@@ -137,7 +121,7 @@ class Unit:
             self.name, own = real_name, search
         self.stem, _, self._kind = self.name.rpartition(".")
         self._prefix, _, self._instance = self.stem.partition("@")
-        candidates = [f"{folder}/{name}" for name in (self.name, _template(self.name)) for folder in own] + known[:1]
+        candidates = [f"{folder}/{name}" for name in (self.name, template(self.name)) for folder in own] + known[:1]
         path = next((candidate for candidate in candidates if os.path.lexists(candidate)), None)
         if path is None:
             raise NoSuchUnit(f"{where}: no such unit; give an installed unit's name, or the path of its file")

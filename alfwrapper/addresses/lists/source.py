@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import io
-import json
 import os
 import select
 import time
 
 from ...files import ownership
+from ...files.text import decode as decode_text
 from .entries import Refusal
 
 MAX_BYTES = 256 << 20
@@ -47,13 +47,12 @@ def decode(data: bytes) -> str:
         data = _gunzip(data)
     if len(data) > MAX_BYTES:
         raise Refusal(f"the list is larger than {MAX_BYTES >> 20} MiB unpacked; keep only the addresses, or split it")
-    encoding = json.detect_encoding(data)
     # Notes may be in any 8-bit encoding, because addresses are ASCII in all of them.
-    text = data.decode(encoding, "replace")
+    text = decode_text(data)
     if "\0" in text:
         raise Refusal("this is binary data, such as a zip archive or a spreadsheet; use text, plain or gzipped")
-    if text.endswith("\ufffd") and not encoding.startswith("utf-8"):
-        raise Refusal(f"the {encoding.upper()} text is cut short; save the list again as UTF-8")
+    if text.endswith("\ufffd") and b"\0" in data:
+        raise Refusal("the UTF-16 or UTF-32 text is cut short; save the list again as UTF-8")
     for old, new in REPLACEMENTS.items():
         if old[0] in text:
             text = text.replace(old, new)

@@ -101,6 +101,7 @@ class AddressSet:
         stamp(stored.path)
         state, rows = stored.state, stored.rows()
         if rows is None:
+            stored.require_known_version()
             cause = f"has a damaged copy in {stored.path}" if stored.exists else "was never fetched"
             raise NeverFetched(self.name, source, cause)
         # The comment stands for the header, so that line numbers are those of the file.

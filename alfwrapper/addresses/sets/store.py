@@ -8,23 +8,22 @@ KEY is a digest of the source with its Select= and Match=, so an edited source n
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from hashlib import sha256
 from typing import Any, NamedTuple
 
 from ...errors import Error
-from ...files import ownership
+from ...files import locks, storage
 from .definition import Definition, Source
 from .sources import DAY
 
 VERSION = 1
-SYSTEM_FOLDER = "/var/lib/alfwrapper/sets"
+SYSTEM_FOLDER = f"{storage.SYSTEM_STATE}/sets"
 _HEADER = f"# alfwrapper stored list, version {VERSION}, sha256 ".encode()
 _KEEP_UNUSED = 30 * DAY  # So that an edit of a set can be undone without the network.
 
@@ -42,9 +41,7 @@ class State(NamedTuple):
 
 
 def own_folder() -> str:
-    if os.geteuid() == 0:
-        return ownership.require_roots(SYSTEM_FOLDER)
-    return f"{os.environ.get('XDG_STATE_HOME') or os.path.expanduser('~/.local/state')}/alfwrapper/sets"
+    return storage.state_path("sets")
 
 
 def stored_names() -> list[str]:
@@ -55,57 +52,17 @@ def stored_names() -> list[str]:
         return []
 
 
-def _unwritable(path: str, error: OSError) -> Error:
-    return Error(f"{path}: {error.strerror}; make sure that {own_folder()} is writable and has free space")
-
-
-def _make_folder(path: str) -> None:
-    """Services that run as other users read root's copies, whatever root's umask is."""
-    previous = os.umask(0o022)
-    try:
-        os.makedirs(path, exist_ok=True)
-    finally:
-        os.umask(previous)
-
-
-def _write(path: str, data: bytes, mode: int) -> None:
-    try:
-        _make_folder(os.path.dirname(path))
-        with open(f"{path}.new", "wb") as file:
-            os.fchmod(file.fileno(), mode)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.rename(f"{path}.new", path)
-    except OSError as error:
-        with suppress(OSError):
-            os.unlink(f"{path}.new")
-        raise _unwritable(path, error) from None
-
-
-def _read_json(path: str) -> dict[str, Any]:
-    """A file that is missing, damaged or of another version reads as empty, which only costs a fetch."""
-    with suppress(OSError, ValueError), open(path, "rb") as file:
-        fields = json.load(file)
-        if isinstance(fields, dict) and fields.pop("version", None) == VERSION:
-            return fields
-    return {}
-
-
 @contextmanager
-def locked() -> Iterator[None]:
-    """Makes writers take turns. Readers need no lock, because every file is replaced by a rename."""
-    path = f"{own_folder()}/.lock"
+def _writing(path: str) -> Iterator[None]:
     try:
-        _make_folder(own_folder())
-        fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    except OSError as error:
-        raise _unwritable(path, error) from None
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX)
         yield
-    finally:
-        os.close(fd)
+    except OSError as error:
+        raise Error(f"{path}: {error.strerror}; make sure that {own_folder()} is writable and has free space") from None
+
+
+def locked() -> AbstractContextManager[None]:
+    """Makes writers take turns. Readers need no lock, because every file is replaced by a rename."""
+    return locks.held("update", "another `alfwrapper update`")
 
 
 def _key(source: Source) -> str:
@@ -125,7 +82,9 @@ class Stored:
         self._definition_path = definition.path
         self._state_path = f"{stem}.json"
         self.path = f"{stem}.txt"
-        fields = _read_json(self._state_path)
+        fields: dict[str, Any] = {}
+        with suppress(storage.LaterVersion):  # require_known_version() reports it.
+            fields = storage.read_record(self._state_path, VERSION)[0]
         defaults = State()._asdict()
         self.state = State(
             **{name: fields[name] for name in defaults if isinstance(fields.get(name), type(defaults[name]))}
@@ -151,6 +110,14 @@ class Stored:
                 return rows
         return None
 
+    def require_known_version(self) -> None:
+        storage.read_record(self._state_path, VERSION)
+        with suppress(OSError), open(self.path, "rb") as file:
+            if (found := re.match(rb"# alfwrapper stored list, version (\d+),", file.readline(200))) and int(
+                found[1]
+            ) > VERSION:
+                raise storage.LaterVersion(self.path, int(found[1]))
+
     def _mode(self) -> int:
         """A private set's addresses stay private."""
         with suppress(OSError):
@@ -159,10 +126,13 @@ class Stored:
         return 0o600
 
     def write_rows(self, rows: bytes) -> None:
-        _write(self.path, _HEADER + f"{digest_of(rows)}\n".encode() + rows, self._mode())
+        with _writing(self.path):
+            storage.write_whole(self.path, _HEADER + f"{digest_of(rows)}\n".encode() + rows, self._mode())
 
     def write_state(self, state: State) -> None:
-        _write(self._state_path, json.dumps({"version": VERSION, **state._asdict()}, indent=1).encode(), self._mode())
+        self.require_known_version()
+        with _writing(self._state_path):
+            storage.write_record(self._state_path, VERSION, state._asdict(), mode=self._mode())
         self.state = state
         with suppress(FileNotFoundError):
             os.chmod(self.path, self._mode())

@@ -62,6 +62,7 @@ def _check(task: Task, new: AddressList, old: AddressList, accept: bool) -> None
 
 def _store_answer(task: Task, answer: Answer, accept: bool) -> str:
     stored, now = Stored(*task), time.time()
+    stored.require_known_version()
     if answer.rows is None:
         stored.write_state(stored.state._replace(attempted=now, succeeded=now, problem=""))
         return "unchanged"

@@ -88,9 +88,11 @@ def _next_batch(name: str | None, seen: set[int]) -> list[KernelFilter]:
         )
 
 
-def _ask_about_cgroup(operation: int, loaded: KernelFilter, cgroup: bpf.Descriptor) -> Objects:
+def _ask_about_cgroup(
+    operation: int, loaded: KernelFilter, cgroup: bpf.Descriptor, kinds: Sequence[str] = ()
+) -> Objects:
     with socket.socket(socket.AF_UNIX) as witness:
-        return _ask(wire.Request(operation, loaded.id), [cgroup.fd, witness.fileno()])
+        return _ask(wire.Request(operation, loaded.id, tuple(kinds)), [cgroup.fd, witness.fileno()])
 
 
 def is_listening() -> bool:
@@ -118,11 +120,16 @@ class Broker:
             raise Error("Knock= needs CAP_NET_ADMIN, which the broker does not lend; run this as root")
         return _ask(wire.Request(wire.TOKENS, loaded.id))[1][0]
 
-    def attach_cgroup(self, loaded: KernelFilter, cgroup: bpf.Descriptor, guard: bool) -> KernelFilter:
-        return KernelFilter(*_ask_about_cgroup(wire.GUARD if guard else wire.ATTACH, loaded, cgroup))
+    def attach_cgroup(
+        self, loaded: KernelFilter, cgroup: bpf.Descriptor, guard: bool, more_kinds: Sequence[str] = ()
+    ) -> KernelFilter:
+        return KernelFilter(*_ask_about_cgroup(wire.GUARD if guard else wire.ATTACH, loaded, cgroup, more_kinds))
 
     def detach_cgroup(self, loaded: KernelFilter, cgroup: bpf.Descriptor) -> None:
         _ask_about_cgroup(wire.DETACH, loaded, cgroup)
+
+    def again(self, loaded: KernelFilter) -> KernelFilter | None:
+        return next((each for each in self.every(loaded.label.name) if each.id == loaded.id), None)
 
     def every(self, name: str | None = None) -> Iterator[KernelFilter]:
         """A few at a time, since each holds a dozen descriptors. No request stays open while the caller works."""

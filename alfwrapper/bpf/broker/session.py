@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import select
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -72,7 +73,14 @@ class Session:
         self._send(status, [*loaded.maps.values(), *loaded.records], list(loaded.programs.values()))
 
     def _answer(self, request: wire.Request, fds: list[int]) -> None:
+        # A user's requests take turns, and that of a client who was killed must not overtake the next client's.
+        fcntl.lockf(self._settings.locks, fcntl.LOCK_EX, 1, self._uid)  # Until this process ends.
+        hangup = select.poll()
+        hangup.register(self._channel, select.POLLHUP)
+        if hangup.poll(0):
+            return
         if request.operation == wire.LIST:
+            fcntl.lockf(self._settings.locks, fcntl.LOCK_UN, 1, self._uid)  # The client may be slow to read.
             for loaded in self._loader.every():
                 self._send_filter(wire.MORE, loaded)
             self._send(wire.DONE)
@@ -110,11 +118,10 @@ class Session:
             self._loader.detach_cgroup(loaded, cgroup)
             self._send(wire.DONE)
             return
-        shapes = self._loader.shapes(loaded.label.kinds, ["cgroup"])
+        shapes = self._loader.shapes([*loaded.label.kinds, *request.kinds], ["cgroup"])
         memory = sum(shape.memory for role, shape in shapes.items() if role not in loaded) + 5 * _PROGRAM_MEMORY
-        with self._within_quota(0, memory):
-            guard = request.operation == wire.GUARD
-            attached = self._loader.attach_cgroup(loaded, cgroup, guard, sockets.namespace(witness))
+        how = request.operation == wire.GUARD, request.kinds, sockets.namespace(witness), self._within_quota(0, memory)
+        attached = self._loader.attach_cgroup(loaded, cgroup, *how)
         self._send_filter(wire.DONE, attached)
 
     def _create(self, request: wire.Request, on: list[socket.socket]) -> None:
@@ -131,7 +138,6 @@ class Session:
     @contextmanager
     def _within_quota(self, filters: int, memory: int) -> Iterator[None]:
         """Use is counted in the kernel, so it outlasts the broker, and covers whatever a user keeps open."""
-        fcntl.lockf(self._settings.locks, fcntl.LOCK_EX, 1, self._uid)  # Until this process ends.
         for each in bpf.Map.every():
             if owner_of(each) == self._uid:
                 filters += role_of(each) == "label"

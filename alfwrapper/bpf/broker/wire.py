@@ -43,9 +43,10 @@ def parse_request(data: bytes) -> Request:
         raise ValueError("not a request")
     _, _, operation, bits, number, name = REQUEST.unpack(data)
     request = Request(operation, 0 if operation == LIST else number)
+    if operation in (CREATE, CREATE_FOR_CGROUP, ATTACH):  # With ATTACH, they are the kinds that a filter is to gain.
+        request = request._replace(kinds=tuple(kind for kind, bit in KIND_BITS.items() if bits >> bit & 1))
     if operation in (CREATE, CREATE_FOR_CGROUP):
-        kinds = tuple(kind for kind, bit in KIND_BITS.items() if bits >> bit & 1)
-        request = Request(operation, number, kinds, values.name(name.rstrip(b"\0").decode("latin-1")))
+        request = request._replace(name=values.name(name.rstrip(b"\0").decode("latin-1")))
     if operation not in OPERATIONS or request.packed() != data:
         raise ValueError("not a request")
     if operation in (CREATE, CREATE_FOR_CGROUP, TABLE) and not 0 < number <= MAX_PAGES:

@@ -10,6 +10,7 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from ... import __version__
+from ...files import storage
 
 _MAX_FILES = 256
 _DRAFT_SECONDS = 60  # An older draft was left by a writer that was killed.
@@ -55,23 +56,11 @@ class Cache(NamedTuple):
         if os.geteuid() != self.owner:
             return
         with suppress(OSError):
-            if not os.path.isdir(self.folder):
-                os.makedirs(self.folder, 0o755, exist_ok=True)
-                os.chmod(self.folder, 0o755)  # Whatever the umask is, since the broker and other users read it.
-            if not self._trusted(os.stat(self.folder)):
-                return
-            mode = 0o644 if public else 0o600
-            self._prune(mode)  # First, because that may be what makes room on a full disk.
-            draft = f"{self.folder}/.{os.urandom(8).hex()}"
-            fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-            try:
-                with open(fd, "wb") as file:
-                    os.fchmod(fd, mode)
-                    file.write(_seal(name, content) + content)
-                os.rename(draft, f"{self.folder}/{name}")
-            except BaseException:
-                os.unlink(draft)
-                raise
+            storage.make_folder(self.folder)
+            if self._trusted(os.stat(self.folder)):
+                mode = 0o644 if public else 0o600
+                self._prune(mode)  # First, because that may be what makes room on a full disk.
+                storage.write_whole(f"{self.folder}/{name}", _seal(name, content) + content, mode)
 
     def _prune(self, mode: int) -> None:
         """Remove abandoned drafts, and enough of the oldest files with this mode to leave room for one more.

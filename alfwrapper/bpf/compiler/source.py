@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
-import stat
 
 from ...errors import Error
-from ...files import ownership, shipped
+from ...files import shipped
+from ...files.text import decode, read_bytes
 from .headers import C_HEADERS
 
 _MAX_BYTES = 4 << 20
@@ -45,17 +44,11 @@ class Source:
     def _read(self, path: str) -> list[str]:
         if path == _GENERATED:
             return self._layouts.split("\n")
-        try:
-            with open(path, "rb", opener=ownership.opener) as file:
-                if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                    raise Error(f"{path}: not a regular file; give the filter's C source")
-                data = file.read(_MAX_BYTES + 1)
-        except OSError as error:
-            raise Error(f"{path}: {error.strerror}; give the path of the filter's C source") from None
+        data = read_bytes(path, _MAX_BYTES, "a filter's C source")
         self._size += len(data)
         if self._size > _MAX_BYTES:
             raise Error(f"{path}: the filter's source is over 4 MiB; keep data in maps, and fill them with --set")
-        text = data.decode(json.detect_encoding(data), "replace")
+        text = decode(data)
         if "\0" in text:
             raise Error(f"{path}: this is a binary file; give the filter's C source")
         return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")

@@ -11,14 +11,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ...enforce import metadata
-from ...enforce.targets import cgroup
 from ...errors import Error, say
 from ...files import ini
 from ...kernel import cgroups
-from ...systemd import checks, companion, manager, unit_syntax, units
+from ...systemd import checks, companion, manager, names, unit_syntax
 from ...systemd.manager import UnitProperties
 from ...systemd.units import Unit
+from ..apply import Caution
 from . import attaching, future_cgroup
 
 _ATTEMPTS = 30
@@ -52,13 +51,8 @@ def _has_our_section(unit: Unit) -> bool:
 
 
 def _attaches_own_rules(socket: UnitProperties) -> bool:
-    unit = socket.origin().read_unit()
+    unit = socket.read()
     return socket.active and bool(unit.rule_lines()) and (checks.has_hook(unit) or not checks.service_reads_rules(unit))
-
-
-def _has_its_filter(service: UnitProperties, path: str) -> bool:
-    own = (each.loaded for each in cgroup.filters_on(path) if not each.loaded.label.cookies)
-    return any(metadata.read(loaded).origin.unit == service.name for loaded in own)
 
 
 @contextmanager
@@ -81,12 +75,12 @@ def _made_ready(service: UnitProperties) -> Iterator[str]:
 
 def _prepare(service: UnitProperties) -> str:
     """Returns the cgroup that must still be there when the service starts, if there is one."""
-    unit = service.origin().read_unit()
-    sockets = [each for each in attaching.socket_units(service) if _attaches_own_rules(each)]
+    unit = service.read()
+    sockets = [each for each in service.socket_units() if _attaches_own_rules(each)]
     has_rules, name = not sockets or _has_our_section(unit), checks.chosen_name(unit) or None
     if service.is_running:  # `systemctl start` runs us even then. It is no reload, so a filter keeps its rules.
-        if has_rules and (path := attaching.cgroup_of(service)) and not _has_its_filter(service, path):
-            attaching.attach_service(service, name)
+        if has_rules and (path := service.cgroup()) and not attaching.filters_from(service.name, path):
+            attaching.attach_service(service, name, Caution.STARTING)
         return ""
     for each in sockets:
         manager.verify(each)
@@ -98,7 +92,7 @@ def _prepare(service: UnitProperties) -> str:
         return ""
     with _made_ready(service) as path:
         if has_rules:
-            attaching.attach_service(service, name, path=path)
+            attaching.attach_service(service, name, Caution.STARTING, path)
         for each in guarded:
             attaching.guard(each, service, path)
     return path
@@ -113,7 +107,7 @@ def _attempt(name: str) -> bool:
     service = _await_turn(name)
     if not service.name.endswith(".service"):
         raise Error(f"--before-start is for services, and {service.name} is none; write alfwrapper@%n.service")
-    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # Half a change could leave two filters on.
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # Stopped halfway, it would leave a cgroup.
     try:
         path = _prepare(service)
         number = os.stat(path).st_ino if path else 0
@@ -144,8 +138,8 @@ def prepare(name: str) -> None:
     except Error as error:
         # A failed companion would keep a connection's service loaded, and so use up one of MaxConnections= for good.
         service = UnitProperties(name)
-        accepts = (each.value("Accept") == "yes" for each in attaching.socket_units(service))
-        if service.is_running or not service.value("Job") or not (units.is_for_one_connection(name) or any(accepts)):
+        accepts = (each.value("Accept") == "yes" for each in service.socket_units())
+        if service.is_running or not service.value("Job") or not (names.is_for_one_connection(name) or any(accepts)):
             raise
         manager.systemctl("cancel", service.value("Job"))
         if UnitProperties(name).value("Job"):

@@ -9,9 +9,9 @@ import time
 from contextlib import suppress
 
 from ...errors import Error
-from ...files import ownership
+from ...files import ownership, storage
 from ...kernel import cgroups
-from ...systemd import companion, manager, units
+from ...systemd import companion, manager, names
 from ...systemd.manager import UnitProperties
 
 _CONTROLLERS = (
@@ -77,12 +77,11 @@ def hold(service: str, path: str) -> None:
 
 def mark(service: str, path: str) -> None:
     """Let the service's AssertPathExists= pass for as long as this cgroup lasts."""
-    folder = ownership.require_roots(os.path.dirname(link := companion.link_for(service)))
-    os.makedirs(folder, 0o755, exist_ok=True)
+    storage.make_folder(folder := ownership.require_roots(os.path.dirname(link := companion.link_for(service))))
     os.symlink(path, draft := f"{folder}/.{os.urandom(8).hex()}")
     os.rename(draft, link)
     # With Accept=yes, each connection has a service of its own, whose name never comes again.
-    for name in filter(units.is_for_one_connection, os.listdir(folder)):
+    for name in filter(names.is_for_one_connection, os.listdir(folder)):
         if not os.path.exists(f"{folder}/{name}"):
             companion.remove_link(name)
 

@@ -11,15 +11,19 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Callable, Optional
 
-from ...addresses import ports, sets
+from ...addresses import sets
+from ...enforce import metadata
 from ...enforce.stored import last_good
 from ...errors import Error, collected_warnings, say, warn
 from ...rules import building, review
 from ...rules.model import Policy, Setting
+from ...rules.opening import Admission
 from ...systemd import companion, tools, unit_syntax
 from ...systemd.manager import systemctl
 from ...systemd.origin import Origin
 from ...systemd.units import Unit
+from .. import safety
+from ..apply import Caution
 from ..hooks import future_cgroup
 from . import companion_unit, drop_ins, storage
 
@@ -71,6 +75,7 @@ def with_drop_in(unit: Unit, path: str, text: str) -> Unit:
 def judge(unit: Unit) -> Policy:
     """The rules of a unit from with_drop_in(). It prints the warnings about them."""
     policy = read_fetching(lambda: building.build(unit.settings(), False, _NO_RULES))
+    metadata.image(policy, Origin([]), unit.name)  # It refuses rules that fit no table.
     for warning in dict.fromkeys((*policy.warnings, *review.surprises(policy), *review.at_start(policy))):
         warn(warning)
     for path in policy.files.stamps:
@@ -79,17 +84,14 @@ def judge(unit: Unit) -> Policy:
     return policy
 
 
-def opening(unit: Unit, policy: Policy) -> str:
-    """What to say if these rules open a port to everyone that the unit's present rules keep closed."""
-    with suppress(Error), collected_warnings():
-        earlier = last_good.read(Origin([], unit=unit.name, unit_files=tuple(unit.paths)), unit.name)
-        named = [each.ports for each in (*earlier.sections, *policy.sections) if each.ports]
-        for slot in sorted(ports.representatives(named)):
-            if earlier.section(slot).drops_strangers and not (section := policy.section(slot)).drops_strangers:
-                where = section.ports or earlier.section(slot).ports
-                cause = f"{f'port {where}' if where else unit.name} was closed to unlisted addresses"
-                return f"{cause}, and the rules that replace it let them in; repeat the earlier rules too"
-    return ""
+def check_opening(unit: Unit, policy: Policy) -> None:
+    """Against the rules in the unit's present files, which hold even while nothing of it runs."""
+    try:
+        with collected_warnings():
+            earlier = last_good.read(Origin([], unit=unit.name, unit_files=tuple(unit.paths)), unit.name)
+    except Error:
+        return
+    safety.check_opening(unit.name, Admission.of(earlier), policy, None, Caution.TYPED)
 
 
 def _last_words(units: Iterable[str], since: float) -> str:
@@ -119,6 +121,7 @@ class Protected(ABC):
         self.permanent: Texts = {path: storage.read(path) for path in self.paths}
         self.in_force: Texts = {path: storage.read_in_force(path) for path in self.paths}  # With a trial's.
         self.is_trial = False
+        self.caution = Caution.FORCED  # Only new rules are checked. A way back must always be open.
         self.before_change: Callable[[], None] = lambda: None  # Runs after all checks, before anything is written.
 
     @abstractmethod
@@ -167,6 +170,7 @@ class Protected(ABC):
         except (Error, OSError) as error:
             said = _last_words(map(drop_ins.unit_of, paths), began)
             cause = f"{self.name} did not come up: {said}" if said else str(error)
+            self.caution = Caution.FORCED
             try:
                 for file, text in old_files.items():
                     if storage.read(file) != text:

@@ -12,12 +12,14 @@ from ...errors import Error, warn
 from ...rules.model import Policy
 from ...systemd.manager import systemctl
 from ...systemd.origin import Origin
+from ..apply import Caution
 from . import drop_ins, finding, storage, trials
 from .base import Protected, ignore_hangups
 
 
 def protect(protected: Protected, origin: Origin, force: bool, trial_seconds: float | None) -> Policy:
     trials.require_no_other(protected)
+    protected.caution = Caution.FORCED if force else Caution.TYPED
     with trials.trying(protected, trial_seconds) if trial_seconds else nullcontext():
         policy = protected.protect(origin, force)
     if not trial_seconds:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
 
+from ...addresses import values
 from ...errors import Error
 from ...rules import table
 from ...rules.model import Setting
@@ -18,9 +18,7 @@ HEADER = f"{NOTICE}# Format {FORMAT}\n"
 WAS_STOPPED = "# The socket was stopped before, and --undo stops it again.\n"
 FOLDER = "/etc/systemd/system"
 
-_TIMEOUT_MINUTES = 10
-_SECONDS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "M": 2629800, "mo": 2629800, "m": 60, "h": 3600, "d": 86400,
-            "w": 604800, "y": 31557600}  # fmt: skip
+_TIMEOUT = "10min"
 
 
 def format_of(text: str) -> int:
@@ -79,20 +77,14 @@ def rule_sections(added: list[Setting], earlier: str | None, path: str) -> str:
     return "".join(f"\n[{name}]\n{''.join(sections[name])}" for name in sorted(sections))
 
 
-def _seconds(span: str) -> float:
-    """A time span in systemd's syntax. Both 0 and `infinity` mean no limit."""
-    total = 0.0
-    for number, unit in re.findall(r"(\d+(?:\.\d+)?)\s*([^\d\s]*)", span):
-        total += float(number) * next((size for name, size in _SECONDS.items() if unit.startswith(name)), 1)
-    return total or math.inf
-
-
 def timeout_line(unit: Unit) -> str:
     """The line that gives a socket unit's hook time for long lists or a C filter. It never lowers the unit's limit."""
     own = [line for line in unit.values("Socket", "TimeoutSec") if not _is_from_protect(line.path)]
-    if own and _seconds(own[-1].value) >= _TIMEOUT_MINUTES * 60:
-        return ""
-    return f"TimeoutSec={_TIMEOUT_MINUTES}min\n"
+    try:
+        is_short = not own or values.duration(own[-1].value) < values.duration(_TIMEOUT)
+    except ValueError:
+        is_short = not re.fullmatch(r"infinity|0+ *[a-z]*", own[-1].value)  # These mean no limit.
+    return f"TimeoutSec={_TIMEOUT}\n" if is_short else ""
 
 
 def _is_from_protect(path: str) -> bool:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ...errors import Error
+from ...systemd import names
 from ...systemd.manager import UnitProperties, UnknownUnit
-from ...systemd.units import full_name
 from . import drop_ins, storage
 from .base import Protected
 from .service_unit import ProtectedService
@@ -16,7 +16,7 @@ def unit_name(text: str, is_protected: bool = False) -> str:
 
     With `is_protected`, it means the one of them that has drop-ins from `protect`.
     """
-    candidates = [text] if full_name(text) == text else [f"{text}.socket", f"{text}.service"]
+    candidates = [text] if names.full(text) == text else [f"{text}.socket", f"{text}.service"]
     loaded, unusable = [], []
     for name in candidates:
         try:

@@ -7,17 +7,19 @@ from contextlib import suppress
 
 from ...addresses import prefixes
 from ...enforce import judge, metadata, running
-from ...enforce.targets import cgroup, creation
-from ...enforce.targets.base import Survey
-from ...errors import Error, say, warn
+from ...enforce.targets import cgroup
+from ...enforce.targets.base import RunningFilter, Survey
+from ...errors import Error, NeedsRestart, collected_warnings, say, warn
 from ...kernel import cgroups, diag, links
 from ...rules.model import Policy
 from ...systemd import checks, companion, manager, own_command, steering
 from ...systemd.manager import UnitProperties, systemctl
 from ...systemd.origin import Origin
 from ...systemd.units import Unit
-from .. import lockout
+from .. import safety
+from ..cgroup_steps import detach
 from ..hooks import attaching
+from ..new_rules import precompile
 from . import base, drop_ins
 
 _FEW = 5
@@ -37,10 +39,10 @@ class ProtectedService(base.Protected):
 
     def _find_sockets(self) -> list[UnitProperties]:
         """Also the one of the same name that nothing has loaded, since it may be enabled later."""
-        found = {unit.name: unit for unit in attaching.socket_units(self._service)}
+        found = {unit.name: unit for unit in self._service.socket_units()}
         with suppress(Error):
             unit = UnitProperties(f"{self._service.name.removesuffix('.service')}.socket")
-            if self._service.name in unit.words("Triggers") and attaching.has_ip_socket(unit):
+            if self._service.name in unit.words("Triggers") and unit.has_ip_socket():
                 found[unit.name] = unit
         return list(found.values())
 
@@ -48,13 +50,13 @@ class ProtectedService(base.Protected):
         return f"{drop_ins.FOLDER}/{unit.name}.d/alfwrapper-{self._service.name}.conf"
 
     def _listeners(self) -> list[diag.Entry]:
-        path = attaching.cgroup_of(UnitProperties(self.name))
+        path = UnitProperties(self.name).cgroup()
         with attaching.in_namespace_of(path):
             return cgroup.listeners_in(path, Survey()) if path else []
 
     def _require_processes(self, unit: Unit, policy: Policy) -> None:
         """postgresql.service, for one, only groups the units that do the work."""
-        if unit.last("Service", "Type") != "oneshot" or cgroups.is_populated(attaching.cgroup_of(self._service)):
+        if unit.last("Service", "Type") != "oneshot" or cgroups.is_populated(self._service.cgroup()):
             return
         does_nothing = all(os.path.basename(line.value) == "true" for line in unit.values("Service", "ExecStart"))
         if not does_nothing and checks.has_late_commands(unit):
@@ -87,12 +89,12 @@ class ProtectedService(base.Protected):
     def protect(self, origin: Origin, force: bool) -> Policy:
         """The new rules replace the same sections of an earlier `protect`, and add to the unit's own."""
         rules, command = self.rule_sections(origin), own_command.for_units()
-        unit = self._service.origin().read_unit()
+        unit = self._service.read()
         texts: base.Texts = {self.paths[0]: f"{drop_ins.HEADER}{drop_ins.companion_section(self.name)}{rules}"}
         present, unit = unit, base.with_drop_in(unit, self.paths[0], texts[self.paths[0]] or "")
         policy = self._policy = base.judge(unit)
-        if not force and (opening := base.opening(present, policy)):
-            raise Error(f"{opening}, or add --force")
+        if not force:
+            base.check_opening(present, policy)
         checks.require_enforced(unit)
         try:
             steering.require_none_in(unit)
@@ -103,23 +105,22 @@ class ProtectedService(base.Protected):
 
         variants, addresses = {"cgroup"}, []
         for each in self._sockets if any(part.filters_incoming for part in policy.parts) else ():
-            if attaching.has_own_rules(each):
+            if each.read().rule_lines():
                 fix = f"take those off with `alfwrapper protect --undo {each.name}`, or put the new rules there"
                 raise Error(f"{each.name} has rules of its own, which would hold for its ports; {fix}")
-            socket_unit, path = each.origin().read_unit(), self._socket_path(each)
+            socket_unit, path = each.read(), self._socket_path(each)
             hook = f"ExecStartPost=+{command} attach --unit {own_command.quote(self.name)}\n"
             texts[path] = text = f"{drop_ins.HEADER}[Socket]\n{drop_ins.timeout_line(socket_unit)}{hook}"
             steering.require_none_in(base.with_drop_in(socket_unit, path, text))
             addresses += each.addresses()
         variants |= {"tcp" if address.tcp else "udp" for address in addresses}
 
-        ports = {address.port for address in addresses if address.tcp}
         listeners = self._listeners()
-        if not force:
-            lockout.check_socket(policy, ports | {entry.port for entry in listeners if entry.endpoint.tcp})
-        creation.precompile(policy, sorted(variants))
+        slots = {*(each.endpoint.slot for each in addresses), *(entry.slot for entry in listeners)}
+        safety.check_new_filter(policy, lambda session: session.port in slots, self.caution)
+        precompile(policy, sorted(variants))
         self.change(texts)
-        with attaching.in_namespace_of(attaching.cgroup_of(self._service)):
+        with attaching.in_namespace_of(self._service.cgroup()):
             self._warn_of_clients(policy, [*listeners, *self._passed_listeners()])
         return policy
 
@@ -127,14 +128,14 @@ class ProtectedService(base.Protected):
         lent = (each for each in running.own() if each.loaded.label.cookies and self._has_our_rules(each))
         return [entry for each in lent for entry in each.listeners] if self._sockets else []
 
-    def _has_our_rules(self, found: running.RunningFilter) -> bool:
+    def _has_our_rules(self, found: RunningFilter) -> bool:
         with suppress(Error):
             return metadata.read(found.loaded).origin.unit == self.name
         return False
 
     def _restart_with_sockets(self, service: UnitProperties) -> None:
         """A socket's filter is locked, so only a new socket can be rid of it, or take rules that need other code."""
-        units = [unit.name for unit in attaching.socket_units(service) if unit.active]
+        units = [unit.name for unit in service.socket_units() if unit.active]
         say(f"restarting {', '.join([*units, self.name] if service.active else units)}, whose sockets are locked")
         dependents = manager.running_dependents([self.name, *units])
         systemctl("stop", "--", self.name, *units)
@@ -146,18 +147,19 @@ class ProtectedService(base.Protected):
         service = UnitProperties(self.name)
         has_locked_sockets, has_rules = bool(self._passed_listeners()), bool(texts[self.paths[0]])
         with suppress(Error):  # A unit that cannot be read must not stop --undo.
-            unit = service.origin().read_unit()
+            unit = service.read()
             has_rules = has_rules or (bool(unit.rule_lines()) and checks.attaches_rules(unit))
         if not has_rules:
-            for found in cgroup.filters_on(attaching.cgroup_of(service)):
-                if self._has_our_rules(found):
-                    found.target.detach(found.loaded)
+            detach(lambda: filter(self._has_our_rules, cgroup.filters_on(service.cgroup())))
             if has_locked_sockets:
                 self._restart_with_sockets(service)
             return
+        with collected_warnings():  # New rules have been judged, and going back must forgive as a start does.
+            job = attaching.job_of(service)
         try:
-            attaching.attach_service(service, is_hook=False)
-        except Error:
+            units = [unit for unit in service.socket_units() if unit.active]
+            attaching.filter_service(job, service, units, service.cgroup(), self.caution, remember=False)
+        except NeedsRestart:  # It comes only after all checks have passed.
             if not has_locked_sockets:
                 raise
             self._restart_with_sockets(service)

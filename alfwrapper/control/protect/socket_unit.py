@@ -11,8 +11,7 @@ from glob import glob
 from typing import NamedTuple
 
 from ...addresses.listen import Listen
-from ...enforce import metadata
-from ...enforce.targets import cgroup, creation, socket_filter
+from ...enforce.targets import socket_filter
 from ...errors import Error, warn
 from ...kernel import diag, sockets
 from ...rules.model import Policy
@@ -20,7 +19,8 @@ from ...systemd import checks, manager, own_command, steering
 from ...systemd.manager import UnitProperties, systemctl
 from ...systemd.origin import Origin
 from ...systemd.units import Unit
-from .. import lockout
+from .. import new_rules, safety
+from ..cgroup_steps import detach
 from ..hooks import attaching
 from . import base, drop_ins
 
@@ -30,10 +30,10 @@ _SETTLING_SECONDS = 1  # systemd calls a service of Type=simple started before i
 def precompile(policy: Policy, addresses: list[Listen], is_guarded: bool) -> None:
     """Compile what the hook of a socket unit and its service's companion will load."""
     variants = sorted({"tcp" if address.tcp else "udp" for address in addresses})
-    socket_filter.require_attachable(creation.precompile(policy, variants))
+    socket_filter.require_attachable(new_rules.precompile(policy, variants))
     if is_guarded:
         with suppress(Error):  # Where a guard is impossible, the companion says so and goes on.
-            creation.precompile(policy, [*variants, "cgroup"])
+            new_rules.precompile(policy, [*variants, "cgroup"])
 
 
 def _configured_sshd_ports() -> set[int]:
@@ -87,9 +87,7 @@ class ProtectedSocket(base.Protected):
 
     def _remove_guard(self) -> None:
         """The guard stays on the service's cgroup for as long as that has processes, such as sshd's open logins."""
-        for found in cgroup.filters_on(attaching.cgroup_of(UnitProperties(self._service_name))):
-            if found.loaded.label.cookies and metadata.read(found.loaded).unit == self.name:
-                found.target.detach(found.loaded)
+        detach(lambda: attaching.filters_from(self.name, UnitProperties(self._service_name).cgroup()))
 
     def _restart(self, running: _Running, is_protected: bool) -> None:
         # The service's other sockets could start it halfway, and then systemd would not start ours.
@@ -181,16 +179,18 @@ class ProtectedSocket(base.Protected):
     def protect(self, origin: Origin, force: bool) -> Policy:
         """The new rules replace the same sections of an earlier `protect`, and add to the unit's own."""
         rules, command = self.rule_sections(origin), own_command.for_units()
-        unit = self._socket.origin().read_unit()
+        unit = self._socket.read()
         if lent := [path for path in unit.paths if os.path.basename(path) == f"alfwrapper-{self._service_name}.conf"]:
             fix = f"change them with `alfwrapper protect {self._service_name}`, or undo that first"
             raise Error(f"{lent[0]}: {self.name} has the rules of its service; {fix}")
-        service = self._service.origin().read_unit() if self._service else Unit(self._service_name, user=False)
+        service = self._service.read() if self._service else Unit(self._service_name, user=False)
         socket_text = drop_ins.for_socket(command, unit, rules, self._was_stopped)
         present, unit = unit, base.with_drop_in(unit, self.paths[0], socket_text)
         policy = base.judge(unit)
-        if opening := base.opening(present, policy):
-            warn(opening)  # The first release allowed this, and scripts may rely on it.
+        try:
+            base.check_opening(present, policy)
+        except Error as error:
+            warn(str(error).removesuffix(", or add --force"))
         checks.require_enforced(unit)
         if policy.filter:
             from ...bpf.own_filter import require_trusted
@@ -200,10 +200,9 @@ class ProtectedSocket(base.Protected):
         self._require_no_rival()
         addresses = self._socket.addresses()
         ports = {address.port for address in addresses if address.tcp}
-        if not force:
-            if drop_ins.runs_sshd(service):
-                self._check_move(ports, policy)
-            lockout.check_socket(policy, ports)
+        if not force and drop_ins.runs_sshd(service):
+            self._check_move(ports, policy)
+        safety.check_new_filter(policy, lambda session: session.port in ports, self.caution)
         precompile(policy, addresses, is_guarded=bool(self._service))
         # A service of Type=oneshot would wait for a client.
         self._tries_service = bool(self._service) and not force and service.last("Service", "Type") != "oneshot"

@@ -10,15 +10,12 @@ import os
 from glob import glob
 
 from ...errors import Error
+from ...files.storage import LaterVersion, write_whole
 from ...rules import table
 from ...systemd.origin import TRIAL_FOLDER
 from .drop_ins import FOLDER, FORMAT, NOTICE, format_of
 
 HIDDEN = f"{NOTICE}# A trial does without the drop-in of this name.\n"
-
-
-class LaterFormat(Error):
-    pass
 
 
 def trial_path(path: str) -> str:
@@ -34,7 +31,7 @@ def read(path: str) -> str | None:
     if not text.startswith(NOTICE):
         raise Error(f"{path}: `protect` did not write this, and leaves it alone; move it away")
     if (found := format_of(text)) > FORMAT:
-        raise LaterFormat(f"{path}: a later alfwrapper wrote this, in format {found}; upgrade, or move it away")
+        raise LaterVersion(path, found)
     return text
 
 
@@ -52,7 +49,7 @@ def every() -> list[str]:
             try:
                 is_ours = bool(read(path))
             except Error as error:
-                is_ours = isinstance(error, LaterFormat)  # Any other is the admin's own.
+                is_ours = isinstance(error, LaterVersion)  # Any other is the admin's own.
             if is_ours:
                 found.add(FOLDER + path.removeprefix(folder))
     return sorted(found)
@@ -67,14 +64,8 @@ def write(path: str, text: str | None) -> None:
             if not os.listdir(folder):
                 os.rmdir(folder)
         return
-    os.makedirs(folder, 0o755, exist_ok=True)
     secret = any(f"\n{rule.key}=" in text for rule in table.RULES.values() if rule.secret)
-    with open(os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-        os.fchmod(file.fileno(), 0o600 if secret else 0o644)
-        file.write(text.encode("utf-8", "surrogateescape"))
-        file.flush()
-        os.fsync(file.fileno())
-    os.rename(f"{path}.new", path)
+    write_whole(path, text.encode("utf-8", "surrogateescape"), 0o600 if secret else 0o644)
 
 
 def write_permanent(path: str, text: str | None) -> None:

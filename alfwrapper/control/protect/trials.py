@@ -6,26 +6,22 @@ its ExecStopPost= takes back a trial whose record is still there. As a program, 
 
 from __future__ import annotations
 
-import fcntl
-import json
 import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from glob import glob
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ...errors import Error, say, warn
-from ...files import ownership, shipped
+from ...files import locks, shipped
+from ...files.storage import make_folder, read_record, runtime_path, write_record
 from ...systemd.manager import UnitProperties, systemctl
 from ...systemd.own_command import quote
-from . import storage
+from . import finding, storage
+from .base import Protected, Texts
 
-if TYPE_CHECKING:
-    from .base import Protected, Texts
-
-_FOLDER = "/run/alfwrapper/trials"
 _VERSION = 1
 _WATCHDOG_PATH = "/run/systemd/system/alfwrapper-trial@.service"
 _WATCHDOG = """\
@@ -55,33 +51,32 @@ class Trial(NamedTuple):
         return f"alfwrapper-trial@{self.id}.service"
 
     def save(self) -> None:
-        with open(f"{_FOLDER}/{self.id}.new", "w") as file:
-            json.dump({"version": _VERSION, **self._asdict()}, file)
-        os.rename(file.name, f"{_FOLDER}/{self.id}.json")
+        make_folder(_folder(), 0o700)
+        write_record(f"{_folder()}/{self.id}.json", _VERSION, self._asdict())
 
     def close(self) -> None:
         """Leave the drop-ins as they are now."""
-        os.unlink(f"{_FOLDER}/{self.id}.json")
+        os.unlink(f"{_folder()}/{self.id}.json")
         with suppress(Error):  # It has ended already.
             systemctl("stop", "--no-block", self.service)
 
 
-@contextmanager
-def locked() -> Iterator[None]:
+def _folder() -> str:
+    return runtime_path("trials")
+
+
+def locked() -> AbstractContextManager[None]:
     """One change at a time, so that a trial cannot end in the middle of another change."""
-    os.makedirs(os.path.dirname(_FOLDER), 0o755, exist_ok=True)
-    os.makedirs(ownership.require_roots(_FOLDER), 0o700, exist_ok=True)
-    with open(f"{_FOLDER}/lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+    return locks.held("protect", "another `alfwrapper protect`")
 
 
 def every() -> list[Trial]:
     found = []
-    for path in glob(f"{_FOLDER}/*.json"):
-        with open(path) as file:
-            record = json.load(file)
-        found.append(Trial(*(record[field] for field in Trial._fields)))
+    for path in glob(f"{_folder()}/*.json"):
+        try:
+            found.append(Trial(**read_record(path, _VERSION)[0]))
+        except TypeError:
+            raise Error(f"{path}: this record of a trial is damaged; remove it, and run `protect` again") from None
     return found
 
 
@@ -167,8 +162,6 @@ def _apply_earlier(protected: Protected, trial: Trial) -> None:
 
 
 def _take_back(trial: Trial) -> None:
-    from . import finding
-
     try:
         # During a shutdown nothing can start. The files must go even so, since a soft reboot keeps /run.
         if systemctl("show", "--value", "-p", "SystemState").strip() != "stopping":

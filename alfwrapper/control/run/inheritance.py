@@ -7,6 +7,7 @@ import socket
 from contextlib import suppress
 from typing import NamedTuple
 
+from ...addresses.listen import Listen
 from ...kernel import listening, sockets
 
 _STORED = "stored"  # systemd's name for a stored descriptor that was given none.
@@ -21,6 +22,17 @@ class Inheritance(NamedTuple):
     @property
     def fds(self) -> range:
         return range(listening.FIRST_FD, listening.FIRST_FD + len(self.names))
+
+    @property
+    def is_all_tcp(self) -> bool:
+        return all(map(sockets.is_tcp, self.served)) and len(self.served) + len(self.stored) >= len(self.fds)
+
+    def has_stored(self, wanted: list[Listen]) -> bool:
+        """Whether the listeners are those of --listen, which the program stored during its last run."""
+        if not self.names or any(name.endswith(".socket") for name in self.names):
+            return False
+        present = {(where.slot, where.packed) for where in map(sockets.endpoint, self.listeners)}
+        return present == {(each.endpoint.slot, each.endpoint.packed) for each in wanted}
 
     @property
     def listeners(self) -> list[socket.socket]:

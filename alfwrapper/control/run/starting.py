@@ -2,185 +2,191 @@
 
 from __future__ import annotations
 
-import argparse
-import os
 import socket
-from collections.abc import Iterable
-from typing import NoReturn
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from functools import cached_property
+from typing import NamedTuple, NoReturn
 
-from ...addresses import values
-from ...bpf.kernel_filter import KernelFilter
-from ...cli import arguments as shared
-from ...enforce import metadata
+from ...addresses.listen import Listen
+from ...bpf import backends
 from ...enforce.stored import last_good
-from ...enforce.targets import socket_filter
-from ...enforce.targets.base import Job
+from ...enforce.targets import adoption, cgroup
+from ...enforce.targets.base import Job, Name, Site
+from ...enforce.targets.socket_filter import Sockets
 from ...errors import Error, say, warn
 from ...kernel import listening, privileges, sockets
-from ...rules.model import Policy
+from ...kernel.leaf import Leaf
 from ...rules.table import RULES
 from ...systemd import own_unit
+from ...systemd.origin import Origin
+from ..apply import Caution, apply
+from ..cgroup_steps import Guard
+from ..new_rules import set_rules
 from . import inheritance
-from .confinement import Confinement
 from .launch import Launch
 
 
-def _job(options: argparse.Namespace, program: str) -> Job:
-    origin, unit = shared.origin(options), own_unit.name()
-    name = options.name or values.as_name(unit.removesuffix(".service") or os.path.basename(program))
-    policy = last_good.read(origin, unit)
-    if unit and policy.filter:
-        from ...bpf.own_filter import require_trusted
-
-        require_trusted(policy, options.user or "")
-    return Job(policy, origin, name, bool(options.name), unit)
+class Request(NamedTuple):
+    program: list[str]
+    origin: Origin
+    listen: list[Listen]
+    name: str | None = None
+    user: str | None = None
+    inetd: bool = False
 
 
-def _require_filtered(listening_sockets: list[socket.socket]) -> None:
-    for sock in listening_sockets:
-        if not sockets.is_filtered(sock):
+class _Filtering:
+    """The ways to filter a program. It gets a cgroup of its own, with the filter or with a guard on it."""
+
+    def __init__(self, request: Request, needs_cgroup: bool) -> None:
+        self._request, self._unit = request, own_unit.name()
+        self._leaf: Leaf | None = None
+        self.name = Name.of(request.name, self._unit, request.program[0])
+        try:  # Before the rules are read, because Leaf forks.
+            backends.for_cgroup()
+            if needs_cgroup or any(key in RULES and RULES[key].is_outgoing for key, _ in request.origin.flags):
+                own_unit.enter_own_scope()
+            self._leaf = Leaf()
+        except Error as error:
+            self._obstacle = str(error)
+
+    def close(self) -> None:
+        if self._leaf:
+            self._leaf.discard()  # It stays if this process is in it.
+
+    @cached_property
+    def job(self) -> Job:
+        policy = last_good.read(self._request.origin, self._unit)
+        if self._unit and policy.filter:
+            from ...bpf.own_filter import require_trusted
+
+            require_trusted(policy, self._request.user or "")
+        if not self._leaf:
+            policy.refuse(lambda rule: rule.is_outgoing, self._obstacle)
+        return Job(policy, self._request.origin, self._unit)
+
+    @property
+    def _path(self) -> str:
+        return self._leaf.path if self._leaf else ""
+
+    def _own_cgroup(self) -> Leaf:
+        if not self._leaf:
+            raise Error(self._obstacle)
+        return self._leaf
+
+    def _cgroup(self, name: Name, slots: set[int] | None = None) -> Site:
+        cgroup.require_supported(self.job.policy)
+        return cgroup.Cgroup(self._own_cgroup().path, name, slots, self._own_cgroup().enter)
+
+    def _guard(self, on: list[socket.socket], site: Site | None, addresses: Sequence[sockets.Endpoint] = ()) -> Guard:
+        ports = ", ".join(map(str, sorted({where.port for where in addresses or map(sockets.endpoint, on)})))
+        failure = "" if site and self.job.policy.outgoing else f"if the program binds port {ports}"
+        return Guard(on, lambda: self._own_cgroup().path, failure, site, addresses, lambda: self._own_cgroup().enter())
+
+    def _refuse_outgoing_beside_udp(self, addresses: Iterable[sockets.Endpoint]) -> None:
+        for where in (where for where in addresses if not where.tcp):
+            why = f"the program could still send anywhere through {where}; let it create that socket itself"
+            self.job.policy.refuse(lambda rule: rule.is_outgoing, why)
+
+    def new_sockets(self) -> list[socket.socket]:
+        """They open last, so that no client is kept waiting while the rest is prepared."""
+        addresses, policy = [each.endpoint for each in self._request.listen], self.job.policy
+        # A UDP socket that was created outside the cgroup could send anywhere.
+        if policy.outgoing and not policy.filter and not all(where.tcp for where in addresses):
+            set_rules(self.job, [self._cgroup(self.name, {where.slot for where in addresses})], Caution.STARTING)
+            created = [listening.create(where, addresses) for where in addresses]
+            listening.reserve(created, addresses)
+            listening.open_all(created, addresses)
+            return created
+        self._refuse_outgoing_beside_udp(addresses)
+        created = [listening.create(where, addresses) for where in addresses]
+        site = Sockets(created, self.name, addresses, self._path)
+        set_rules(self.job, [site], Caution.STARTING, self._guard(created, site, addresses))
+        return created
+
+    def passed_sockets(self, passed: list[socket.socket]) -> None:
+        from ...systemd import checks
+
+        listeners, policy = [sock for sock in passed if not sockets.is_connection(sock)], self.job.policy
+        self._refuse_outgoing_beside_udp(map(sockets.endpoint, listeners))
+        if self._unit and not self._request.listen:
+            why = "knocks would go unheard whenever this service stops; put the rule in the socket unit"
+            policy.refuse(checks.is_late_for_a_service, why)
+        for connection in filter(sockets.is_connection, passed):
+            adoption.admit(policy, connection)
+        if listeners:
+            site = adoption.OpenSockets(listeners, self.name, self._path)
+            set_rules(self.job, [site], Caution.STARTING, self._guard(listeners, site))
+        elif policy.outgoing:
+            set_rules(self.job, [self._cgroup(Name(self.name.text), set())], Caution.STARTING)
+        else:
+            last_good.remember(policy, self._unit)
+
+    def filtered_sockets(self, passed: list[socket.socket]) -> None:
+        """Without rules of its own, it only guards them."""
+        for sock in (sock for sock in passed if not sockets.is_filtered(sock)):
             fix = "add ExecStartPost=+alfwrapper attach --unit %n to the socket unit, or give rules here"
             raise Error(f"{sockets.endpoint(sock)} has no filter, so the program is not started; {fix}")
+        if listeners := [sock for sock in passed if not sockets.is_connection(sock)]:
+            apply(lambda: [self._guard(listeners, None)], Caution.STARTING)
+
+    def whole_program(self, stored: list[socket.socket]) -> None:
+        """`stored` are listeners from its last run. They belong to that run's cgroup, so they need a socket filter."""
+        self._refuse_outgoing_beside_udp(map(sockets.endpoint, stored))
+        name = Name(f"{self.name.text[:56]}-stored")
+        others = [adoption.OpenSockets(stored, name, self._path)] if stored else []
+        set_rules(self.job, [*others, self._cgroup(self.name)], Caution.STARTING)
+        if stored:
+            say(f"the listeners from the descriptor store have a filter of their own, {name.text}")
+
+    def reset_unadmitted(self, stored: list[socket.socket], listeners: list[socket.socket]) -> None:
+        """A stored connection from before its listener had a filter stays only if the rules admit its peer."""
+        served = {sockets.endpoint(sock).slot for sock in listeners} if stored else set()
+        for sock in stored:
+            if sockets.is_connection(sock) and sockets.endpoint(sock).slot in served and not sockets.is_filtered(sock):
+                try:
+                    if not self._request.origin.flags:
+                        raise Error("it is older than the filter")
+                    adoption.admit(self.job.policy, sock)
+                except Error as error:
+                    sockets.disconnect(sock)
+                    warn(f"a stored connection to {sockets.endpoint(sock)} was reset: {str(error).partition(';')[0]}")
 
 
-def _check_inetd(options: argparse.Namespace, all_tcp: bool) -> None:
-    if options.inetd and not all_tcp:
+def start(request: Request) -> NoReturn:
+    launch, has_rules = Launch(request.program, request.user), bool(request.origin.flags)
+    passed = inheritance.read(own_unit.name(), has_listen=bool(request.listen))
+    served = passed.served
+    opens_sockets = bool(request.listen) and not passed.has_stored(request.listen)
+    takes_sockets = bool(served) and not (passed.is_all_stored and has_rules and not request.listen)
+    if opens_sockets and passed.listeners:
+        raise Error("sockets were passed too; leave out --listen to filter those")
+    if not (opens_sockets or takes_sockets) and (request.inetd or not has_rules):
+        raise Error("no IP socket was passed, so the program is not started; give --listen, or start the socket unit")
+    if request.inetd and not (all(each.tcp for each in request.listen) if opens_sockets else passed.is_all_tcp):
         raise Error("--inetd serves TCP connections only; leave it out, and read the sockets from LISTEN_FDS")
 
+    with closing(_Filtering(request, needs_cgroup=not (opens_sockets or takes_sockets))) as filtering:
+        if opens_sockets:
+            served = filtering.new_sockets()
+        elif not takes_sockets:
+            filtering.whole_program(served)
+        elif has_rules:
+            filtering.passed_sockets(served)
+        else:
+            filtering.filtered_sockets(served)
+        filtering.reset_unadmitted(passed.stored, served)
 
-def _listen(options: argparse.Namespace, program: str) -> tuple[list[socket.socket], Job]:
-    """New sockets. They open last, so that no client is kept waiting while the rest is prepared."""
-    _check_inetd(options, all(address.tcp for address in options.listen))
-    addresses = [each.endpoint for each in options.listen]
-    with Confinement(required=_has_outgoing_flag(options)) as confinement:
-        job = _job(options, program)
-        confinement.require(job.policy)
-        if job.policy.outgoing and not job.policy.filter and not all(where.tcp for where in addresses):
-            # A socket that was created outside the cgroup could send anywhere.
-            confinement.filter(job, {where.slot for where in addresses})
-            created = [listening.create(where, addresses) for where in addresses]
-            with listening.opening(created, addresses):
-                last_good.remember(job.policy, job.unit)
-            return created, job
-        _refuse_outgoing_beside_udp(job, addresses)
-        created = [listening.create(where, addresses) for where in addresses]
-
-        def finish(filters: list[KernelFilter]) -> None:
-            confinement.guard(created, filters, bool(job.policy.outgoing), addresses)
-            last_good.remember(job.policy, job.unit)
-
-        image = metadata.image(job.policy, job.origin, job.unit)
-        socket_filter.attach(job, socket_filter.Sockets(created, image, addresses, confinement.path, finish))
-    return created, job
-
-
-def _has_outgoing_flag(options: argparse.Namespace) -> bool:
-    return any(key in RULES and RULES[key].is_outgoing for key, _ in options.flags)
-
-
-def _refuse_outgoing_beside_udp(job: Job, addresses: Iterable[sockets.Endpoint]) -> None:
-    for where in (where for where in addresses if not where.tcp):
-        why = f"the program could still send anywhere through {where}; let it create that socket itself"
-        job.policy.refuse(lambda rule: rule.is_outgoing, why)
-
-
-def _take_over(options: argparse.Namespace, program: str, passed: list[socket.socket]) -> Policy | None:
-    listeners = [sock for sock in passed if not sockets.is_connection(sock)]
-    if not options.flags:
-        _require_filtered(passed)
-        if listeners:
-            with Confinement(required=False) as confinement:
-                confinement.guard(listeners, [])
-        return None
-    from ...enforce.targets import adoption
-    from ...systemd import checks
-
-    with Confinement(required=_has_outgoing_flag(options)) as confinement:
-        job = _job(options, program)
-        confinement.require(job.policy)
-        _refuse_outgoing_beside_udp(job, map(sockets.endpoint, listeners))
-        if job.unit and not options.listen:
-            why = "knocks would go unheard whenever this service stops; put the rule in the socket unit"
-            job.policy.refuse(checks.is_late_for_a_service, why)
-        for connection in filter(sockets.is_connection, passed):
-            adoption.admit(job.policy, connection)
-        if listeners:
-            filters = adoption.adopt(job, listeners, confinement.path)
-            confinement.guard(listeners, filters, required=bool(job.policy.outgoing))
-        elif job.policy.outgoing:
-            confinement.filter(job._replace(name_is_chosen=False), set())
-    last_good.remember(job.policy, job.unit)
-    return job.policy
-
-
-def _whole_program(options: argparse.Namespace, program: str, stored: list[socket.socket]) -> Policy:
-    """`stored` are listeners from its last run. They belong to that run's cgroup, so they need a socket filter."""
-    if not options.flags or options.inetd:
-        raise Error("no IP socket was passed, so the program is not started; give --listen, or start the socket unit")
-    with Confinement(required=True) as confinement:
-        job = _job(options, program)
-        if stored:
-            from ...enforce.targets import adoption
-
-            _refuse_outgoing_beside_udp(job, map(sockets.endpoint, stored))
-            name = f"{job.name[:56]}-stored"
-            adoption.adopt(job._replace(name=name, name_is_chosen=False), stored, confinement.path)
-            say(f"the listeners from the descriptor store have a filter of their own, {name}")
-        confinement.filter(job)
-    last_good.remember(job.policy, job.unit)
-    return job.policy
-
-
-def _reset_unadmitted(policy: Policy | None, stored: list[socket.socket], listeners: list[socket.socket]) -> None:
-    """A stored connection that a listener accepted before it had its filter stays only if the rules admit its peer."""
-    from ...enforce.targets import adoption
-
-    served = {sockets.endpoint(sock).slot for sock in listeners}
-    for sock in stored:
-        if sockets.is_connection(sock) and sockets.endpoint(sock).slot in served and not sockets.is_filtered(sock):
-            try:
-                if not policy:
-                    raise Error("it is older than the filter")
-                adoption.admit(policy, sock)
-            except Error as error:
-                sockets.disconnect(sock)
-                warn(f"a stored connection to {sockets.endpoint(sock)} was reset: {str(error).partition(';')[0]}")
-
-
-def _were_stored(options: argparse.Namespace, passed: inheritance.Inheritance) -> bool:
-    """Whether the passed listeners are those of --listen, which the program stored during its last run."""
-    if not passed.names or any(name.endswith(".socket") for name in passed.names):
-        return False
-    wanted = {(where.slot, where.packed) for where in (each.endpoint for each in options.listen)}
-    return wanted == {(where.slot, where.packed) for where in map(sockets.endpoint, passed.listeners)}
-
-
-def start(options: argparse.Namespace, program: list[str]) -> NoReturn:
-    launch = Launch(program, options.user)
-    passed = inheritance.read(own_unit.name(), has_listen=bool(options.listen))
-    served, names = passed.served, []
-    if options.listen and not _were_stored(options, passed):
-        if passed.listeners:
-            raise Error("sockets were passed too; leave out --listen to filter those")
-        served, job = _listen(options, program[0])
-        policy: Policy | None = job.policy
-        names = [job.name] * len(served) + passed.names
-    elif served and not (passed.is_all_stored and options.flags and not options.listen):
-        _check_inetd(options, all(map(sockets.is_tcp, served)) and len(served) + len(passed.stored) >= len(passed.fds))
-        policy = _take_over(options, program[0], served)
-    else:
-        policy = _whole_program(options, program[0], served)
-    if passed.stored:
-        _reset_unadmitted(policy, passed.stored, served)
     # Without rules it has used no capability, so those that the unit gave are the program's.
-    launch.drop_privileges(-1 if options.flags else privileges.BPF)
-    if options.inetd:
+    launch.drop_privileges(-1 if has_rules else privileges.BPF)
+    if request.inetd:
         from . import inetd
 
         if sockets.is_connection(served[0]):
             inetd.serve_one(launch, served[0])
         inetd.serve(launch, served)
     fds = [sock.detach() for sock in served]
-    if names:
-        launch.with_sockets([*fds, *passed.fds], names)
+    if opens_sockets:
+        launch.with_sockets([*fds, *passed.fds], [filtering.name.text] * len(fds) + passed.names)
     launch.execute(len(passed.fds))

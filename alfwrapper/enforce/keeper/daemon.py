@@ -64,7 +64,9 @@ class _Keeper:
         tokens = list(ring.read())
         if self._journal and (tokens or not self._is_saved):
             self._is_saved = self._journal.save(tokens)
-        trouble = 0 if self._is_saved else record.UNWRITTEN
+        trouble = (
+            0 if self._is_saved else record.LATER if self._journal and self._journal.is_later else record.UNWRITTEN
+        )
         if time.monotonic() < self._started + _DAMAGE_IS_REPORTED_FOR:
             trouble |= self._record.trouble & record.DAMAGED
         if trouble != self._record.trouble and self.is_in_office():

@@ -9,13 +9,8 @@ from ...bpf.image import interface_hash
 from ...kernel import links
 from ...kernel.bpf import Map
 
-# Which of Link.names each map holds. The first release's filters have no `altnames`.
+# Which of Link.names each map holds.
 ROLES = {"links": range(1), "altnames": range(1, 1 + layouts.ALTNAMES)}
-
-
-def capacity(maps: Mapping[str, Map]) -> int:
-    """How many names of each interface the filter compares."""
-    return sum(len(numbers) for role, numbers in ROLES.items() if role in maps)
 
 
 def _entries(role: str, known: Map, ifindex: int, link: links.Link | None) -> Iterator[tuple[bytes, bytes | None]]:
@@ -28,7 +23,7 @@ def _entries(role: str, known: Map, ifindex: int, link: links.Link | None) -> It
 
 def copy_all(maps: Mapping[str, Map]) -> None:
     every = list(links.every())
-    for role in ROLES.keys() & maps.keys():
+    for role in ROLES:
         known, present = maps[role], maps[role].items()
         wanted = {key: name for link in every for key, name in _entries(role, known, link.ifindex, link) if name}
         for key in present.keys() - wanted.keys():
@@ -42,7 +37,7 @@ class Follower:
     """A change costs the same, however many interfaces there are."""
 
     def __init__(self, fds: Mapping[str, int]) -> None:
-        self._maps = {role: Map(fds[role]) for role in ROLES if role in fds}
+        self._maps = {role: Map(fds[role]) for role in ROLES}
         self.changes, self._is_current = links.changes(), False
 
     def _copy(self, ifindex: int) -> None:

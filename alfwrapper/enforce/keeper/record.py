@@ -11,14 +11,17 @@ from ...bpf import layouts
 from ...bpf.kernel_filter import KernelFilter
 from ...kernel import clock
 from ...kernel.bpf import Descriptor, Map
+from ...rules.table import KEEPER_KINDS
 
 _LAYOUT = struct.Struct("=IIQ")
-UNWRITTEN, DAMAGED = 1, 2
+UNWRITTEN, DAMAGED, LATER = 1, 2, 4
 _TROUBLES = {
     UNWRITTEN: "the spent-tokens file cannot be written, so a recent knock could be replayed after a restart; "
     "make room in the state folder, and check that it is writable",
     DAMAGED: "the spent-tokens file was damaged when this filter started; what could be read was kept, but a knock "
     "from just before the start may have been replayable; check the disk",
+    LATER: "a later alfwrapper wrote the spent-tokens file, so this one leaves it alone, and a recent knock could be "
+    "replayed after a restart; upgrade, or move the file away",
 }
 GONE = "its keeper is gone, so new interfaces and some knocks go unheard; `reload` starts another"
 
@@ -72,20 +75,16 @@ def pid(loaded: KernelFilter) -> int | None:
     return None if seen and known.birth and abs(seen - known.birth) > 1 else known.pid
 
 
-def is_missing(loaded: KernelFilter) -> bool:
-    return "keeper" in loaded and pid(loaded) is None
-
-
 def describe(trouble: int) -> list[str]:
     return [text for bit, text in _TROUBLES.items() if trouble & bit]
 
 
 def problems(loaded: KernelFilter) -> list[str]:
     """For `status`."""
-    if "keeper" not in loaded:
+    if KEEPER_KINDS.isdisjoint(loaded.label.kinds):
         return []
     found = describe(Record.read(loaded["keeper"]).trouble)
-    if is_missing(loaded):
+    if pid(loaded) is None:
         found.insert(0, GONE)
     return found
 

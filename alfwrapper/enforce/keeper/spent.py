@@ -7,13 +7,14 @@ of clients whose clocks run ahead, and this file holds those. All of a user's fi
 from __future__ import annotations
 
 import ctypes
-import fcntl
 import os
+import re
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 
 from ...bpf import layouts
+from ...files import locks
 from ...kernel.libc import syscall
 
 NAME = "spent-tokens"
@@ -43,19 +44,14 @@ class Journal:
         """`fd` is open for appending."""
         self._fd = fd
         self._unsaved: list[bytes] = []
-        self.was_damaged = False
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        fcntl.flock(self._fd, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.flock(self._fd, fcntl.LOCK_UN)
+        self.was_damaged = self.is_later = False
 
     def _tidy(self) -> list[bytes]:
         """Returns the file's records that still matter, and leaves it ready for appending."""
         data = os.pread(self._fd, os.fstat(self._fd).st_size, 0)
+        self.is_later = bool(re.match(rb"alfwrapper-spent-([2-9]|[1-9][0-9]+)\n", data))
+        if self.is_later:
+            return []
         records = _records(data, len(_HEADER), _SIZE)
         if not _HEADER.startswith(data[: len(_HEADER)]) or not all(0 < _time_ms(each) < _LATEST_MS for each in records):
             # Bytes may have been lost or added anywhere, so a record is looked for at every offset.
@@ -71,15 +67,17 @@ class Journal:
 
     def read(self) -> list[bytes]:
         """The records that still matter. Call save() next, which completes the repair of a damaged file."""
-        with self._locked():
+        with locks.on(self._fd):
             return self._tidy() + self._unsaved
 
     def save(self, new: Iterable[bytes] = ()) -> bool:
         """Whether all records are on the disk, and there is room for another. If not, a later call tries again."""
         self._unsaved += new
-        with suppress(OSError), self._locked():
+        with suppress(OSError), locks.on(self._fd):
             self._tidy()
             self._unsaved = _ahead(self._unsaved)
+            if self.is_later:
+                return False
             size = os.fstat(self._fd).st_size
             with suppress(OSError):  # Reserved space keeps the file writable on a full disk.
                 syscall("fallocate", self._fd, _KEEP_SIZE, 0, size + _RESERVED)

@@ -17,18 +17,18 @@ from ...bpf import layouts
 from ...bpf.kernel_filter import KernelFilter, now
 from ...bpf.loader import Backend
 from ...errors import Error, warn
-from ...files import shipped
+from ...files import shipped, storage
 from ...kernel import bpf, clock, sockets
 from ...kernel.sockets import Endpoint
 from ...systemd import own_unit
-from .. import files, metadata
+from ..metadata import Metadata
 from . import daemon, interfaces, lifetime, record, spent, token_ports
 
 
 def _open_journal() -> bpf.Descriptor | None:
     """Without it the service must start all the same, since it may be the only way into this machine."""
     with suppress(Error):
-        return bpf.Descriptor(files.open_private(files.lasting_folder(), spent.NAME))
+        return bpf.Descriptor(storage.open_private(storage.state_path(spent.NAME, writing=True)))
     return None
 
 
@@ -40,17 +40,18 @@ def _recall_spent_tokens(loaded: KernelFilter) -> None:
             for token in journal.read():
                 tag = bytes(layouts.Spent.from_buffer_copy(token).tag)
                 loaded["seen"].put(tag, bytes(loaded["seen"].shape.value_size))
-            trouble = (0 if journal.save() else record.UNWRITTEN) | (record.DAMAGED if journal.was_damaged else 0)
-    record.Record(trouble=trouble).write(loaded["keeper"])
+            trouble = 0 if journal.save() else record.LATER if journal.is_later else record.UNWRITTEN
+            trouble |= record.DAMAGED if journal.was_damaged else 0
+    record.Record.read(loaded["keeper"])._replace(trouble=trouble).write(loaded["keeper"])
     for problem in record.describe(trouble):
-        warn(f"{files.lasting_folder()}: {problem}")
+        warn(problem)
 
 
 def prime(loaded: KernelFilter) -> None:
-    """Fill what must be right before the first packet."""
+    """Fill what must be right before the first packet that needs it."""
     if "links" in loaded:
         interfaces.copy_all(loaded.maps)
-    if "clock" in loaded:
+    if "clock" in loaded and not loaded.first("clock", layouts.Clock).started_ns:
         loaded["clock"].put(layouts.FIRST, bytes(layouts.Clock(started_ns=now(), tai_ahead_ms=clock.tai_ahead_ms())))
         _recall_spent_tokens(loaded)
 
@@ -72,26 +73,27 @@ def _overlap(one: Endpoint, other: Endpoint) -> bool:
     return one.port == other.port and (one.host == other.host or not any(one.packed) or not any(other.packed))
 
 
-class KeeperStarter:
+class Starter:
     """Everything that can fail for a reason of the user's happens in the constructor."""
 
     def __init__(
         self,
         backend: Backend,
         loaded: KernelFilter,
-        served: list[Endpoint],
-        unit: str,
+        known: Metadata,
+        served: Sequence[Endpoint],
+        on: Sequence[socket.socket],
         cgroup: str,
         ports: Ports | None,
-        on: Sequence[socket.socket],
     ) -> None:
         """`served` are the addresses of the filter's sockets, and `on` the sockets, if this process has them.
-        `unit` is the one that the rules come from.
+        `known` are the rules that it is to serve.
 
         With `cgroup`, the keeper lives as long as that does, and hears tokens for the TCP listeners in it:
         those on `ports`, or else on the served ones.
         """
-        self._loaded, self._unit = loaded, unit
+        prime(loaded)
+        self._loaded, self._unit = loaded, known.origin.unit
         self._orders: dict[str, Any] = {
             "cgroup": {"path": cgroup, "id": os.stat(cgroup).st_ino} if cgroup else None,
             "slots": sorted({each.slot for each in served}),
@@ -106,13 +108,14 @@ class KeeperStarter:
         if "sequence" in loaded.label.kinds:
             self._descriptors["watcher"] = backend.program(loaded, "sequence").watch_lookups()
         if "keys" in loaded.label.kinds:
-            self._prepare_tokens(backend, served, ports)
+            self._prepare_tokens(backend, known, served, ports)
 
-    def _prepare_tokens(self, backend: Backend, served: list[Endpoint], ports: Ports | None) -> None:
+    def _prepare_tokens(
+        self, backend: Backend, known: Metadata, served: Sequence[Endpoint], ports: Ports | None
+    ) -> None:
         if journal := _open_journal():
             self._descriptors["journal"] = journal
         udp = [each for each in served if not each.tcp]
-        known = metadata.read(self._loaded)
         served = [each for each in served if known.section(each.slot).has_keys or len(known.sections) == 1]
         wanted = [each._replace(tcp=False) for each in dict.fromkeys(served) if each.tcp]
         wanted = [each for each in wanted if not any(_overlap(each, other) for other in udp)]

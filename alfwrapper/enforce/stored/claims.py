@@ -9,7 +9,7 @@ from ...addresses.prefixes import BITS, Prefix
 from ...bpf import layouts
 from ...errors import Error
 from ...rules.model import ALLOW, DENY
-from ..live import Entry, Target, describe
+from ..live import Entry, Subject, describe
 
 PERMANENT = 2**63 - 1  # SQLite's largest integer.
 MAX_TAG = 128
@@ -22,7 +22,7 @@ class Claim(NamedTuple):
     until: int  # On the filters' clock, or PERMANENT.
 
 
-Claims = dict[Target, list[Claim]]
+Claims = dict[Subject, list[Claim]]
 
 
 def parse_tag(text: str) -> str:
@@ -49,11 +49,11 @@ def unexpired(claims: Iterable[Claim], time: int) -> list[Claim]:
 class Add(NamedTuple):
     claim: Claim
 
-    def apply(self, target: Target, claims: list[Claim]) -> list[Claim]:
+    def apply(self, subject: Subject, claims: list[Claim]) -> list[Claim]:
         """A claim that is made again keeps the later of its two ends, so a short ban never erases a long one."""
         new = self.claim
         if new.listing == ALLOW and any(claim.listing == DENY for claim in claims):
-            raise Error(f"{describe(target)} has a live deny, and on a tie Deny wins; `forget` it first")
+            raise Error(f"{describe(subject)} has a live deny, and on a tie Deny wins; `forget` it first")
         if any(claim[:3] == new[:3] and claim.until >= new.until for claim in claims):
             return claims
         return [*(claim for claim in claims if claim[:3] != new[:3]), new]
@@ -72,21 +72,21 @@ class Release(NamedTuple):
             return False
         return self.is_total or claim.tag == self.tag
 
-    def apply(self, target: Target, claims: list[Claim]) -> list[Claim]:
+    def apply(self, subject: Subject, claims: list[Claim]) -> list[Claim]:
         return [claim for claim in claims if not self._releases(claim)]
 
 
 Edit = Union[Add, Release]
 
 
-def pack(target: Target) -> bytes:
+def pack(subject: Subject) -> bytes:
     """The stored form. The prefixes inside a prefix sort directly after it."""
-    if isinstance(target, Prefix):
-        return (target.version << 136 | target.network << 8 | target.length).to_bytes(18, "big")
-    return target.to_bytes(18, "big")
+    if isinstance(subject, Prefix):
+        return (subject.version << 136 | subject.network << 8 | subject.length).to_bytes(18, "big")
+    return subject.to_bytes(18, "big")
 
 
-def unpack(packed: bytes) -> Target:
+def unpack(packed: bytes) -> Subject:
     version, number, length = packed[0], int.from_bytes(packed[1:-1], "big"), packed[-1]
     if version == 0:
         return number << 8 | length

@@ -1,7 +1,7 @@
 """Lets a unit that has started before start again when one of its lists or keys is broken.
 
-Each such unit has a folder, last-good/UNIT in the state folder. It holds the file `started`, and a copy of each
-list as it was last in force. A copy is two lines of JSON: a header, then the entries as Prefix.code by IP version.
+Each such unit has a folder, last-good/UNIT in the state folder. It holds the record `started`, and a record for each
+list as it was last in force, whose body is JSON: the entries as Prefix.code by IP version.
 Keys are never copied, because deleting a key must revoke it.
 """
 
@@ -9,18 +9,17 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ...errors import Error, warn
-from ...files import ownership
+from ...files import storage
 from ...rules import review
 from ...rules.files import FileReader, list_identity
 from ...rules.model import Policy
+from ...systemd import names
 from ...systemd.origin import TRIAL_FOLDER, Origin
-from .. import files
 
 if TYPE_CHECKING:
     from ...addresses.lists import AddressList
@@ -30,10 +29,11 @@ _VERSION = 1
 _STARTED = "started"
 
 
-def _folder(unit: str) -> str:
-    # With Accept=yes each connection has an instance of its own, named after its addresses. They share a folder.
-    shared = re.sub(r"@\d+-.*:\d+-.*:\d+\.service$", "@.service", os.path.basename(unit))
-    return ownership.require_roots(f"{files.lasting_folder()}/last-good/{shared}")
+def _folder(unit: str, writing: bool = False) -> str:
+    unit = os.path.basename(unit)
+    return storage.state_path(
+        f"last-good/{names.template(unit) if names.is_for_one_connection(unit) else unit}", writing
+    )
 
 
 def _copy_name(identity: tuple[str, str, str]) -> str:
@@ -42,34 +42,19 @@ def _copy_name(identity: tuple[str, str, str]) -> str:
     return sha256(json.dumps(identity).encode()).hexdigest()[:32] + ".list"
 
 
-def _read_copy(copy: str, path: str, limit: int) -> AddressList | None:
-    from ...addresses.lists.entries import AddressList, Refusal
+def _intact_copy(copy: str) -> tuple[dict[str, Any], bytes]:
+    from zlib import crc32
 
-    with suppress(OSError, ValueError, LookupError, TypeError, Refusal), open(copy, "rb") as file:
-        header, body = json.loads(file.readline()), file.read()
-        if header["version"] == _VERSION and header["checksum"] == _checksum(body):
-            entries = AddressList(path, limit)
-            for version, codes in json.loads(body).items():
-                entries.extend(int(version), codes, [0] * len(codes))
-            return entries
-    return None
-
-
-def _checksum(body: bytes) -> int:
-    import zlib
-
-    return zlib.crc32(body)
+    header, body = storage.read_record(copy, _VERSION)
+    return (header, body) if header.get("checksum") == crc32(body) else ({}, b"")
 
 
 def _save_copy(copy: str, path: str, stamp: str | None, entries: AddressList) -> None:
-    with suppress(OSError, ValueError, LookupError, TypeError), open(copy, "rb") as file:
-        header = json.loads(file.readline())
-        is_current = stamp and (header["version"], header["stamp"]) == (_VERSION, stamp)
-        if is_current and header["checksum"] == _checksum(file.read()):
-            return
-    body = json.dumps(entries.codes, separators=(",", ":")).encode()
-    header = {"version": _VERSION, "path": path, "stamp": stamp, "checksum": _checksum(body)}
-    files.write_whole(copy, json.dumps(header).encode() + b"\n" + body)
+    from zlib import crc32
+
+    if _intact_copy(copy)[0].get("stamp") != stamp or not stamp:
+        body = json.dumps(entries.codes, separators=(",", ":")).encode()
+        storage.write_record(copy, _VERSION, {"path": path, "stamp": stamp, "checksum": crc32(body)}, body)
 
 
 class _ForgivingReader(FileReader):
@@ -78,13 +63,17 @@ class _ForgivingReader(FileReader):
         self._folder = folder
 
     def read_list(self, path: str, limit: int, **how: Any) -> AddressList:
+        from ...addresses.lists.entries import AddressList, Refusal
+
         try:
             return super().read_list(path, limit, **how)
         except Error as error:
-            copy = f"{self._folder}/{_copy_name(list_identity(path, how))}"
-            entries = _read_copy(copy, path, limit)
-            if entries is None:
-                raise
+            copy, entries = f"{self._folder}/{_copy_name(list_identity(path, how))}", AddressList(path, limit)
+            try:
+                for version, codes in json.loads(_intact_copy(copy)[1]).items():
+                    entries.extend(int(version), codes, [0] * len(codes))
+            except (Error, ValueError, LookupError, TypeError, Refusal):
+                raise error from None
             saved = time.strftime("%Y-%m-%d %H:%M", time.localtime(os.path.getmtime(copy)))
             self.problems.append(f"started with the last good copy of a list, from {saved}: {error}")
             return entries
@@ -109,40 +98,31 @@ def read(origin: Origin, unit: str) -> Policy:
     return policy
 
 
+def _store(policy: Policy, unit: str, folder: str) -> None:
+    if not storage.read_record(f"{folder}/{_STARTED}", _VERSION)[0]:
+        storage.make_folder(folder, 0o700)
+        storage.write_record(f"{folder}/{_STARTED}", _VERSION, {"unit": unit})
+    copies = {_copy_name(identity): identity for identity in policy.files.lists}
+    # `protect --try` may go back to the earlier rules, which then need their copies.
+    if not os.path.exists(f"{TRIAL_FOLDER}/{unit}.d/alfwrapper.conf"):
+        for name in (name for name in os.listdir(folder) if name.endswith(".list") and name not in copies):
+            os.unlink(f"{folder}/{name}")
+    for name, identity in copies.items():
+        if (entries := policy.files.lists[identity]) is not None:
+            _save_copy(f"{folder}/{name}", identity[0], policy.files.stamps.get(identity[0]), entries)
+
+
 def remember(policy: Policy, unit: str) -> None:
     """Call it once these rules are in force for the unit. If they cannot be stored, it only warns."""
-    if not unit:
-        return
     try:
-        folder, lists = _folder(unit), policy.files.lists
+        if unit:
+            _store(policy, unit, folder := _folder(unit, writing=True))
     except Error as error:
         warn(f"a broken list or key may stop the next start: {error}")
-        return
-    if not lists and "keys" not in policy.kinds and not os.path.isdir(folder):
-        with suppress(OSError):  # Nothing can break yet, so a unit without a state folder hears nothing of it.
-            _mark_started(folder)
-        return
-    try:
-        _mark_started(folder)
-        copies = {_copy_name(identity): identity for identity in lists}
-        # `protect --try` may go back to the earlier rules, which then need their copies.
-        is_trial = os.path.exists(f"{TRIAL_FOLDER}/{unit}.d/alfwrapper.conf")
-        for name in os.listdir(folder):
-            if name.endswith(".list") and name not in copies and not is_trial:
-                os.unlink(f"{folder}/{name}")
-        for name, identity in copies.items():
-            if (entries := lists[identity]) is not None:
-                _save_copy(f"{folder}/{name}", identity[0], policy.files.stamps.get(identity[0]), entries)
     except OSError as error:
-        fix = "free some space or make it writable (in a unit, StateDirectory=%N does)"
-        warn(f"{folder}: {error.strerror}, so a broken list or key may stop the next start; {fix}")
-
-
-def _mark_started(folder: str) -> None:
-    if not os.path.exists(f"{folder}/{_STARTED}"):
-        os.makedirs(os.path.dirname(folder), 0o755, exist_ok=True)
-        os.makedirs(folder, 0o700, exist_ok=True)
-        files.write_whole(f"{folder}/{_STARTED}", json.dumps({"version": _VERSION}).encode())
+        if policy.files.lists or "keys" in policy.kinds:  # Otherwise nothing can break.
+            fix = "free some space or make it writable (in a unit, StateDirectory=%N does)"
+            warn(f"{folder}: {error.strerror}, so a broken list or key may stop the next start; {fix}")
 
 
 def forget(unit: str) -> None:

@@ -1,54 +1,80 @@
-"""The claims behind a running filter's live entries, indexed so that one change costs the same at any size.
+"""Who asked for each live entry of a running filter, indexed so that one change costs the same at any size.
 
-The kernel has the truth. A ledger is valid while the filter carries the stamp that the ledger gave it. After a
-change by anyone else, such as root on a user's filter, it is rebuilt from the kernel's entries.
+The kernel has the truth, and a ledger only explains it. A filter carries the stamp of the ledger that wrote its
+entries last. A ledger that finds another stamp, as after root's change to a user's filter, is rebuilt.
+
+A change is committed to the ledger first, and meanwhile the stamp has the bit _WRITING. So if the writer is killed,
+the next one can finish the change.
 """
 
 from __future__ import annotations
 
 import json
 import os
-from collections import Counter
-from collections.abc import Iterable
-from contextlib import closing, suppress
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
 
 from ...addresses.prefixes import BITS, Prefix
 from ...addresses.values import SECOND
 from ...bpf import layouts
 from ...bpf.kernel_filter import KernelFilter, now
 from ...errors import Error
+from ...files import storage
 from ...rules.model import ALLOW, DENY
-from .. import files, live
-from ..live import Entries, Entry, Target
+from .. import live
+from ..live import Entries, Entry, Subject
 from . import database, kept
 from .claims import PERMANENT, Claim, Claims, Edit, entry_of, pack, unexpired, unpack
+from .database import Database
 
-VERSION = 1
-_SCHEMA = [
-    "CREATE TABLE claims (target BLOB, listing INT, tag TEXT, is_kept INT, until INT,"
-    " PRIMARY KEY (target, listing, tag, is_kept)) WITHOUT ROWID",
-    "CREATE INDEX by_expiry ON claims (until)",
-    # One row. `timed` counts the timed entries by their prefix length, as JSON.
-    "CREATE TABLE summary (stamp INT, filter TEXT, prefixes INT, timed TEXT)",
-    "INSERT INTO summary VALUES (NULL, '', 0, '[]')",
-]
-_SWEEP = 64  # Expired claims that one change removes, unless it needs the room that the others take.
+_WRITING = 1 << 57
+_SWEEP = 64  # Expired entries that one change removes, unless it needs the room that the others take.
 _BULK = 500  # From this many new entries on, reading all timed entries is faster than asking for each.
 _CLOCK_SLACK = 2 * SECOND
+_OF_FILTER = "ledger = (SELECT id FROM ledgers WHERE name = ? AND filter = ?)"
 
 
-def _path(loaded: KernelFilter) -> str:
-    """By name, so that a filter which takes over another's entries also takes over their claims."""
-    namespace = os.stat("/proc/thread-self/ns/net").st_ino
-    folder = "/run/alfwrapper" if os.geteuid() == 0 else files.lasting_folder()
-    return f"{folder}/{loaded.owner}-{loaded.label.name.replace('/', '_')}.{namespace}.ledger"
+def name_of(loaded: KernelFilter) -> str:
+    """A filter that is started again takes over the rows of the last one, so they do not pile up."""
+    return f"{loaded.owner}-{loaded.label.name.replace('/', '_')}.{os.stat('/proc/thread-self/ns/net').st_ino}"
 
 
-def _is_timed(claims: list[Claim]) -> bool:
-    return bool(claims) and all(claim.until != PERMANENT for claim in claims)
+def _filter_of(loaded: KernelFilter) -> str:
+    return f"{database.boot_id()} {loaded.id}"
 
 
-def _explain(entry: Entry, candidates: list[Claim], is_restored: bool) -> list[Claim]:
+def _new_stamp() -> int:
+    return int.from_bytes(os.urandom(7), "little") | 1 << 56
+
+
+def _claim(listing: int, tag: str, is_kept: int, until: int) -> Claim:
+    return Claim(int(listing), str(tag), bool(is_kept), int(until))
+
+
+def _select(store: Database, condition: str, *values: object) -> Claims:
+    """A damaged row is left out, which costs an entry its tags."""
+    found: Claims = {}
+    for subject, claims in store.rows(f"SELECT target, claims FROM entries WHERE {condition}", *values):
+        with suppress(ValueError, TypeError, LookupError, OverflowError):
+            found[unpack(subject)] = [_claim(*each) for each in json.loads(claims)]
+    return found
+
+
+def _of_version_1(loaded: KernelFilter) -> Claims:
+    """That version had a file for each filter."""
+    found: Claims = {}
+    with suppress(Error, ValueError, TypeError, LookupError):
+        if os.path.exists(path := storage.runtime_path(f"{name_of(loaded)}.ledger")):
+            with closing(database.connect(path)) as connection:
+                query = (
+                    "SELECT claims.* FROM claims, summary, pragma_user_version WHERE filter = ? AND user_version = 1"
+                )
+                for subject, *claim in Database(path, connection).rows(query, _filter_of(loaded)):
+                    found.setdefault(unpack(subject), []).append(_claim(*claim))
+    return found
+
+
+def _explain(entry: Entry, candidates: list[Claim], is_restored: bool = False) -> list[Claim]:
     """Claims that add up to the kernel's entry. What no candidate accounts for becomes a claim without a tag."""
     found: list[Claim] = []
     for listing, until in ((ALLOW, entry.allow_until), (DENY, entry.deny_until)):
@@ -65,169 +91,145 @@ def _explain(entry: Entry, candidates: list[Claim], is_restored: bool) -> list[C
     return found
 
 
-class Ledger(database.Transaction):
-    """A writer holds the filter's lock, and calls plan(), write() and commit() in this order."""
+def read(loaded: KernelFilter, store: Database | None = None) -> Claims:
+    """The claims behind all of the kernel's entries, as far as this user knows them. Some may have expired."""
+    stamp, recorded, stored = live.stamp(loaded), Claims(), Claims()
+    if stamp == live.EMPTY:
+        return {}
+    entries = live.read(loaded)
+    with suppress(Error), nullcontext(store) if store else database.on_disk() as store:  # `status` reports a failure.
+        recorded = _select(store, _OF_FILTER, name_of(loaded), _filter_of(loaded)) or _of_version_1(loaded)
+        if loaded.owner == os.geteuid() and not entries.keys() <= recorded.keys():
+            stored = kept.read(store, kept.identity(loaded))
+    return {
+        subject: _explain(entry, recorded.get(subject) or stored.get(subject, []), stamp == live.RESTORED)
+        for subject, entry in entries.items()
+    }
 
-    def __init__(self, loaded: KernelFilter, writing: bool) -> None:
-        super().__init__(_path(loaded), VERSION, _SCHEMA, writing, durable=False)
-        self.loaded, self._filter = loaded, f"{kept.boot_id()} {loaded.id}"
-        self._stamp = live.stamp(loaded)
-        self._previous: Entries = {}
+
+def finish_interrupted(loaded: KernelFilter) -> None:
+    if not (stamp := live.stamp(loaded)) & _WRITING:
+        return
+    with suppress(Error), database.on_disk() as store:
+        for (number,) in store.rows("SELECT id FROM ledgers WHERE stamp = ?", stamp ^ _WRITING):
+            wanted = {subject: entry_of(claims) for subject, claims in _select(store, "ledger = ?", number).items()}
+            present = live.read(loaded)
+            wanted = {**dict.fromkeys(present, Entry()), **wanted}
+            live.put(loaded, {subject: entry for subject, entry in wanted.items() if present.get(subject) != entry})
+            live.set_stamp(loaded, stamp ^ _WRITING if any(map(any, wanted.values())) else live.EMPTY)
+
+
+class Ledger:
+    """For one change, under the lock: plan(), begin_writing(), store_summary(), a commit, and then write()."""
+
+    def __init__(self, store: Database, loaded: KernelFilter, is_on_disk: bool) -> None:
+        self._store, self.loaded, self._stamp = store, loaded, live.stamp(loaded)
         self.changes: Entries = {}
-        try:
-            ((stamp, known_filter, self._prefixes, timed),) = self.rows("SELECT * FROM summary")
-            self._timed = Counter[int](dict(json.loads(timed)))
-        except (ValueError, TypeError, database.DatabaseError):
-            self.close()
-            raise database.DatabaseError(self.path, "its summary is damaged", True) from None
-        self._is_valid, self._is_same_filter = stamp == self._stamp, known_filter == self._filter
+        key = name_of(loaded), _filter_of(loaded)
+        query = "SELECT id, CAST(prefixes AS INT) FROM ledgers WHERE name = ? AND filter = ? AND stamp = ?"
+        if valid := store.rows(f"{query} AND prefixes IS NOT NULL", *key, self._stamp):
+            self._id, self._prefixes = valid[0]
+            return
+        claims = read(loaded, store if is_on_disk else None)
+        outdated = "name = ? OR filter NOT LIKE ?", key[0], f"{database.boot_id()}%"
+        store.rows(f"DELETE FROM entries WHERE ledger IN (SELECT id FROM ledgers WHERE {outdated[0]})", *outdated[1:])
+        store.rows(f"DELETE FROM ledgers WHERE {outdated[0]}", *outdated[1:])
+        store.rows("INSERT INTO ledgers VALUES (NULL, ?, ?, NULL, 0)", *key)
+        self._id, self._prefixes = store.rows("SELECT last_insert_rowid()")[0][0], 0
+        self._replace((), claims)
 
-    def _select(self, condition: str, *values: object) -> Claims:
-        found: Claims = {}
-        for target, listing, tag, is_kept, until in self.rows(f"SELECT * FROM claims WHERE {condition}", *values):
-            found.setdefault(unpack(target), []).append(Claim(listing, tag, bool(is_kept), until))
+    def _replace(self, before: Collection[Subject], after: Claims) -> None:
+        """`before` are those of the subjects that had an entry."""
+        rows = {each: claims for each, claims in after.items() if claims}
+        self._store.for_each(
+            "DELETE FROM entries WHERE ledger = ? AND target = ?",
+            ((self._id, pack(each)) for each in after if each not in rows),
+        )
+        self._store.for_each(
+            "INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)",
+            ((self._id, pack(each), max(c.until for c in claims), json.dumps(claims)) for each, claims in rows.items()),
+        )
+        self._prefixes += sum(isinstance(each, Prefix) for each in rows)
+        self._prefixes -= sum(isinstance(each, Prefix) for each in before)
+
+    def _subjects(self, condition: str, *values: object) -> list[Subject]:
+        found = []
+        for (subject,) in self._store.rows(
+            f"SELECT target FROM entries WHERE ledger = ? AND {condition}", self._id, *values
+        ):
+            with suppress(ValueError, TypeError, LookupError):
+                found.append(unpack(subject))
         return found
 
-    def every(self) -> Claims:
-        if self._is_valid:
-            return self._select("1")
-        return _from_kernel(self.loaded, self._select("1") if self._is_same_filter else {})
+    def _sweep(self, limit: int) -> None:
+        expired = self._subjects("until <= ? LIMIT ?", now(), limit)
+        self._replace(expired, {each: [] for each in expired})
+        self.changes.update(dict.fromkeys(expired, Entry()))
 
-    def rebuild_if_stale(self) -> None:
-        if not self._is_valid:
-            claims = self.every()
-            self.rows("DELETE FROM claims")
-            self._prefixes, self._timed, self._is_valid = 0, Counter(), True
-            self._replace({}, claims)
-
-    def _claims_on(self, targets: Iterable[Target]) -> Claims:
-        query = "SELECT listing, tag, is_kept, until FROM claims WHERE target = ?"
-        return {target: [Claim(*row) for row in self.rows(query, pack(target))] for target in targets}
-
-    def _replace(self, before: Claims, after: Claims) -> None:
-        self.for_each("DELETE FROM claims WHERE target = ?", ((pack(each),) for each in before if before[each]))
-        rows = ((pack(target), *claim) for target, claims in after.items() for claim in claims)
-        self.for_each("INSERT INTO claims VALUES (?, ?, ?, ?, ?)", rows)
-        for step, side in ((-1, before), (1, after)):
-            for target, claims in side.items():
-                if claims and isinstance(target, Prefix):
-                    self._prefixes += step
-                    if _is_timed(claims):
-                        self._timed[target.length] += step
-
-    def _sweep(self, time: int, limit: int) -> None:
-        rows = self.rows("SELECT target FROM claims WHERE until <= ? LIMIT ?", time, limit)
-        before = self._claims_on(unpack(target) for (target,) in rows)
-        after = {target: unexpired(claims, time) for target, claims in before.items()}
-        self._replace(before, after)
-        self.changes.update((target, Entry()) for target, claims in after.items() if not claims)
-
-    def _timed_between(self, first: bytes, last: bytes) -> list[Prefix]:
-        query = "SELECT target FROM claims WHERE target BETWEEN ? AND ? GROUP BY target HAVING max(until) < ?"
-        targets = (unpack(target) for (target,) in self.rows(query, first, last, PERMANENT))
-        return [target for target in targets if isinstance(target, Prefix)]
-
-    def _timed_near(self, prefix: Prefix, lengths: list[int]) -> list[Prefix]:
-        """The timed entries around a prefix and inside it."""
-        outer = [pack(prefix.widened(length)) for length in lengths if length < prefix.length]
-        found = self._timed_between(pack(prefix), pack(Prefix(prefix.version, prefix.last, BITS[prefix.version])))
-        return found + [each for key in outer for each in self._timed_between(key, key)]
+    def _timed_near(self, prefix: Prefix) -> list[Subject]:
+        """The timed entries around a prefix and inside it. The plus keeps SQLite from using the index on `until`."""
+        outer = [pack(prefix.widened(length)) for length in range(prefix.length)]
+        inner = pack(prefix), pack(Prefix(prefix.version, prefix.last, BITS[prefix.version]))
+        around = self._subjects(f"target IN ({', '.join('?' * len(outer))}) AND +until < ?", *outer, PERMANENT)
+        return around + self._subjects("target BETWEEN ? AND ? AND +until < ?", *inner, PERMANENT)
 
     def _excess(self, newly_timed: list[Prefix]) -> str:
-        """The kernel steps through expired entries too, and only MAX_NESTING times."""
+        """Why the entries do not fit, if they do not. The kernel steps through expired ones MAX_NESTING times."""
         if self._prefixes > layouts.MAX_LIVE:
             return live.FULL
-        lengths = list(+self._timed)
-        if len(lengths) <= layouts.MAX_NESTING:
-            return ""
         if len(newly_timed) < _BULK:
-            timed = [each for prefix in newly_timed for each in self._timed_near(prefix, lengths)]
+            timed = [each for prefix in newly_timed for each in self._timed_near(prefix)]
         else:
-            timed = self._timed_between(b"", b"\xff")
+            timed = self._subjects("until < ?", PERMANENT)
         enclosing: list[Prefix] = []
-        for prefix in sorted(set(timed)):
+        for prefix in sorted({each for each in timed if isinstance(each, Prefix)}):
             enclosing = [*(outer for outer in enclosing if outer.covers(prefix)), prefix]
             if len(enclosing) > layouts.MAX_NESTING:
                 return f"{prefix}: at most {layouts.MAX_NESTING} timed entries can lie inside each other; forget one"
         return ""
 
-    def plan(self, targets: Iterable[Target], edit: Edit) -> set[Target]:
-        """Fills `changes`, or raises Error for a change that does not fit. Returns the targets that the edit alters."""
-        time = now()
-        before = self._claims_on(targets)
-        after = {target: edit.apply(target, unexpired(claims, time)) for target, claims in before.items()}
+    def plan(self, subjects: Collection[Subject], edit: Edit) -> set[Subject]:
+        """Fills `changes`, or raises Error for a change that does not fit. Returns the subjects that it alters."""
+        time, kernel, before = now(), live.View(self.loaded), Claims()
+        for each in subjects:
+            if (entry := kernel.get(each)) and any(entry):
+                recorded = _select(self._store, "ledger = ? AND target = ?", self._id, pack(each))
+                before[each] = unexpired(_explain(entry, recorded.get(each, [])), time)
+        after = {each: edit.apply(each, before.get(each, [])) for each in subjects}
         self._replace(before, after)
-        self.changes.update((target, entry_of(claims)) for target, claims in after.items())
-        self._sweep(time, _SWEEP)
-        timed = [target for target, claims in after.items() if isinstance(target, Prefix) and _is_timed(claims)]
-        if self._excess(timed):
-            self._sweep(time, -1)
-            if excess := self._excess(timed):
+        self.changes.update((each, entry_of(claims)) for each, claims in after.items())
+        self._sweep(_SWEEP)
+        timed = [each for each, claims in after.items() if claims and all(c.until != PERMANENT for c in claims)]
+        if self._excess(prefixes := [each for each in timed if isinstance(each, Prefix)]):
+            self._sweep(-1)
+            if excess := self._excess(prefixes):
                 raise Error(excess)
-        return {target for target, claims in after.items() if claims != unexpired(before[target], time)}
+        self._is_empty = not self._subjects("1 LIMIT 1")
+        return {each for each, claims in after.items() if claims != before.get(each, [])}
 
     def _restamp(self, stamp: int) -> None:
         """Root and the owner do not share a lock. If the other one has written meanwhile, no ledger is valid."""
-        is_undisturbed = live.stamp(self.loaded) == self._stamp
-        live.set_stamp(self.loaded, stamp if is_undisturbed else live.UNRECORDED)
+        live.set_stamp(self.loaded, stamp if live.stamp(self.loaded) == self._stamp else _new_stamp())
         self._stamp = stamp
 
-    def write(self) -> None:
-        entries = live.View(self.loaded)
-        current = {target: entries.get(target) or Entry() for target in self.changes}
-        self._previous = {target: entry for target, entry in current.items() if entry != self.changes[target]}
-        self._restamp(int.from_bytes(os.urandom(7), "little") | 1 << 56)
-        live.put(self.loaded, {target: self.changes[target] for target in self._previous})
-        summary = (self._stamp, self._filter, self._prefixes, json.dumps(list((+self._timed).items())))
-        self.rows("UPDATE summary SET stamp = ?, filter = ?, prefixes = ?, timed = ?", *summary)
+    def begin_writing(self) -> None:
+        self._restamp(_new_stamp() | _WRITING)
 
-    def undo(self) -> None:
-        """After a failure in write() or later."""
-        if self._previous:
-            live.set_stamp(self.loaded, live.UNRECORDED)
-            live.put(self.loaded, self._previous)
+    def store_summary(self) -> None:
+        update = "UPDATE ledgers SET stamp = ?, prefixes = ? WHERE id = ?"
+        self._store.rows(update, self._stamp ^ _WRITING, self._prefixes, self._id)
 
-    def commit(self) -> None:
-        is_empty = not self.rows("SELECT 1 FROM claims LIMIT 1")
-        super().commit()
-        if is_empty:
-            self._restamp(live.EMPTY)
-
-
-def _from_kernel(loaded: KernelFilter, recorded: Claims) -> Claims:
-    stamp, stored = live.stamp(loaded), {}
-    if stamp == live.EMPTY:
-        return {}
-    with suppress(Error):  # restore() and `status` report it.
-        stored = kept.read(loaded)
-    return {
-        target: _explain(entry, recorded.get(target) or stored.get(target, []), stamp == live.RESTORED)
-        for target, entry in live.read(loaded).items()
-    }
-
-
-def open_for_writing(loaded: KernelFilter, warnings: list[str]) -> Ledger:
-    try:
-        ledger = Ledger(loaded, writing=True)
-    except database.DatabaseError as error:
-        if not error.is_damaged:
+    @contextmanager
+    def write(self) -> Iterator[None]:
+        """If the block fails, the earlier entries are put back."""
+        kernel = live.View(self.loaded)
+        present = {each: kernel.get(each) or Entry() for each in self.changes}
+        previous = {each: entry for each, entry in present.items() if entry != self.changes[each]}
+        try:
+            live.put(self.loaded, {each: self.changes[each] for each in previous})
+            yield
+        except BaseException:
+            live.set_stamp(self.loaded, _new_stamp())
+            live.put(self.loaded, previous)
             raise
-        os.unlink(_path(loaded))
-        warnings.append(f"{_path(loaded)} was damaged and has been rebuilt; entries that are not kept lost their tags")
-        ledger = Ledger(loaded, writing=True)
-    return ledger
-
-
-def read(loaded: KernelFilter) -> Claims:
-    """The claims behind each entry, as far as this user knows them. Expired claims are included."""
-    if live.stamp(loaded) != live.EMPTY and os.path.exists(_path(loaded)):
-        with suppress(Error, ValueError), closing(Ledger(loaded, writing=False)) as ledger:
-            return ledger.every()
-    return _from_kernel(loaded, {})
-
-
-def describe(claims: Iterable[Claim], listing: int, time: int) -> dict[str, object]:
-    """The fields that a `live` row of `status --json` has about them."""
-    standing = [claim for claim in unexpired(claims, time) if claim.listing == listing]
-    tags = sorted({claim.tag for claim in standing if claim.tag})
-    return {"tags": tags, "keep": any(claim.is_kept for claim in standing)}
+        self._restamp(live.EMPTY if self._is_empty else self._stamp ^ _WRITING)

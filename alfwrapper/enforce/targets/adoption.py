@@ -2,96 +2,25 @@
 
 from __future__ import annotations
 
+import os
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from ...addresses import prefixes
+from ...bpf import backends, membership
 from ...bpf.image import TableImage
 from ...bpf.kernel_filter import KernelFilter
-from ...bpf.loader import variants_for
-from ...errors import Error, say
+from ...bpf.loader import Backend, variants_for
+from ...errors import Error, NeedsRestart
 from ...kernel import sockets
 from ...rules import verdict
 from ...rules.model import Policy
-from ...rules.opening import opens_to_everyone
 from ...systemd.checks import is_late_for_a_connection
-from .. import files, metadata, running
-from ..running import RunningFilter
-from . import queues, socket_filter
-from .base import Job
-from .swapping import replace
-
-
-def _belongs_to(each: RunningFilter, sock: socket.socket, on_any_port: bool) -> bool:
-    """Whether an unlocked socket is to join a running filter, so that one `deny` covers them all."""
-    if sockets.cookie(sock) in each.loaded.label.cookies:  # An earlier attach was interrupted.
-        return True
-    if sockets.endpoint(sock) in (entry.endpoint for entry in each.listeners):  # A new SO_REUSEPORT worker.
-        return True
-    # A keeper's token ports are fixed when it starts.
-    return on_any_port and "keys" not in each.loaded.label.kinds and variants_for([sock])[0] in each.loaded.programs
-
-
-def _replace_rules(job: Job, image: TableImage, each: RunningFilter) -> None:
-    known = metadata.read(each.loaded)
-    if (unit := known.origin.unit) != job.origin.unit:
-        source = f"the rules of {unit}" if unit else "rules from a command line"
-        raise Error(f"{each.name} is already filtered by {source}; keep the rules in one place")
-    if opens_to_everyone(each, job.policy, image):
-        fix = "keep an Allow= or a knock, or restart the socket"
-        raise Error(f"these rules would replace those of {each.name}, and open it to everyone; {fix}")
-    replace(each, job.policy, image)
-    if known.summary != job.policy.summary:
-        say(f"these rules replace the earlier ones of {each.name}")
-
-
-def _recognise(job: Job, image: TableImage, listeners: list[socket.socket], mark: int) -> None:
-    """A lock is permanent, so a locked socket must hold our filter, with these rules or room for them."""
-    given = {sockets.cookie(sock): sock for sock in listeners}
-    unknown = {cookie: sock for cookie, sock in given.items() if sockets.is_locked(sock)}
-    for each in running.own():
-        cookies = {entry.cookie for entry in each.listeners} & set(each.loaded.label.cookies)
-        if cookies and cookies <= given.keys() and any(sockets.option_memory(given[cookie]) for cookie in cookies):
-            with files.locked(each.loaded):
-                each = each.again()
-                _replace_rules(job, image, each)
-                on_any_port = not job.unit and not each.loaded.attachments
-                unlocked = (sock for sock in listeners if not sockets.is_locked(sock))
-                socket_filter.join(each.loaded, [sock for sock in unlocked if _belongs_to(each, sock, on_any_port)])
-            unknown = {cookie: sock for cookie, sock in unknown.items() if cookie not in cookies}
-    for sock in unknown.values():
-        where = sockets.endpoint(sock)
-        if sockets.mark(sock) != mark or not sockets.is_filtered(sock):
-            raise Error(f"{where} is locked with other rules; restart its socket unit to change them")
-        if job.policy.uses(lambda rule: rule.keeper):
-            raise Error(f"{where} has lost its keeper; restart its socket unit, or attach from its ExecStartPost=")
-
-
-def adopt(job: Job, listeners: list[socket.socket], cgroup: str = "") -> list[KernelFilter]:
-    """Sockets that are already open to the world. Returns the filters that it made. `cgroup` will get their guard."""
-    made: list[KernelFilter] = []
-    for sock in listeners:
-        if not sockets.is_plain(sock):
-            raise Error(f"port {sock.getsockname()[1]}: only plain TCP and UDP can be filtered; turn off MPTCP or SCTP")
-        if not sockets.in_this_namespace(sock):
-            where = sockets.endpoint(sock)
-            raise Error(f"{where} is in another network namespace; filter it from there, or from ExecStartPost=")
-    image = metadata.image(job.policy, job.origin, job.unit)
-    mark = _mark(job.policy, image)
-    was_locked = {sock: sockets.is_locked(sock) for sock in listeners}
-    if any(was_locked.values()) or any(map(sockets.option_memory, listeners)):
-        _recognise(job, image, listeners, mark)
-    if fresh := [sock for sock in listeners if not sockets.is_locked(sock)]:
-        # When one of a service's socket units is restarted, the others' filter still has the name.
-        named = job._replace(name_is_chosen=job.name_is_chosen and fresh == listeners)
-        made = socket_filter.attach(named, socket_filter.Sockets(fresh, image, cgroup=cgroup))
-    for locked in (True, False):
-        # The mark comes last, so a start that dies halfway leaves the queue to the next one.
-        group = (sock for sock in listeners if was_locked[sock] == locked)
-        if unclear := [sock for sock in group if not locked or sockets.mark(sock) != mark]:
-            queues.clear(unclear, job.policy, image, again=locked)
-            for sock in unclear:
-                sockets.set_mark(sock, mark)
-    return made
+from .. import metadata
+from . import queues
+from .base import Job, Name, RunningFilter, Survey
+from .socket_filter import Sockets, SocketTarget, attach_and_lock, require_attachable
 
 
 def _mark(policy: Policy, image: TableImage) -> int:
@@ -104,6 +33,109 @@ def _mark(policy: Policy, image: TableImage) -> int:
     return mark & 0x3FFFFFFF | 1 << 30
 
 
+def filters_on(given: list[socket.socket]) -> Iterator[RunningFilter]:
+    """This user's filters that were made for any of these sockets, as far as this process can see and read them."""
+    backend, survey, cookies = backends.for_finding(), Survey(), set(map(sockets.cookie, given))
+    for loaded in backend.every() if backend else ():
+        if backend and loaded.owner == os.geteuid() and loaded.is_readable and cookies & set(loaded.label.cookies):
+            yield RunningFilter(backend, loaded, SocketTarget.find(loaded, survey))
+
+
+def _belongs_to(each: RunningFilter, sock: socket.socket, on_any_port: bool) -> bool:
+    """Whether an unlocked socket is to join a running filter, so that one `deny` covers them all."""
+    if sockets.cookie(sock) in each.loaded.label.cookies:  # An earlier attach was interrupted.
+        return True
+    if "sockets" not in each.loaded:  # `run --listen` made it, for its own sockets only.
+        return False
+    if sockets.endpoint(sock) in (entry.endpoint for entry in each.listeners):  # A new SO_REUSEPORT worker.
+        return True
+    # A keeper's token ports are fixed when it starts.
+    return on_any_port and "keys" not in each.loaded.label.kinds and variants_for([sock])[0] in each.loaded.programs
+
+
+def _join(loaded: KernelFilter, sock: socket.socket) -> None:
+    """It is listed first, so that a socket is never locked with a filter that does not list it."""
+    if sockets.cookie(sock) not in loaded.label.cookies:
+        for cookie in membership.read(loaded["sockets"]).keys() - Survey().listeners.keys():
+            membership.remove(loaded["sockets"], cookie)
+        membership.add(loaded["sockets"], sockets.cookie(sock), sockets.endpoint(sock).slot)
+    attach_and_lock(loaded, sock)
+
+
+class OpenSockets(Sockets):
+    """A lock is permanent, so a locked socket must hold our filter, with these rules or room for them."""
+
+    def __init__(self, given: list[socket.socket], name: Name, cgroup: str = "", unit: str = "") -> None:
+        for sock in given:
+            if not sockets.is_plain(sock):
+                port = sock.getsockname()[1]
+                raise Error(f"port {port}: only plain TCP and UDP can be filtered; turn off MPTCP or SCTP")
+            if not sockets.in_this_namespace(sock):
+                where = sockets.endpoint(sock)
+                raise Error(f"{where} is in another network namespace; filter it from there, or from ExecStartPost=")
+        super().__init__([sock for sock in given if not sockets.is_locked(sock)], name, (), cgroup, unit)
+        self.given, self.listens_later = given, False
+        self._joining: dict[socket.socket, KernelFilter] = {}
+
+    def prepare(self, job: Job, image: TableImage) -> Backend | None:
+        self._mark = _mark(job.policy, image)
+        return super().prepare(job, image)
+
+    def _is_covered_by_these(self, each: RunningFilter) -> bool:
+        """Whether all of a filter's sockets are among the given ones, and it is on any of them."""
+        cookies = {entry.cookie for entry in each.listeners}
+        own = [sock for sock in self.given if sockets.cookie(sock) in cookies]
+        return len(own) == len(cookies) and any(map(sockets.option_memory, own))
+
+    def find(self, job: Job) -> list[RunningFilter]:
+        self._locked = [sock for sock in self.given if sockets.is_locked(sock)]
+        fresh, found = [sock for sock in self.given if sock not in self._locked], []
+        if self._locked or any(map(sockets.option_memory, self.given)):
+            found = list(filter(self._is_covered_by_these, filters_on(self.given)))
+        for each in found:
+            if (unit := metadata.read(each.loaded).origin.unit) != job.origin.unit:
+                source = f"the rules of {unit}" if unit else "rules from a command line"
+                raise Error(f"{each.name} is already filtered by {source}; keep the rules in one place")
+            on_any_port = not job.unit and not each.loaded.attachments
+            self._joining.update((sock, each.loaded) for sock in fresh if _belongs_to(each, sock, on_any_port))
+        for sock in self._locked:
+            if not any(sockets.cookie(sock) in each.loaded.label.cookies for each in found):
+                self._require_same_rules(job.policy, sock)
+        self._choose([sock for sock in fresh if sock not in self._joining])
+        if self.sockets != self.given:  # When one of a service's socket units is restarted, the others keep the name.
+            self.name = self.name._replace(is_chosen=False)
+        return found
+
+    def _require_same_rules(self, policy: Policy, sock: socket.socket) -> None:
+        where = sockets.endpoint(sock)
+        if sockets.mark(sock) != self._mark or not sockets.is_filtered(sock):
+            raise NeedsRestart(f"{where} is locked with other rules; restart its socket unit to change them")
+        if policy.uses(lambda rule: rule.keeper):
+            raise Error(f"{where} has lost its keeper; restart its socket unit, or attach from its ExecStartPost=")
+
+    def load(self, job: Job, backend: Backend) -> None:
+        assert self.loaded
+        if len(self.variants) > 1:  # A lock cannot be taken back, so the second program must not fail after it.
+            require_attachable(self.loaded)
+        super().load(job, backend)
+
+    @contextmanager
+    def attach(self, job: Job) -> Iterator[None]:
+        for sock, loaded in self._joining.items():
+            _join(loaded, sock)
+        with super().attach(job):
+            yield
+
+    def finish(self, job: Job) -> None:
+        """The mark comes last, so a start that dies halfway leaves the queue to the next one."""
+        unclear = [sock for sock in self.given if sock not in self._locked or sockets.mark(sock) != self._mark]
+        if unclear:
+            sockets.wait_for_packets_in_flight()
+        for sock in unclear:
+            queues.clear(sock, job.policy, was_locked=sock in self._locked)
+            sockets.set_mark(sock, self._mark)
+
+
 def admit(policy: Policy, connection: socket.socket) -> None:
     """A connected socket is past its handshake, so only its peer can be judged."""
     policy = policy.section(sockets.endpoint(connection).slot)
@@ -111,9 +143,8 @@ def admit(policy: Policy, connection: socket.socket) -> None:
     try:
         peer = prefixes.parse_address(connection.getpeername()[0])
     except OSError:
-        raise Error(
-            f"{sockets.endpoint(connection)} is neither listening nor connected; listen before you pass it"
-        ) from None
+        where = sockets.endpoint(connection)
+        raise Error(f"{where} is neither listening nor connected; listen before you pass it") from None
     result = verdict.decide(verdict.RuleFacts.of(policy), verdict.configured(policy, peer))
     if not result.passes:
         raise Error(f"{peer} is turned away by {result.why}")

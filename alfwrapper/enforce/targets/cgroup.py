@@ -1,5 +1,8 @@
 """The filter on a cgroup, which covers every socket that the cgroup's processes create.
 
+It is never replaced. When rules need more code, it gets new programs over the same maps, so its live entries, grants
+and counters stay where they are.
+
 A guard is a socket filter that is also attached to its program's cgroup, for the same ports only. It keeps
 the program from closing those sockets and binding the ports again without a filter.
 """
@@ -8,8 +11,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from typing import Any, Callable, NamedTuple
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING, Any, Callable
 
 from ...addresses import ports
 from ...addresses.values import SECOND
@@ -20,28 +23,25 @@ from ...bpf.loader import Backend
 from ...errors import Error
 from ...kernel import cgroups, diag, leaf, sockets
 from ...rules.model import Place, Policy
-from .. import files, live, metadata, running
-from ..keeper import record
-from ..running import RunningFilter
-from . import creation, swapping
-from .base import Job, Survey, Target
+from .. import keeper, metadata
+from .base import Connection, Job, Name, RunningFilter, Site, Survey, Target
 
-# What a filter that takes another's place starts with.
-_CARRIED_OVER = ("live", "any_live", "grants", "seen", "flows", "clients", "refusals", "exempt")
+if TYPE_CHECKING:
+    from ..keeper.starter import Starter
+
 # How long a socket that is older than the filter may go on answering requests. Servers use low ports.
 _SETTLING = {True: 10 * SECOND, False: SECOND // 4}
 _FIRST_EPHEMERAL_PORT = 32768
 
 
-class Cgroup(NamedTuple):
-    path: str
-    enter: Callable[[], None] = lambda: None  # Called once the filter is on.
-    slots: set[int] | None = None  # The ports to cover, if not all.
-
-
 def require_supported(policy: Policy) -> None:
     why = "your own C filter expects a socket's view of a packet, so it cannot cover a whole service"
     policy.refuse(lambda rule: not rule.places & Place.CGROUP, f"{why}; use --listen or a socket unit")
+
+
+def listeners_in(path: str, survey: Survey) -> list[diag.Entry]:
+    """The sockets that were created in a cgroup, and that anyone can send to."""
+    return [entry for number in cgroups.ids(path) for entry in survey.listeners_by_cgroup.get(number, ())]
 
 
 def _limit_to(loaded: KernelFilter, slots: Iterable[int], refuse: bool) -> None:
@@ -51,132 +51,63 @@ def _limit_to(loaded: KernelFilter, slots: Iterable[int], refuse: bool) -> None:
     loaded["exempt"].put(layouts.FIRST, bytes(exempt))
 
 
-def listeners_in(path: str, survey: Survey) -> list[diag.Entry]:
-    """The sockets that were created in a cgroup, and that anyone can send to."""
-    ids = cgroups.ids(path)
-    return [entry for number in ids for entry in survey.listeners_by_cgroup.get(number, ())]
-
-
-def _let_old_sockets_settle(loaded: KernelFilter, path: str) -> None:
-    """filters/stock/peers.h says why."""
-    for entry in listeners_in(path, Survey()):
-        if not entry.endpoint.tcp:
-            until = now() + _SETTLING[entry.port < _FIRST_EPHEMERAL_PORT]
-            loaded["flows"].put(bytes(layouts.Peer(head=entry.port << 16)), until.to_bytes(8, "little"))
-
-
-def _token_ports(known: metadata.Metadata) -> ports.Ports:
-    """The TCP ports whose rules have keys."""
-    edges = sorted(
-        {1, ports.UDP, *(at for each in known.sections if each.ports for span in each.ports.spans for at in span)}
-    )
-    spans = (range(start, stop) for start, stop in zip(edges, edges[1:]) if stop <= ports.UDP)
-    return ports.Ports.of(span for span in spans if known.section(span.start).has_keys)
-
-
-def _create(backend: Backend, job: Job, image: TableImage, where: Cgroup, earlier: KernelFilter | None) -> KernelFilter:
-    """With `earlier`, both filters are on for a moment, and a packet must pass both."""
-    folder, name = cgroups.open_folder(where.path), earlier.label.name if earlier else ""
-    with creation.new_filter(backend, job, image, ["cgroup"], os.fstat(folder.fd).st_ino, name=name) as loaded:
-        if earlier:
-            for role in (role for role in _CARRIED_OVER if role in earlier and role in loaded):
-                for key, value in earlier[role].items().items():
-                    loaded[role].put(key, value)
-            live.drop_void_grants(loaded, metadata.read(loaded))
-        elif where.slots is not None:
-            _limit_to(loaded, where.slots, refuse=False)
-        token_ports = _token_ports(metadata.read(loaded))
-        if keeper := creation.prepare_keeper(backend, loaded, [], job.origin.unit, where.path, token_ports):
-            keeper.start()
-        try:
-            if not earlier:
-                _let_old_sockets_settle(loaded, where.path)
-            attached = backend.attach_cgroup(loaded, folder, guard=False)
-        except BaseException:
-            record.retire(loaded)
-            raise
-        if earlier:
-            backend.detach_cgroup(earlier, folder)
-            record.retire(earlier)
-        if cgroups.is_populated(where.path):
-            sockets.wait_for_packets_in_flight()
-        where.enter()
-    return attached
+def _is_unused_leaf(path: str) -> bool:
+    """The cgroup that `run` makes, before or after its program."""
+    return os.path.basename(path).startswith(leaf.PREFIX) and not cgroups.is_populated(path)
 
 
 class CgroupTarget(Target):
     type = "cgroup"
-    place = Place.CGROUP
 
     def __init__(self, attachment: Attachment, loaded: KernelFilter, survey: Survey) -> None:
-        self.attachment, self.path, self.is_guard = attachment, attachment.path, attachment.guard
+        self.attachment, self.cgroup, self.is_locked = attachment, attachment.path, attachment.guard
         exempt = loaded.first("exempt", layouts.Exempt).word
         self.covers_future_ports = not any(exempt)
         self.listeners = [
             entry
-            for entry in listeners_in(self.path, survey)
+            for entry in listeners_in(self.cgroup, survey)
             if not exempt[entry.slot // 64] >> entry.slot % 64 & 1 and entry.cookie not in loaded.label.cookies
         ]
 
     @classmethod
-    def attach(cls, job: Job, where: Cgroup) -> str:
-        """Returns the filter's name. Rules that came from the same unit, or from a command line, are replaced."""
-        require_supported(job.policy)
-        backend = backends.for_cgroup(job.policy)
-        cgroups.open_folder(where.path)
-        image = metadata.image(job.policy, job.origin, job.unit)
-        is_new = os.path.basename(where.path).startswith(leaf.PREFIX) and not cgroups.is_populated(where.path)
-        for earlier in () if is_new else filters_on(where.path):
-            if not earlier.loaded.label.cookies and metadata.read(earlier.loaded).origin.unit == job.origin.unit:
-                if job.name_is_chosen and job.name != earlier.name:
-                    raise Error(f"{where.path} has the filter {earlier.name}; use that name, or `detach` it first")
-                with files.locked(earlier.loaded):
-                    swapping.replace(earlier, job.policy, image)
-                return earlier.name
-        return _create(backend, job, image, where, None).label.name
-
-    @classmethod
-    def find(cls, loaded: KernelFilter, survey: Survey) -> list[Target]:
-        """A guard alone is at work only on a port that was retaken, and the filter of `run` while its program runs."""
+    def find(cls, loaded: KernelFilter, survey: Survey) -> list[CgroupTarget]:
+        """A guard alone is at work only on a port that was retaken."""
         here = (each for each in loaded.attachments if each.namespace == survey.namespace)
         found = [cls(each, loaded, survey) for each in here if cgroups.exists(each.path, each.id)]
-        has_sockets = bool(found) and not survey.listeners.keys().isdisjoint(loaded.label.cookies)
-        return [
-            each
-            for each in found
-            if (has_sockets or each.listeners or not each.is_guard)
-            and (not os.path.basename(each.path).startswith(leaf.PREFIX) or cgroups.is_populated(each.path))
-        ]
+        if found and survey.listeners.keys().isdisjoint(loaded.label.cookies):
+            found = [each for each in found if each.listeners or not each.attachment.guard]
+        return [each for each in found if not _is_unused_leaf(each.cgroup)]
 
-    def describe(self) -> dict[str, Any]:
-        return {"cgroup": self.path}
-
-    def renew(self, current: RunningFilter, policy: Policy, image: TableImage) -> RunningFilter | None:
-        """Nothing is locked here, so rules that need other code get a new filter."""
-        if self.is_guard:
-            return None
-        require_supported(policy)
-        loaded, known = current.loaded, metadata.read(current.loaded)
-        if (
-            set(policy.kinds) <= set(loaded.label.kinds)
-            and self.attachment.namespace == Survey().namespace
-            and _token_ports(known) == _token_ports(metadata.of(policy, known.origin, known.unit))
-            and not record.is_missing(loaded)
-        ):
-            return None
-        job = Job(policy, known.origin, loaded.label.name, unit=known.unit)
-        new = _create(backends.for_cgroup(policy), job, image, Cgroup(self.path), loaded)
-        return RunningFilter(current.backend, new, [CgroupTarget(new.attachments[0], new, Survey())])
+    def extend(self, running: RunningFilter, job: Job) -> tuple[KernelFilter, Starter | None]:
+        if self.is_locked:
+            return super().extend(running, job)
+        require_supported(job.policy)
+        loaded, old, new = running.loaded, metadata.read(running.loaded), metadata.of(*job)
+        lacking = [kind for kind in job.policy.kinds if kind not in loaded.label.kinds]
+        has_moved = self.attachment.namespace != sockets.namespace()  # PrivateNetwork= makes one for each start.
+        if lacking or has_moved:
+            backend = backends.for_cgroup(job.policy)
+            loaded = backend.attach_cgroup(loaded, cgroups.open_folder(self.cgroup), False, lacking)
+        # The rules in force tell what the keeper does. The code does not, if an earlier change was killed after this.
+        does_enough = new.keeper_kinds <= old.keeper_kinds and new.token_ports == old.token_ports
+        if does_enough and not has_moved and not keeper.is_missing(loaded):
+            return loaded, None
+        return loaded, keeper.prepare(running.backend, loaded, new, cgroup=self.cgroup, ports=new.token_ports)
 
     def detach(self, loaded: KernelFilter) -> None:
         from ...systemd import companion
+        from ..keeper import record
 
+        loaded.require_known_format()
         with suppress(Error):  # The cgroup may outlive the filter, and must then not pass for a filtered one.
             if (unit := metadata.read(loaded).origin.unit).endswith(".service") and "/" not in unit:
                 companion.remove_link(unit)
-        backends.for_cgroup().detach_cgroup(loaded, cgroups.open_folder(self.path))
-        if not self.is_guard:
+        if not self.attachment.guard:
             record.retire(loaded)
+        backends.for_cgroup().detach_cgroup(loaded, cgroups.open_folder(self.cgroup))
+
+    def describe(self) -> dict[str, Any]:
+        return {"cgroup": self.cgroup}
 
 
 def filters_on(path: str) -> Iterator[RunningFilter]:
@@ -189,22 +120,80 @@ def filters_on(path: str) -> Iterator[RunningFilter]:
 
 
 def guard(loaded: KernelFilter, path: str, slots: Iterable[int]) -> None:
-    """Attach a socket filter to a cgroup too, before the program is in it. A user's own C cannot run there,
-    so behind such a filter a port that is bound again gets nothing."""
-    if not any(cgroups.exists(path, each.id) for each in loaded.attachments):
-        attached = backends.for_cgroup().attach_cgroup(loaded, cgroups.open_folder(path), guard=True)
-        _limit_to(attached, slots, refuse=bool(loaded.label.own_filter))
+    """Attach a socket filter to a cgroup too, before the program is in it.
+
+    A user's own C cannot run there, so behind such a filter a port that is bound again gets nothing.
+    """
+    if not any(each.is_whole and cgroups.exists(path, each.id) for each in loaded.attachments):
+        loaded = backends.for_cgroup().attach_cgroup(loaded, cgroups.open_folder(path), guard=True)
+    _limit_to(loaded, slots, refuse=bool(loaded.label.own_filter))
 
 
-def foreign_listeners(path: str) -> list[diag.Entry]:
-    """Unfiltered sockets that a cgroup's processes hold, but that were created outside it."""
-    ids, survey, inodes = cgroups.ids(path), Survey(), set[int]()
-    for pid in cgroups.processes(path):
-        with suppress(OSError):
-            inodes.update(sockets.open_in(pid))
-    listeners = (entry for entry in survey.listeners.values() if entry.inode in inodes and entry.is_unconnected)
-    foreign = {entry.cookie: entry for entry in listeners if entry.cgroup not in ids}
-    for each in running.every() if foreign and backends.for_finding() else ():
-        for entry in each.listeners:
-            foreign.pop(entry.cookie, None)
-    return list(foreign.values())
+class Cgroup(Site):
+    def __init__(
+        self,
+        path: str,
+        name: Name,
+        slots: set[int] | None = None,
+        enter: Callable[[], None] = lambda: None,
+        namespace: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        """`slots` are the ports to cover, if not all. `enter` is called once the filter is on."""
+        super().__init__(name)
+        self._path, self._slots, self._enter, self._namespace = path, slots, enter, namespace
+        self._folder = cgroups.open_folder(path)
+        self.variants, self.number = ["cgroup"], os.fstat(self._folder.fd).st_ino
+
+    def entered(self) -> AbstractContextManager[None]:
+        return self._namespace()
+
+    def prepare(self, job: Job, image: TableImage) -> Backend:
+        require_supported(job.policy)
+        self._backend = backends.for_cgroup(job.policy)
+        return self._backend
+
+    def find(self, job: Job) -> list[RunningFilter]:
+        """Rules from the same unit are replaced, and so are those from a command line by another's."""
+        whole = (each for each in filters_on(self._path) if not each.loaded.label.cookies)
+        found = [] if _is_unused_leaf(self._path) else list(whole)
+        found = [each for each in found if metadata.read(each.loaded).origin.unit == job.origin.unit]
+        if found and self.name.is_chosen and self.name.text not in (each.name for each in found):
+            raise Error(f"{self._path} has the filter {found[0].name}; use that name, or `detach` it first")
+        self.needs_filter = not found
+        return found
+
+    def affects(self, connection: Connection) -> bool:
+        return any(entry.port == connection.port for entry in listeners_in(self._path, Survey()))
+
+    def load(self, job: Job, backend: Backend) -> None:
+        assert self.loaded
+        if self._slots is not None:
+            _limit_to(self.loaded, self._slots, refuse=False)
+        known = metadata.of(*job)
+        self._keeper = keeper.prepare(backend, self.loaded, known, cgroup=self._path, ports=known.token_ports)
+
+    @contextmanager
+    def attach(self, job: Job) -> Iterator[None]:
+        if not self.loaded:
+            yield
+            return
+        for entry in listeners_in(self._path, Survey()):  # filters/stock/peers.h says why.
+            if not entry.endpoint.tcp:
+                until = now() + _SETTLING[entry.port < _FIRST_EPHEMERAL_PORT]
+                self.loaded["flows"].put(bytes(layouts.Peer(head=entry.port << 16)), until.to_bytes(8, "little"))
+        self.loaded = self._backend.attach_cgroup(self.loaded, self._folder, guard=False)
+        try:
+            if self._keeper:
+                self._keeper.start()
+            yield
+        except BaseException:
+            from ..keeper import record
+
+            record.retire(self.loaded)
+            self._backend.detach_cgroup(self.loaded, self._folder)
+            raise
+
+    def finish(self, job: Job) -> None:
+        if cgroups.is_populated(self._path):
+            sockets.wait_for_packets_in_flight()
+        self._enter()

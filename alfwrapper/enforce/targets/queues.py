@@ -11,12 +11,11 @@ from collections import Counter
 from contextlib import closing, suppress
 
 from ...addresses import prefixes
-from ...bpf.image import TableImage
 from ...kernel import diag, sockets
 from ...kernel.resetter import Resetter, backlog
 from ...knock import token
+from ...rules import ranges
 from ...rules.model import ALLOW, NOT_LISTED, TRUST, Policy, Reads
-from ...rules.ranges import Ranges
 
 _SO_PEEK_OFF = 42
 
@@ -24,8 +23,8 @@ _SO_PEEK_OFF = 42
 class Admission:
     """Judges by the sender's address, which is all that is known of what is queued."""
 
-    def __init__(self, policy: Policy, ranges: dict[int, Ranges]) -> None:
-        self._policy, self._ranges = policy, ranges
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self._ranges = policy, ranges.of(policy)
 
     def _listing(self, peer: prefixes.Prefix) -> int:
         return self._ranges[peer.version].find(peer.network) >> 6
@@ -112,14 +111,11 @@ def _clear_udp(sock: socket.socket, admission: Admission, interrupted: bool) -> 
             sock.recv(1, socket.MSG_DONTWAIT)
 
 
-def clear(listeners: list[socket.socket], policy: Policy, image: TableImage, again: bool) -> None:
-    sockets.wait_for_packets_in_flight()
-    for sock in listeners:
-        slot = sockets.endpoint(sock).slot
-        if policy.section(slot).dry_run:
-            continue
-        admission = Admission(policy.section(slot), image.ranges(slot))
-        if sockets.is_tcp(sock):
-            _clear_tcp(sock, admission)
-        else:
-            _clear_udp(sock, admission, interrupted=again and not sockets.mark(sock))
+def clear(sock: socket.socket, policy: Policy, was_locked: bool) -> None:
+    """Wait for the packets in flight first."""
+    if (section := policy.section(sockets.endpoint(sock).slot)).dry_run:
+        return
+    if sockets.is_tcp(sock):
+        _clear_tcp(sock, Admission(section))
+    else:
+        _clear_udp(sock, Admission(section), interrupted=was_locked and not sockets.mark(sock))

@@ -4,28 +4,23 @@ from __future__ import annotations
 
 import errno
 import socket
-from collections.abc import Sequence
-from functools import partial
-from typing import Callable, NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from ...bpf import backends, membership
+from ...bpf import backends
 from ...bpf.image import TableImage
 from ...bpf.kernel_filter import KernelFilter
-from ...bpf.loader import variants_for
+from ...bpf.loader import Backend, variants_for
 from ...errors import Error
 from ...kernel import diag, listening, privileges, sockets
 from ...kernel.sockets import Endpoint
 from ...rules.model import Place, Privilege
-from . import creation
-from .base import Job, Survey, Target
+from .. import keeper, metadata
+from .base import Connection, Job, Name, Site, Survey, Target
 
-
-class Sockets(NamedTuple):
-    sockets: list[socket.socket]
-    image: TableImage
-    addresses: Sequence[Endpoint] = ()  # Where to bind each one, if they are not bound yet.
-    cgroup: str = ""  # The one that will get a guard.
-    before_opening: Callable[[list[KernelFilter]], None] = lambda _: None  # It is given the eBPF filter, if any.
+if TYPE_CHECKING:
+    from ..keeper.starter import Starter
 
 
 def attach_and_lock(loaded: KernelFilter, sock: socket.socket) -> None:
@@ -50,64 +45,81 @@ def require_attachable(loaded: KernelFilter) -> None:
                 attach_and_lock(loaded, unbound)
 
 
-def join(loaded: KernelFilter, newcomers: list[socket.socket]) -> None:
-    """Put a running filter on more sockets, which then share its live entries and grants. The caller holds the lock."""
-    unlisted = [sock for sock in newcomers if sockets.cookie(sock) not in loaded.label.cookies]
-    if unlisted:
-        if "sockets" not in loaded and privileges.can_load():
-            loaded.make_joinable()
-        if "sockets" not in loaded:
-            raise Error(f"{loaded.label.name} is too old to take more sockets; restart the program, and attach again")
-        for cookie in membership.read(loaded["sockets"]).keys() - Survey().listeners.keys():
-            membership.remove(loaded["sockets"], cookie)
-    for sock in unlisted:  # First, so that a socket is never locked with a filter that does not list it.
-        membership.add(loaded["sockets"], sockets.cookie(sock), sockets.endpoint(sock).slot)
-    for sock in newcomers:
-        attach_and_lock(loaded, sock)
-
-
 class SocketTarget(Target):
     type = "socket"
-    place = Place.SOCKET
 
     def __init__(self, listeners: list[diag.Entry]) -> None:
         self.listeners = listeners
 
     @classmethod
-    def attach(cls, job: Job, where: Sockets) -> KernelFilter:
-        served = list(where.addresses or map(sockets.endpoint, where.sockets))
-        variants = variants_for(where.sockets)
-        backend = backends.for_loading(job.policy, backends.privilege(), variants)
-        with creation.new_filter(backend, job, where.image, variants, served[0].port, where.sockets) as loaded:
-            if not where.addresses and privileges.can_load():  # The broker does this by itself.
-                loaded.make_joinable()
-            prepare = partial(
-                creation.prepare_keeper, backend, loaded, served, job.origin.unit, where.cgroup, on=where.sockets
-            )
-            # A lock cannot be taken back, so on sockets that are open already, whatever can fail comes before it.
-            keeper = None if where.addresses else prepare()
-            for sock in where.sockets:
-                attach_and_lock(loaded, sock)
-            with listening.opening(where.sockets, where.addresses):
-                if keeper := keeper or prepare():
-                    keeper.start()
-                where.before_opening([loaded])
-        return loaded
-
-    @classmethod
-    def find(cls, loaded: KernelFilter, survey: Survey) -> list[Target]:
+    def find(cls, loaded: KernelFilter, survey: Survey) -> list[SocketTarget]:
         listeners = [survey.listeners[cookie] for cookie in loaded.label.cookies if cookie in survey.listeners]
         return [cls(listeners)] if listeners else []
 
 
-def attach(job: Job, where: Sockets) -> list[KernelFilter]:
-    """With eBPF if this process can have it, and otherwise with what needs no privilege. Returns the eBPF filter."""
-    if not (where.cgroup or job.origin.unit.endswith(".service")):
-        why = "a socket's filter cannot see where its program connects; put this rule in the service"
-        job.policy.refuse(lambda rule: not rule.places & Place.SOCKET, why)
-    if backends.privilege() > Privilege.NONE:
-        return [SocketTarget.attach(job, where)]
-    from .unprivileged import UnprivilegedTarget
+class Sockets(Site):
+    """Sockets that nobody can reach yet. With `addresses` they are opened at the end, and else by their owner."""
 
-    UnprivilegedTarget.attach(job, where)
-    return []
+    is_final = True
+
+    def __init__(
+        self,
+        given: list[socket.socket],
+        name: Name,
+        addresses: Sequence[Endpoint] = (),
+        cgroup: str = "",
+        unit: str = "",
+    ) -> None:
+        """`cgroup` is the one that will get a guard."""
+        super().__init__(name, unit)
+        self._addresses, self._cgroup, self.listens_later = addresses, cgroup, not addresses
+        self._keeper: Starter | None = None
+        self._choose(given)
+
+    def _choose(self, chosen: list[socket.socket]) -> None:
+        self.sockets, self.variants, self.needs_filter = chosen, variants_for(chosen), bool(chosen)
+        self._served = list(self._addresses or map(sockets.endpoint, chosen))
+        self.number = (self._served[0].port or sockets.cookie(chosen[0])) if chosen else 0
+
+    def prepare(self, job: Job, image: TableImage) -> Backend | None:
+        if not (self._cgroup or job.origin.unit.endswith(".service")):
+            why = "a socket's filter cannot see where its program connects; put this rule in the service"
+            job.policy.refuse(lambda rule: not rule.places & Place.SOCKET, why)
+        if not self.needs_filter:
+            return None
+        listening.reserve(self.sockets, self._addresses)
+        if (available := backends.privilege()) == Privilege.NONE:
+            backends.require(job.policy, available)
+            return None
+        return backends.for_loading(job.policy, available, self.variants)
+
+    def affects(self, connection: Connection) -> bool:
+        return any(where.slot == connection.port for where in self._served)
+
+    def load(self, job: Job, backend: Backend) -> None:
+        assert self.loaded
+        if not self._addresses and privileges.can_load():  # The broker does this by itself.
+            self.loaded.make_joinable()
+        known = metadata.of(*job)
+        if "keys" in job.policy.kinds and any(where.tcp and not where.port for where in self._served):
+            from ..keeper.starter import prime
+
+            prime(self.loaded)  # Tokens arrive on the UDP port of the same number, which is not known yet.
+        else:
+            self._keeper = keeper.prepare(backend, self.loaded, known, self._served, self.sockets, self._cgroup)
+
+    @contextmanager
+    def attach(self, job: Job) -> Iterator[None]:
+        if self.loaded:
+            for sock in self.sockets:
+                attach_and_lock(self.loaded, sock)
+            if self._keeper:
+                self._keeper.start()
+        elif self.needs_filter:
+            from . import unprivileged
+
+            unprivileged.attach(job.policy, self.sockets)
+        yield
+
+    def finish(self, job: Job) -> None:
+        listening.open_all(self.sockets, self._addresses)

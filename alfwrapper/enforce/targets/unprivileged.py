@@ -6,16 +6,15 @@ import errno
 import os
 import socket
 import struct
+from collections.abc import Sequence
 
 from ...addresses import prefixes
 from ...bpf import backends
-from ...bpf.kernel_filter import KernelFilter
 from ...errors import Error, say
-from ...kernel import libc, listening, sockets
-from ...rules.model import DENY, NOT_LISTED, Place, Privilege
+from ...kernel import libc, sockets
+from ...rules.model import DENY, NOT_LISTED, Policy
 from ...rules.ranges import Ranges
-from .base import Job, Survey, Target
-from .socket_filter import Sockets
+from ...rules.ranges import of as flattened
 
 _LOAD_WORD, _LOAD_PROTOCOL, _RETURN, _JUMP, _IF_EQUAL, _IF_ABOVE = 0x20, 0x28, 0x06, 0x05, 0x15, 0x25
 _NETWORK, _PROTOCOL = -0x100000, -0x1000
@@ -115,29 +114,16 @@ def filter_socket(sock: socket.socket, ranges: dict[int, Ranges], closed: bool) 
         raise
 
 
-class UnprivilegedTarget(Target):
-    type = "socket"
-    place = Place.SOCKET
-
-    @classmethod
-    def attach(cls, job: Job, where: Sockets) -> None:
-        backends.require(job.policy, Privilege.NONE)
-        try:
-            used = {filter_socket(sock, where.image.ranges(), job.policy.closed) for sock in where.sockets}
-        except TooMany:
-            fix = f"use fewer and shorter ones, or listen on IPv4 alone, or {backends.ENABLE_BROKER}"
-            raise Error(f"these prefixes are too many to enforce without privilege; {fix}") from None
-        except OSError as error:
-            cause = f"this kernel filters nothing without privilege ({error.strerror})"
-            raise Error(f"{cause}; {backends.ENABLE_BROKER}") from None
-        for sock in where.sockets:
-            sockets.lock(sock)
-        mechanisms = " and ".join(sorted(used))
-        say(f"no CAP_BPF and no broker, so the rules hold through {mechanisms}, without status or reload")
-        with listening.opening(where.sockets, where.addresses):
-            where.before_opening([])
-
-    @classmethod
-    def find(cls, loaded: KernelFilter, survey: Survey) -> list[Target]:
-        """These filters have no maps or programs to be found by."""
-        return []
+def attach(policy: Policy, given: Sequence[socket.socket]) -> None:
+    """These filters have no maps or programs to be found by."""
+    try:
+        used = {filter_socket(sock, flattened(policy), policy.closed) for sock in given}
+    except TooMany:
+        fix = f"use fewer and shorter ones, or listen on IPv4 alone, or {backends.ENABLE_BROKER}"
+        raise Error(f"these prefixes are too many to enforce without privilege; {fix}") from None
+    except OSError as error:
+        cause = f"this kernel filters nothing without privilege ({error.strerror})"
+        raise Error(f"{cause}; {backends.ENABLE_BROKER}") from None
+    for sock in given:
+        sockets.lock(sock)
+    say(f"no CAP_BPF and no broker, so the rules hold through {' and '.join(sorted(used))}, without status or reload")

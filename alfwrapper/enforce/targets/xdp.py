@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import errno
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from ...bpf import backends
+from ...bpf.image import TableImage
 from ...bpf.kernel_filter import KernelFilter
+from ...bpf.loader import Backend
 from ...errors import Error
 from ...kernel import links, privileges
-from ...rules.model import Place
-from .. import metadata, running
-from . import creation
-from .base import Connection, Job, Survey, Target
-
-
-class Interface(NamedTuple):
-    link: links.Link
-    modes: list[str]  # They are tried in order.
+from .base import Connection, Job, Name, RunningFilter, Site, Survey, Target
 
 
 def find_link(name: str) -> links.Link:
@@ -33,47 +29,15 @@ def _taken(link: links.Link) -> Error:
     return Error(f"{link.name} has another owner's XDP program, which stays; have that owner remove it")
 
 
-def filter_on(link: links.Link) -> running.RunningFilter:
-    for each in running.every():
-        if isinstance(each.target, XdpTarget) and each.target.link.ifindex == link.ifindex:
-            return each
-    raise _taken(link) if link.xdp else Error(f"{link.name} has no XDP filter; see `alfwrapper status`")
-
-
 class XdpTarget(Target):
     type = "xdp"
-    place = Place.XDP
     judges_every_packet = True
 
     def __init__(self, link: links.Link, mode: str = "") -> None:
         self.link, self._mode = link, mode
 
     @classmethod
-    def attach(cls, job: Job, where: Interface) -> tuple[str, str]:
-        """Returns the filter's name and the mode."""
-        link, modes = where
-        if link.type != links.ETHERNET:
-            cause = "does not carry Ethernet frames, so its packets cannot be read"
-            raise Error(f"{link.name} {cause}; filter the sockets")
-        if link.xdp:
-            ours = filter_on(link)
-            raise Error(f"{link.name} already has the filter {ours.name}; `reload` it, or `xdp detach` first")
-        image = metadata.image(job.policy, job.origin, job.unit)
-        backend = backends.for_loading(job.policy, backends.privilege(), ["xdp"])
-        with creation.new_filter(backend, job, image, ["xdp"], link.ifindex) as loaded:
-            for mode in modes:
-                try:
-                    links.attach_xdp(link.ifindex, loaded.programs["xdp"].fd, mode)
-                    return loaded.label.name, mode
-                except OSError as error:
-                    if error.errno in (errno.EBUSY, errno.EEXIST):
-                        raise _taken(link) from None
-                    cause = str(error.strerror)
-            fix = "see `dmesg`, or try --mode generic"
-            raise Error(f"{link.name} refuses XDP in {' and '.join(modes)} mode: {cause}; {fix}")
-
-    @classmethod
-    def find(cls, loaded: KernelFilter, survey: Survey) -> list[Target]:
+    def find(cls, loaded: KernelFilter, survey: Survey) -> list[XdpTarget]:
         if "xdp" not in loaded.programs:
             return []
         number = loaded.programs["xdp"].id
@@ -87,3 +51,55 @@ class XdpTarget(Target):
 
     def detach(self, loaded: KernelFilter) -> None:
         links.detach_xdp(self.link.ifindex, loaded.programs["xdp"].fd, self._mode)
+
+
+def filter_on(name: str) -> RunningFilter:
+    link, backend, survey = find_link(name), backends.require_for_finding(), Survey()
+    for loaded in backend.every():
+        if targets := [each for each in XdpTarget.find(loaded, survey) if each.link.ifindex == link.ifindex]:
+            return RunningFilter(backend, loaded, targets)
+    raise _taken(link) if link.xdp else Error(f"{link.name} has no XDP filter; see `alfwrapper status`")
+
+
+class Interface(Site):
+    def __init__(self, link: links.Link, name: Name, modes: list[str]) -> None:
+        """The modes are tried in order, and `mode` is then the one that worked."""
+        super().__init__(name)
+        self._link, self._modes, self.mode = link, modes, ""
+        self.variants, self.number = ["xdp"], link.ifindex
+
+    def prepare(self, job: Job, image: TableImage) -> Backend:
+        if self._link.type != links.ETHERNET:
+            cause = "does not carry Ethernet frames, so its packets cannot be read"
+            raise Error(f"{self._link.name} {cause}; filter the sockets")
+        return backends.for_loading(job.policy, backends.privilege(), self.variants)
+
+    def find(self, job: Job) -> list[RunningFilter]:
+        if find_link(name := self._link.name).xdp:
+            raise Error(f"{name} already has the filter {filter_on(name).name}; `reload` it, or `xdp detach` first")
+        return []
+
+    def affects(self, connection: Connection) -> bool:
+        return XdpTarget(self._link).affects(connection)
+
+    def _attach(self, program: int) -> str:
+        for mode in self._modes:
+            try:
+                links.attach_xdp(self._link.ifindex, program, mode)
+                return mode
+            except OSError as error:
+                if error.errno in (errno.EBUSY, errno.EEXIST):
+                    raise _taken(self._link) from None
+                cause = str(error.strerror)
+        fix = "see `dmesg`, or try --mode generic"
+        raise Error(f"{self._link.name} refuses XDP in {' and '.join(self._modes)} mode: {cause}; {fix}")
+
+    @contextmanager
+    def attach(self, job: Job) -> Iterator[None]:
+        assert self.loaded
+        self.mode = self._attach(self.loaded.programs["xdp"].fd)
+        try:
+            yield
+        except BaseException:
+            XdpTarget(self._link, self.mode).detach(self.loaded)
+            raise
