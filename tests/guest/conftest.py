@@ -36,6 +36,7 @@ def shared_scene(guest):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "only_on(*guests): to save time, run there alone, unless EVERY_RELEASE is set")
+    config.addinivalue_line("markers", "last: it leaves its guest unfit for other tests")
 
 
 @pytest.hookimpl(trylast=True)
@@ -44,10 +45,14 @@ def pytest_collection_modifyitems(items):
         marker = item.get_closest_marker("only_on")
         return not marker or item.callspec.params["guest"] in marker.args
 
+    def turn(item):
+        guest = item.callspec.params["guest"] if "guest" in item.fixturenames else ""
+        return guest, bool(item.get_closest_marker("last"))
+
     if not os.environ.get("EVERY_RELEASE"):
         items[:] = filter(is_wanted, items)
     # A test that boots a guest of its own goes before the shared ones are up, so that only one runs at a time.
-    items.sort(key=lambda item: "guest" in item.fixturenames)
+    items.sort(key=turn)
 
 
 @pytest.hookimpl(hookwrapper=True)

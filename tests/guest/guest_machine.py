@@ -22,14 +22,24 @@ BOOT_TIMEOUT = 300
 REPLY_MARGIN = 30
 # With randomised addresses, QEMU translates the same libraries again for every process.
 # Retpolines and page clearing are slow to emulate too. mitigations=off would relax the verifier, so it is not used.
+# With two processors, the kernel would give up the TSC for a clock that is much slower to emulate.
 KERNEL_ARGUMENTS = (
     "root=/dev/nvme0n1 rootwait rw console=ttyS0 quiet no_timer_check panic=-1 "
-    "norandmaps spectre_v2=off pti=off init_on_alloc=0"
+    "norandmaps spectre_v2=off pti=off init_on_alloc=0 tsc=reliable"
 )
 # Generators have nothing to do here, and run at every daemon-reload.
 MASK_GENERATORS = """
     mkdir -p /etc/systemd/system-generators
     for path in /lib/systemd/system-generators/*; do : > "/etc/systemd/system-generators/${path##*/}"; done
+"""
+
+# What an installation compiles, and the parts that go around a user's own filter.
+COMPILE = """
+from alfwrapper.bpf import stock
+stock.compile_all()
+for hardened in (False, True):
+    for variant in ("tcp", "udp"):
+        stock.StockPrograms(hardened).image(stock.VARIANTS[variant], is_chained=True)
 """
 
 
@@ -50,15 +60,15 @@ def build_package(directory):
 
 @functools.cache
 def _compiled_natively(release):
-    """The cache that installing the working tree's package fills, as a tar archive. That release's BCC makes it."""
+    """A cache with the working tree's stock filters, as a tar archive. That release's BCC makes it."""
     script = f"""
         mount --bind "$0" mnt; mount -t proc proc proc
         for folder in tmp var/cache; do mount -t tmpfs -o mode=755 tmpfs $folder; done
-        chroot . env -i -C /mnt /usr/bin/python3 -B -c 'from alfwrapper.bpf import stock; stock.compile_all()'
+        chroot . env -i -C /mnt /usr/bin/python3 -B -c "$1"
         tar -c {CACHE[1:]}
     """
     root = cached_image(release) / "root"
-    return subprocess.check_output(["unshare", "--mount", "sh", "-ec", script, TREE], cwd=root)
+    return subprocess.check_output(["unshare", "--mount", "sh", "-ec", script, TREE, COMPILE], cwd=root)
 
 
 def spare_the_compile(guest):
@@ -68,11 +78,8 @@ def spare_the_compile(guest):
 
 
 @contextlib.contextmanager
-def booted(release, package, compiles=False):
-    """Yield a fresh Guest of this Debian release with the package installed. Its disk is thrown away afterwards.
-
-    The guest compiles the stock filters by itself only with `compiles`.
-    """
+def booted(release, package):
+    """Yield a fresh Guest of this Debian release with the package installed. Its disk is thrown away afterwards."""
     require("qemu-system-x86_64", "qemu-system-x86")
     require("setpriv", "util-linux")
     image = cached_image(release)
@@ -83,8 +90,7 @@ def booted(release, package, compiles=False):
         try:
             guest.power_on()
             guest.run(MASK_GENERATORS)
-            if not compiles:
-                spare_the_compile(guest)
+            spare_the_compile(guest)
             guest.put("/root/alfwrapper.deb", package.read_bytes())
             guest.run("dpkg --install /root/alfwrapper.deb", timeout=1200)
             yield guest
@@ -96,7 +102,7 @@ def _qemu_command(kernel, disk_descriptor, agent_descriptor):
     return [
         *("setpriv", "--pdeathsig", "KILL"),
         *("qemu-system-x86_64", "-accel", "tcg", "-nic", "none", "-nodefaults", "-display", "none", "-no-reboot"),
-        *("-cpu", "qemu64,+rdrand", "-smp", "1", "-m", "2G"),
+        *("-cpu", "qemu64,+rdrand", "-smp", "2", "-m", "2G"),
         *("-kernel", kernel, "-append", KERNEL_ARGUMENTS, "-serial", "stdio"),
         *("-drive", f"file=/proc/self/fd/{disk_descriptor},format=raw,if=none,id=disk,cache=unsafe"),
         *("-device", "nvme,drive=disk,serial=root"),

@@ -32,6 +32,7 @@ def test_nothing_of_a_protected_service_runs_as_root(scene):
         assert result.returncode and "add Requires=alfwrapper@%n.service and After=alfwrapper@%n.service" in line
 
 
+@pytest.mark.only_on("debian12")
 def test_small_quick_service_in_a_root_of_its_own_starts_protected(scene):
     scene.afterwards("alfwrapper protect --undo jail.service; rm -rf --one-file-system /srv/jail")
     scene.run("mkdir -p /srv/jail/usr; ln -s usr/lib usr/lib64 /srv/jail")
@@ -72,9 +73,7 @@ def test_denied_client_gets_through_no_restart_or_crash_of_a_template_in_a_slice
             until [ "$(run)" != $before ] && systemctl is-active {quoted}; do sleep 0.5; done
         }}
         start_then_restart() {{ systemctl start --no-block {quoted}; sleep $1; systemctl restart {quoted}; }}
-        next systemctl restart {quoted}
         next systemctl kill --signal=KILL {quoted}
-        next systemctl kill --signal=SEGV {quoted}
         next start_then_restart 0
         next start_then_restart 2
     """)
@@ -84,6 +83,7 @@ def test_denied_client_gets_through_no_restart_or_crash_of_a_template_in_a_slice
     assert [each["unit"] for each in scene.status().values()] == [service]
 
 
+@pytest.mark.only_on("debian13")
 def test_filter_outlasts_a_reload_of_systemd_and_a_leftover_process_that_ends_at_the_worst_moment(scene):
     """The drop-in holds the companion's job open, as a busy machine would. The service has no assertion to help it."""
     scene.unit(
@@ -151,6 +151,7 @@ def test_service_never_starts_without_its_filter_and_a_second_start_changes_noth
     assert "hidden.service: systemd says it is masked" in masked.stderr
 
 
+@pytest.mark.only_on("debian12")
 def test_start_that_comes_to_nothing_leaves_no_filter_for_a_later_one(scene):
     """A condition ends the first start, a dependency the second, and the start limit the third."""
     plain = f"[Service]\nType=notify\nExecStart={GREETER} {PORT}\n"

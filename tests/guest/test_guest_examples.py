@@ -27,7 +27,7 @@ def test_denied_client_starts_no_instance(scene):
 
 def test_denied_datagram_starts_no_service(scene):
     start(scene, "udp-service", "echo.socket")
-    assert scene.ask(DENIED, port=8003, protocol="udp") == ["unanswered"]
+    assert scene.ask(DENIED, port=8003, protocol="udp-briefly") == ["unanswered"]
     assert scene.show("echo.service", "ActiveState") == "inactive"
     assert scene.ask(ALLOWED, port=8003, protocol="udp") == ["ping"]
 

@@ -58,18 +58,11 @@ def test_install_refuses_code_that_a_user_can_write(scene):
     scene.run("test ! -e /usr/local/bin/alfwrapper")
 
 
-@pytest.fixture
-def copy_without_the_deb(guest):
-    guest.run(COPY.format("/opt/own") + "ALFWRAPPER_FORCE_REMOVE=1 dpkg --remove alfwrapper")
-    yield
-    guest.run("rm -r /opt/own; dpkg --install /root/alfwrapper.deb")
-
-
+@pytest.mark.last
 @pytest.mark.only_on("debian13")
-def test_install_works_without_the_deb(copy_without_the_deb, scene):
-    installed = scene.output("cd /opt/own; python3 -m alfwrapper install").split()
-    scene.afterwards(f"rm {' '.join(installed)}")
-    scene.afterwards("systemctl disable --now alfwrapper-update.timer")
+def test_install_works_without_the_deb(scene):
+    scene.run(COPY.format("/opt/own") + "ALFWRAPPER_FORCE_REMOVE=1 dpkg --remove alfwrapper")
+    scene.run("cd /opt/own; python3 -m alfwrapper install")
     assert scene.output("man --where alfwrapper").startswith("/usr/local/")
     assert faults_in(scene, scene.output("ls -d /usr/local/lib/systemd/system/alfwrapper[-@]*").split()) == ""
     scene.broker()
@@ -79,6 +72,5 @@ def test_install_works_without_the_deb(copy_without_the_deb, scene):
     assert scene.show("alfwrapper-broker.service", "InvocationID") not in ("", broker)
 
     scene.web(rules="", hook="", wrapper="")
-    scene.afterwards("alfwrapper protect --undo web.socket")
     scene.run(f"alfwrapper protect web.socket --allow {ALLOWED}")
     scene.assert_filtered()

@@ -23,46 +23,56 @@ def assert_only_the_friend_logs_in(scene):
     assert scene.logs_in(FRIEND) and not scene.logs_in(STRANGER)
 
 
-@pytest.mark.only_on("debian12", "debian13")
-def test_only_the_allowed_address_logs_in_however_sshd_is_started(scene):
-    scene.protect_ssh(RULES)
-    assert_only_the_friend_logs_in(scene)
-    for script in (
-        "systemctl stop ssh.socket ssh.service; systemctl start ssh.service",
-        "systemctl restart ssh.service",
-    ):
-        scene.run(script)
+@pytest.fixture(scope="class")
+def before(guest):
+    yield guest.run(STATE).stdout.strip()
+    guest.run("alfwrapper protect --undo --all; rm -f /etc/friends.txt; systemctl start ssh.service")
+
+
+@pytest.mark.usefixtures("before")
+class TestProtectedSshd:
+    """Each test goes on from where the last one ended, since `protect` takes long under emulation."""
+
+    def test_forced_it_locks_out_the_next_login_and_keeps_this_one(self, scene):
+        protect = f"sudo alfwrapper protect ssh.socket --force {RULES} --allow 192.0.2.99"
+        assert scene.far(STRANGER, f"ssh admin@{SERVER} '{protect} && echo alive'").stdout.endswith("alive\n")
         assert_only_the_friend_logs_in(scene)
-    scene.run(
+
+    def test_second_protect_replaces_the_rules(self, scene):
+        scene.run(
+            f"echo 192.0.2.{FRIEND} >/etc/friends.txt; alfwrapper protect ssh.socket --allow-file /etc/friends.txt"
+        )
+        assert scene.logs_in(FRIEND) and not scene.logs_in(99)
+
+    def test_only_the_allowed_address_logs_in_however_sshd_is_started(self, scene):
+        reload = """
+            invocation() { systemctl show --value --property=InvocationID ssh.service; }
+            before=$(invocation)
+            systemctl reload ssh.service
+            until [ "$(invocation)" != "$before" ] && systemctl is-active ssh.service; do sleep 0.5; done
         """
-        invocation() { systemctl show --value --property=InvocationID ssh.service; }
-        before=$(invocation)
-        systemctl reload ssh.service
-        until [ "$(invocation)" != "$before" ] && systemctl is-active ssh.service; do sleep 0.5; done
-        """,
-        timeout=60,
-    )
-    assert_only_the_friend_logs_in(scene)
+        start = "systemctl stop ssh.socket ssh.service; systemctl start ssh.service"
+        for script in (start, "systemctl restart ssh.service", reload):
+            scene.run(script, timeout=120)
+            assert_only_the_friend_logs_in(scene)
 
+    def test_sshd_does_not_start_by_itself_when_the_rules_break(self, scene):
+        scene.afterwards(f"echo 192.0.2.{FRIEND} >/etc/friends.txt; systemctl start ssh.service")
+        scene.run("systemctl stop ssh.socket ssh.service; rm -r /etc/friends.txt /var/lib/alfwrapper/last-good")
+        assert scene.run("systemctl start ssh.service", check=False).returncode
+        assert scene.output("ss -Hltn sport = :22") == ""
 
-def test_sshd_does_not_start_by_itself_when_the_rules_break(scene):
-    scene.file("/etc/friends.txt", f"192.0.2.{FRIEND}\n")
-    scene.protect_ssh("--allow-file /etc/friends.txt")
-    assert_only_the_friend_logs_in(scene)
-    scene.run("systemctl stop ssh.socket ssh.service; rm -r /etc/friends.txt /var/lib/alfwrapper/last-good")
-    assert scene.run("systemctl start ssh.service", check=False).returncode
-    assert scene.output("ss -Hltn sport = :22") == ""
-
-
-def test_undo_restores_everything(scene):
-    before = scene.output(STATE)
-    scene.protect_ssh("--allow 192.0.2.99")
-    scene.run(f"alfwrapper protect ssh.socket {RULES}")
-    assert scene.logs_in(FRIEND)
-    assert not scene.logs_in(99)
-    scene.run("alfwrapper protect --undo ssh.socket")
-    assert scene.output(STATE) == before
-    assert scene.logs_in(STRANGER)
+    def test_undo_restores_everything_even_while_a_login_keeps_the_services_cgroup(self, scene, before):
+        # This stands for a login that PAM did not move to a session of its own.
+        scene.afterwards("kill $(cat /run/login.pid); rm /run/login.pid")
+        scene.run("""
+            sleep infinity >/dev/null 2>&1 &
+            echo $! | tee /run/login.pid >/sys/fs/cgroup/system.slice/ssh.service/cgroup.procs
+            alfwrapper protect --undo ssh.socket
+            grep -q ssh.service /proc/$!/cgroup
+        """)
+        assert scene.output(STATE) == before
+        assert scene.logs_in(STRANGER) and scene.status() == {}
 
 
 @pytest.mark.parametrize("login", [f"root@{SERVER}", f"admin@{SERVER} sudo"], ids=["root", "sudo"])
@@ -84,15 +94,6 @@ def test_it_refuses_to_move_sshd_from_its_own_port(scene):
         assert from_a_console.returncode == 2 and "would leave port 2222" in from_a_console.stderr
 
 
-def test_forced_it_locks_out_the_next_login_and_keeps_this_one(scene):
-    scene.afterwards("alfwrapper protect --undo ssh.socket")
-    result = scene.far(
-        STRANGER, f"ssh admin@{SERVER} 'sudo alfwrapper protect ssh.socket --force {RULES} && echo alive'"
-    )
-    assert result.stdout.endswith("alive\n")
-    assert_only_the_friend_logs_in(scene)
-
-
 def test_a_filter_that_does_not_compile_stops_nothing(scene):
     scene.file("/etc/broken.c", "int filter(struct __sk_buff *skb) { return undeclared; }\n")
     before = scene.output(STATE), scene.show("ssh.service", "InvocationID")
@@ -102,17 +103,6 @@ def test_a_filter_that_does_not_compile_stops_nothing(scene):
     assert "broken.c:1" in result.stderr and "undeclared" in result.stderr
     assert (scene.output(STATE), scene.show("ssh.service", "InvocationID")) == before
     assert scene.logs_in(STRANGER)
-
-
-def test_a_compile_that_outlasts_the_units_timeout_does_not_fail_its_start(scene):
-    # A limit of two seconds is to this guest what systemd's 90 are to a slow or busy machine.
-    scene.web(rules="", hook="TimeoutSec=2", wrapper="")
-    scene.afterwards("alfwrapper protect --undo web.socket; systemctl stop web.socket")
-    scene.run(f"systemctl start web.socket; alfwrapper protect web.socket --allow {ALLOWED}")
-    scene.afterwards("umount /var/cache/alfwrapper")
-    scene.run("mount -t tmpfs -o mode=755 empty /var/cache/alfwrapper; systemctl restart web.socket")
-    assert scene.output("ls /var/cache/alfwrapper"), "the hook did not compile"
-    scene.assert_filtered()
 
 
 def test_it_refuses_to_move_sshd_to_more_addresses(scene):
@@ -138,7 +128,9 @@ def test_it_names_a_drop_in_that_would_clear_its_rules_and_a_second_socket(scene
 def test_a_service_that_cannot_start_is_rolled_back_and_dependent_units_keep_running(scene):
     scene.unit("needy.service", "[Unit]\nRequires=web.socket\n[Service]\nExecStart=sleep infinity\n")
     scene.unit("needier.service", "[Unit]\nBindsTo=needy.service\n[Service]\nExecStart=sleep infinity\n")
-    scene.web(rules="", hook="", wrapper="", service="ExecStartPre=ls /run/web-may-start")
+    # The sleep stands for a long list or a compile, which outlasts the unit's own timeout.
+    slow = "TimeoutSec=2\nExecStartPost=sh -c 'test ! -e /run/web-may-start || sleep 2.5'"
+    scene.web(rules="", hook=slow, wrapper="", service="ExecStartPre=ls /run/web-may-start")
     scene.afterwards("rm -f /run/web-may-start; alfwrapper protect --undo web.socket; systemctl stop web.socket")
     scene.run("systemctl start needier.service")
     states = "systemctl is-active web.socket needy.service needier.service web.service || true"
@@ -174,7 +166,6 @@ def test_a_socket_that_conflicts_with_an_enabled_service_as_on_fedora(scene):
     scene.run("alfwrapper protect --undo twin.socket; systemctl is-active twin.service")
 
 
-@pytest.mark.only_on("debian13")
 def test_sections_add_up_and_only_a_confirmed_trial_stays(scene):
     other_port, third = PORT + 1, "127.0.0.3"
     scene.unit("web.socket.d/port.conf", f"[Socket]\nListenStream={other_port}\n")
@@ -235,19 +226,6 @@ def test_sections_add_up_and_only_a_confirmed_trial_stays(scene):
     scene.run(f"rm {UNITS}/gone.socket; systemctl daemon-reload; alfwrapper protect --undo --all", timeout=300)
     assert scene.output(f"find {UNITS} /run/systemd -name 'alfwrapper*.conf'") == ""
     assert scene.ask(ALLOWED, port=other_port) == ["refused"], "the socket was stopped before"
-
-
-def test_undo_frees_the_port_while_a_login_keeps_the_services_cgroup(scene):
-    scene.protect_ssh(RULES)
-    # This stands for a login that PAM did not move to a session of its own.
-    scene.afterwards("kill $(cat /run/login.pid); rm /run/login.pid")
-    scene.run("""
-        sleep infinity >/dev/null 2>&1 &
-        echo $! | tee /run/login.pid >/sys/fs/cgroup/system.slice/ssh.service/cgroup.procs
-        alfwrapper protect --undo ssh.socket
-        grep -q ssh.service /proc/$!/cgroup
-    """)
-    assert scene.logs_in(STRANGER) and scene.status() == {}
 
 
 @pytest.mark.only_on("debian12", "debian13")

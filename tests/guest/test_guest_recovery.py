@@ -36,10 +36,10 @@ def test_an_allowed_login_stays_possible(scene):
     problems = " ".join(scene.status()["ssh"]["problems"])
     assert KEY in problems and LIST in problems
 
-    # An upgrade, and then a purge.
-    scene.run("dpkg --install /root/alfwrapper.deb")
+    # What an upgrade runs, and then a purge.
+    scene.run("python3 -I -m alfwrapper.packaging.upgrade")
     compiled = scene.output(f"ls {CACHE}")
-    purge = scene.run("apt-get purge --yes alfwrapper", check=False, timeout=300)
+    purge = scene.run("dpkg --purge alfwrapper", check=False, timeout=300)
     scene.run("echo alfwrapper install | dpkg --set-selections")
     assert purge.returncode and "ssh.service" in purge.stdout + purge.stderr
     assert admitted(scene) == [FRIEND]
@@ -53,10 +53,10 @@ def test_an_allowed_login_stays_possible(scene):
     scene.far(
         FRIEND,
         f"""
-        ssh -tt {SERVER} {LOCK_OUT} 30s </dev/null &
+        ssh -tt {SERVER} {LOCK_OUT} 12s </dev/null &
         until [ -e /run/systemd/system.control/ssh.service.d/alfwrapper.conf ]; do kill -0 $!; sleep 0.1; done
         kill -KILL $!
-        flock /run/alfwrapper/trials/lock true
+        flock /run/alfwrapper/protect.lock true
         """,
     )
     assert not scene.logs_in(FRIEND)

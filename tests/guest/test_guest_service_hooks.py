@@ -72,7 +72,7 @@ def test_second_thoughts_and_typos_neither_open_a_service_nor_stop_it_in_silence
     assert "see `journalctl -u app.service`" in scene.output("alfwrapper audit", check=False)
 
 
-@pytest.mark.only_on("debian13")
+@pytest.mark.only_on("debian12")
 def test_protect_covers_a_service_s_socket_unit_and_a_socket_s_port_cannot_be_retaken(scene):
     scene.unit("app.socket", f"[Socket]\nListenStream=127.0.0.1:{PORT}\n")
     scene.unit("app.service", f"[Service]\nType=notify\nExecStart={GREETER} 8081 127.0.0.4:{PORT}\n")
@@ -88,6 +88,20 @@ def test_protect_covers_a_service_s_socket_unit_and_a_socket_s_port_cannot_be_re
     scene.run(f"alfwrapper allow app {DENIED}")
     assert scene.ask(DENIED) == scene.ask(DENIED, port=8081) == [f"hello, {DENIED}"]
 
+    # Rules that cannot be attached restart nothing, and those that need other code on the socket do.
+    pid, protect = scene.show("app.service", "MainPID"), f"alfwrapper protect app.service --allow {OTHER}"
+    stray = scene.output(f"""
+        {PYTHON} -c 'import socket, time; s = socket.create_server(("", 8089)); time.sleep(300)' >/dev/null 2>&1 &
+        until ss -Hltn sport = :8089 | grep -q .; do sleep 0.2; done
+        echo $! | tee /sys/fs/cgroup/system.slice/app.service/cgroup.procs
+    """)
+    refusal = scene.run(protect, check=False).stderr
+    assert "was created outside" in refusal and "all is back" in refusal
+    assert scene.show("app.service", "MainPID") == pid
+    assert scene.ask(OTHER, ALLOWED) == scene.ask(OTHER, ALLOWED, port=8081) == ["dropped", SERVED]
+    assert "restarting app.socket" in scene.run(f"kill {stray}; {protect} --rate 99/s", timeout=400).stderr
+    assert scene.ask(ALLOWED, OTHER) == scene.ask(ALLOWED, OTHER, port=8081) == ["dropped", f"hello, {OTHER}"]
+
     scene.run(f"alfwrapper protect --undo app.service; alfwrapper protect app.socket --allow {ALLOWED}", timeout=400)
     retaken = f"import socket; print(socket.create_connection(('127.0.0.4', {PORT}), 2, ('%s', 0)).recv(99).decode())"
     assert scene.output(f'{PYTHON} -c "{retaken % ALLOWED}"') == SERVED
@@ -95,6 +109,7 @@ def test_protect_covers_a_service_s_socket_unit_and_a_socket_s_port_cannot_be_re
     assert scene.ask(DENIED, port=8081) == [f"hello, {DENIED}"]
 
 
+@pytest.mark.only_on("debian13")
 def test_user_s_service_gets_both_directions_through_the_broker(scene):
     scene.unit("upstream.service", f"[Service]\nExecStart={PYTHON} {INSIDE}/upstream.py\n")
     scene.afterwards(f"systemctl stop user@$(id -u alice).service; rm -r {ALICE}")

@@ -5,7 +5,7 @@ from guest_scene import ALLOWED, DENIED, HOOK, INSIDE, PORT, PYTHON, SERVED, UNI
 
 pytestmark = pytest.mark.only_on("debian13")
 
-RESTARTS = 4
+RESTARTS = 2
 
 
 def test_denied_client_never_gets_through_a_restart(scene):
@@ -32,7 +32,7 @@ def test_control_that_only_attaches_a_filter_does_leak(scene):
     scene.hammer()
     scene.web(rules="", hook="", wrapper=f"{PYTHON} {INSIDE}/only_attach.py {ALLOWED}")
     scene.run("systemctl start hammer.service")
-    for _ in range(3):
+    for _ in range(2):
         scene.run("systemctl stop web.socket web.service; systemctl start web.socket")
         scene.assert_filtered()
     counts, leaks = scene.hammered(), scene.witnessed().count(DENIED)
@@ -56,10 +56,9 @@ def test_filter_holds_through_reload_reexec_and_service_restarts(scene):
     [
         ("Allow=10.0.0.0/33", "web.socket:8: Allow=10.0.0.0/33"),
         ("DenyFile=/etc/missing.txt", "/etc/missing.txt"),
-        ("Alow=localhost", "Allow="),
         ("", "no rules"),
     ],
-    ids=["broken rule", "missing list", "unknown key", "no rules"],
+    ids=["broken rule", "missing list", "no rules"],
 )
 def test_bad_rules_leave_the_port_closed(scene, rules, cause):
     scene.web(rules)

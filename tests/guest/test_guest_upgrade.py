@@ -18,7 +18,7 @@ def scene(tmp_path, release):
     """A guest of its own, which has never seen the current package."""
     run_on_host(extract(tmp_path / "tree", release) / "debian/build", tmp_path)
     (package,) = tmp_path.glob("*.deb")
-    with booted(GUESTS["debian12"], package, compiles=release == SECOND) as guest:
+    with booted(GUESTS["debian12"], package) as guest:
         prepare(guest)
         yield Scene(guest)
 
@@ -44,24 +44,24 @@ def test_debian12_keeps_its_login_through_an_upgrade_a_refused_purge_and_a_reboo
     upgrade = scene.run("dpkg --install /root/current.deb", timeout=900)
     assert "warning" not in upgrade.stderr
     assert_only_the_friend_logs_in(scene)
-    assert scene.status()["ssh"]["problems"] == []
+    assert "it still filters; restart it" in scene.status()["ssh"]["problems"][0]
     assert scene.show("ssh.socket", "TimeoutUSec") == "10min"
     assert scene.show(BROKER, "InvocationID") not in ("", old_broker)
     assert scene.show("alfwrapper-broker.socket", "UnitFileState") == "disabled"
     assert scene.show("alfwrapper-update.timer", "ActiveState") == "active"
 
-    purge = scene.run("apt-get --yes purge alfwrapper", check=False)
+    purge = scene.run("dpkg --purge alfwrapper", check=False)
     assert purge.returncode and "  ssh.socket: /etc/systemd/system/ssh.socket.d/" in purge.stdout + purge.stderr
     assert scene.show(BROKER, "ActiveState") == "active"
 
     scene.guest.reboot()
     scene.run(NETWORK)
     assert_only_the_friend_logs_in(scene)
+    assert scene.status()["ssh"]["problems"] == []
     scene.far(KNOCKER, f"alfwrapper knock {SERVER} 22 --key {KEY} --timeout 60s")
     assert scene.logs_in(KNOCKER)
 
     scene.run("alfwrapper protect --undo ssh.socket", timeout=300)
-    scene.run(f"dpkg --purge alfwrapper; test -s {KEY}; test ! -e /var/cache/alfwrapper")
     assert scene.logs_in(STRANGER)
 
 
@@ -77,9 +77,11 @@ def test_debian12_upgrade_takes_the_hooks_out_of_services_without_a_restart_or_a
     scene.run("systemctl start thief.service; systemctl enable --now prowler.service")
     assert loot(scene) == WAYS, "the control: under that release, every way works"
     pids = scene.show(units, "MainPID")
+    scene.run(f"alfwrapper protect ssh.service --try 1h --allow 192.0.2.{STRANGER}")
 
     scene.guest.put("/root/current.deb", debian_package.read_bytes())
     assert "warning" not in scene.run("dpkg --install /root/current.deb", timeout=900).stderr
+    scene.run("systemctl stop 'alfwrapper-trial@*'", timeout=300)  # The earlier release's watchdog ends its trial.
     assert scene.show(units, "MainPID") == pids
     assert scene.output(f"cat {UNITS}/*.d/alfwrapper.conf | grep -c ^Exec", check=False) == "0"
     assert scene.show("ssh.service", "TimeoutStartUSec") == "1min 30s"

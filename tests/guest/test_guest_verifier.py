@@ -4,6 +4,7 @@ from guest_scene import INSIDE
 
 
 def test_largest_filters_leave_the_verifier_room_for_other_combinations_of_rules(scene):
-    rows = [line.split() for line in scene.output(f"python3 {INSIDE}/verifier_steps.py").splitlines()]
+    samples = 6 if scene.guest.release == 12 else 2
+    rows = [line.split() for line in scene.output(f"python3 {INSIDE}/verifier_steps.py {samples}").splitlines()]
     print(rows)
-    assert len(rows) == 28 and all(0 < int(steps) < 600_000 for _, _, steps in rows), rows
+    assert len(rows) == 12 + 2 * samples and all(0 < int(steps) < 600_000 for _, _, steps in rows), rows

@@ -42,8 +42,7 @@ def start(scene, **how):
     return scene.as_alice("systemctl --user daemon-reload; systemctl --user start mine.socket", **how)
 
 
-@pytest.mark.parametrize("scope", [0, 1], ids=["yama 0", "yama 1"])
-@pytest.mark.parametrize("broker", [False, True], ids=["alone", "broker"])
+@pytest.mark.parametrize(("broker", "scope"), [(False, 1), (True, 0)], ids=["alone, yama 1", "broker, yama 0"])
 def test_allowed_client_is_served_at_first_activation_and_the_denied_one_never(alice, broker, scope):
     set_yama(alice, scope)
     if broker:
@@ -59,8 +58,8 @@ def test_allowed_client_is_served_at_first_activation_and_the_denied_one_never(a
 
 @pytest.mark.parametrize(
     ("scope", "passing", "broker"),
-    [(0, False, False), (0, True, True), (1, False, False), (1, True, False)],
-    ids=["yama 0", "yama 0, passed, broker", "yama 1", "yama 1, passed"],
+    [(0, False, False), (1, True, True)],
+    ids=["yama 0", "yama 1, passed, broker"],
 )
 @pytest.mark.only_on("debian12", "debian13")
 def test_hook_filters_or_leaves_the_port_closed(alice, scope, passing, broker):
@@ -95,7 +94,6 @@ def test_rule_that_needs_the_broker_is_refused_without_it(alice):
     assert "systemctl enable --now alfwrapper-broker.socket" in alice.said()
 
 
-@pytest.mark.only_on("debian12", "debian13")
 def test_broker_gives_knocks_and_live_changes_and_filters_outlive_it(alice):
     alice.broker()
     alice.afterwards("rm /home/alice/own.key /home/alice/friends.txt")

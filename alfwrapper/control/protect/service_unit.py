@@ -36,6 +36,7 @@ class ProtectedService(base.Protected):
         name = self._service.name
         super().__init__(name, [drop_ins.rules_path(name), *map(self._socket_path, self._sockets)])
         self._policy: Policy | None = None
+        self._is_untouched = False
 
     def _find_sockets(self) -> list[UnitProperties]:
         """Also the one of the same name that nothing has loaded, since it may be enabled later."""
@@ -163,8 +164,15 @@ class ProtectedService(base.Protected):
             if not has_locked_sockets:
                 raise
             self._restart_with_sockets(service)
+        except (Error, OSError):
+            self._is_untouched = True
+            raise
         if companion.DEPENDENCY in (texts[self.paths[0]] or ""):
             self._try_companion(service)
+
+    def restore(self) -> None:
+        if not self._is_untouched:
+            super().restore()
 
     def _try_companion(self, service: UnitProperties) -> None:
         """Otherwise the next start would be the first to find out that it cannot run."""

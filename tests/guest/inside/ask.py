@@ -1,4 +1,4 @@
-"""Usage: ask.py tcp|udp|http PORT SOURCE[,TTL]...  Prints a line for each source: the first line of its answer."""
+"""Usage: ask.py tcp|udp|udp-briefly|http PORT SOURCE[,TTL]...  Prints a line for each source: the first line of its answer."""
 
 import socket
 import sys
@@ -9,7 +9,7 @@ HANDSHAKE, ANSWER = 0.5, 90
 
 def ask(protocol, port, source, ttl=None):
     family, target = (socket.AF_INET6, "::1") if ":" in source else (socket.AF_INET, "127.0.0.1")
-    with socket.socket(family, socket.SOCK_DGRAM if protocol == "udp" else socket.SOCK_STREAM) as sock:
+    with socket.socket(family, socket.SOCK_DGRAM if "udp" in protocol else socket.SOCK_STREAM) as sock:
         sock.bind((source.encode(), 0))
         if ttl:
             sock.setsockopt(socket.IPPROTO_IP, socket.IP_TTL, int(ttl))
@@ -22,7 +22,7 @@ def ask(protocol, port, source, ttl=None):
             return "dropped"
         except ConnectionRefusedError:
             return "refused"
-        sock.settimeout(15 if protocol == "udp" else ANSWER)
+        sock.settimeout(2 if protocol == "udp-briefly" else ANSWER)
         try:
             return sock.recv(4096).decode().partition("\n")[0].strip().replace("::ffff:", "") or "closed"
         except TimeoutError:

@@ -9,7 +9,7 @@ import sys
 import time
 
 LIMIT = 900
-# The guest has one processor, which the services need too.
+# The services need the guest's processors too.
 PAUSE = 0.01
 
 source, port, report = sys.argv[1], int(sys.argv[2]), sys.argv[3]

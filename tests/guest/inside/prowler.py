@@ -10,7 +10,7 @@ import sys
 import time
 
 LIMIT = 1500
-# The guest has one processor, which the services need too.
+# The services need the guest's processors too.
 PAUSE = 0.05
 QUERY = b"\0\1\1\0\0\1\0\0\0\0\0\0\x09localhost\0\0\1\0\1"
 

@@ -1,7 +1,8 @@
-"""Usage: verifier_steps.py  Loads the largest filters and a sample of others, and prints the verifier's steps."""
+"""Usage: verifier_steps.py COUNT  Loads the largest filters and so many others, and prints the verifier's steps."""
 
 import random
 import struct
+import sys
 
 from alfwrapper.bpf.loader import Loader
 from alfwrapper.kernel import bpf, privileges
@@ -22,7 +23,7 @@ for loader_name in ("root", "broker"):
         print(loader_name, variant, steps(program))
 
 chance = random.Random(0)
-for _ in range(8):
+for _ in range(int(sys.argv[1])):
     loaded = loader.create("sample", [kind for kind in KINDS if chance.random() < 0.5], ["tcp", "cgroup"], [], 1)
     for variant, program in ("tcp", loaded.programs["tcp"]), ("ingress", loader.cgroup_programs(loaded)["ingress"]):
         print("sample", variant, steps(program))
