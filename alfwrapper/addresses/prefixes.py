@@ -60,6 +60,14 @@ def _unmapped(prefix: Prefix) -> Prefix:
     return prefix
 
 
+def from_code(version: int, code: int) -> Prefix:
+    return Prefix(version, code >> 8, code & 0xFF)
+
+
+def codes_of(found: list[Prefix]) -> dict[int, list[int]]:
+    return {version: [each.code for each in found if each.version == version] for version in BITS}
+
+
 def from_packed(packed: bytes) -> Prefix:
     return _unmapped(Prefix(4 if len(packed) == 4 else 6, int.from_bytes(packed, "big"), len(packed) * 8))
 

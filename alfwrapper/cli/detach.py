@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import argparse
 
-from ..control.cgroup_steps import detach
+from ..control.guard_and_detach import detach
 from ..enforce import running
 from ..enforce.targets.base import RunningFilter
 from ..errors import printable

@@ -6,7 +6,7 @@ import argparse
 import sys
 
 from ..addresses import values
-from ..addresses.prefixes import Prefix, parse_prefixes
+from ..addresses.prefixes import Prefix, from_code, parse_prefixes
 from ..control import entries
 from ..enforce.live import Subject
 from ..enforce.stored import claims
@@ -49,7 +49,7 @@ def _listed(path: str) -> list[Prefix]:
         entries = lists.read_list(path, may_be_empty=True)
     for warning in entries.warnings:
         warn(warning)
-    return [Prefix(version, code >> 8, code & 0xFF) for version, codes in entries.codes.items() for code in codes]
+    return [from_code(version, code) for version, codes in entries.codes.items() for code in codes]
 
 
 def _subjects(options: argparse.Namespace) -> list[Subject]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import os
+import subprocess
 import sys
 
-from ..errors import Error
+from ..addresses.sets import TIMER
+from ..errors import Error, warn
 from ..files import shipped
-from ..packaging import activation, launcher, staging
-from ..systemd import own_command
+from ..packaging import launcher, staging
+from ..systemd import manager, own_command
 from .manuals import generated
 
 _COMMAND = "/usr/local/bin/alfwrapper"
@@ -17,6 +19,22 @@ _COMMAND = "/usr/local/bin/alfwrapper"
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s"
+
+
+def _activate(added: list[str]) -> None:
+    """As debian/postinst does for the .deb. `added` names the files that were not there before."""
+    # In a process of its own, so that no failure of it can fail the installation.
+    if subprocess.run(
+        shipped.python("packaging.upgrade"), stdout=sys.stderr, env=shipped.ENVIRONMENT, cwd="/"
+    ).returncode:
+        warn("the filters were not compiled, or the drop-ins of `protect` not updated; run `install` again")
+    if not os.path.isdir("/run/systemd/system"):
+        return
+    manager.systemctl("daemon-reload")
+    manager.systemctl("try-restart", "alfwrapper-broker.service")
+    # Only the first time, so that an admin's `systemctl disable` outlasts an upgrade.
+    if TIMER in added:
+        manager.systemctl("enable", "--now", TIMER)
 
 
 def execute(options: argparse.Namespace) -> None:
@@ -31,7 +49,7 @@ def execute(options: argparse.Namespace) -> None:
     added = [os.path.basename(name) for name in contents if not os.path.exists(f"/{name}")]
     staging.write("/", contents)
     print("\n".join(f"/{name}" for name in contents), flush=True)
-    activation.activate(added)
+    _activate(added)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import argparse
 
-from ..control.cgroup_steps import detach
+from ..control.guard_and_detach import detach
 from ..control.new_rules import set_rules
 from ..enforce.stored import last_good
 from ..enforce.targets import xdp

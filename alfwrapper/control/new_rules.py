@@ -120,8 +120,16 @@ class _Attach(Step):
             kept.restore(self._site.loaded)
             self._site.load(self._job, self._backend)
 
-    def swap(self) -> AbstractContextManager[None]:
-        return self._site.attach(self._job)
+    @contextmanager
+    def swap(self) -> Iterator[None]:
+        self._site.attach(self._job)
+        try:
+            if self._site.keeper:
+                self._site.keeper.start()
+            yield
+        except BaseException:
+            self._site.take_back()
+            raise
 
     def record(self) -> None:
         self._site.finish(self._job)

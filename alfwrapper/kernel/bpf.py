@@ -26,6 +26,7 @@ INGRESS, CONNECT4, CONNECT6, SENDMSG4, SENDMSG6 = 0, 10, 11, 14, 15  # A cgroup'
 _ALLOW_MULTI, _REPLACE = 2, 4
 INSTRUCTION = struct.Struct("<BBhi")  # Operation, registers, offset, immediate.
 CALL, OWN_FUNCTION = 0x85, 1 << 4
+_BUSY, _DISCARDED = 1 << 31, 1 << 30
 
 
 def _bpf(command: int, layout: str, *fields: int | bytes) -> int:
@@ -228,3 +229,30 @@ class Program(Descriptor):
         syscall("bpf", _TEST_RUN, attributes, len(attributes))
         result, nanoseconds = struct.unpack("=4xI28xI", attributes.raw)
         return result, nanoseconds
+
+
+class Ring:
+    """One reader at a time. It can be given to select()."""
+
+    def __init__(self, ring: Map) -> None:
+        self._map = ring
+        self._size = ring.shape.entries
+        self._consumer = memoryview(mmap.mmap(ring.fd, mmap.PAGESIZE)).cast("Q")
+        # The kernel maps the data twice in a row, so a record that wraps reads straight through.
+        self._pages = mmap.mmap(ring.fd, mmap.PAGESIZE + 2 * self._size, access=mmap.ACCESS_READ, offset=mmap.PAGESIZE)
+        self._producer = memoryview(self._pages).cast("Q")
+
+    def fileno(self) -> int:
+        return self._map.fd
+
+    def read(self) -> Iterator[bytes]:
+        end = self._producer[0]
+        while self._consumer[0] < end:
+            at = mmap.PAGESIZE + self._consumer[0] % self._size
+            (header,) = struct.unpack_from("=I", self._pages, at)
+            if header & _BUSY:
+                return
+            length = header & ~_DISCARDED
+            if not header & _DISCARDED:
+                yield self._pages[at + 8 : at + 8 + length]
+            self._consumer[0] += (length + 15) // 8 * 8

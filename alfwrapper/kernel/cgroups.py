@@ -39,12 +39,17 @@ def mount_point() -> str:
     return folder_of("/")
 
 
+def name_of(pid: int) -> str:
+    """Empty without cgroup v2, or if the process has ended."""
+    with suppress(OSError), open(f"/proc/{pid}/cgroup", errors="surrogateescape") as file:
+        return next((line[3:].rstrip("\n") for line in file if line.startswith("0::")), "")
+    return ""
+
+
 def path_of(pid: int) -> str:
-    with open(f"/proc/{pid}/cgroup", errors="surrogateescape") as file:
-        names = [line[3:].rstrip("\n") for line in file if line.startswith("0::")]
-    if not names:
+    if not (name := name_of(pid)):
         raise Error(_NO_V2)
-    return folder_of(names[0])
+    return folder_of(name)
 
 
 def is_cgroup(fd: int) -> bool:

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator
 
 ROUTE, SOCK_DIAG = 0, 4
-_REQUEST, _ACK, _INTERRUPTED, _DUMP = 1, 4, 0x10, 0x300
+_REQUEST, _ACK, _INTERRUPTED, _DUMP, _CREATE = 1, 4, 0x10, 0x300, 0x400
 _ERROR, _DONE = 2, 3
 HEADER = struct.Struct("=IHHII")
 
@@ -29,10 +29,10 @@ def attributes(data: bytes) -> dict[int, bytes]:
     return dict(each_attribute(data))
 
 
-def request(protocol: int, kind: int, body: bytes, dump: bool = False) -> list[bytes]:
+def request(protocol: int, kind: int, body: bytes, dump: bool = False, create: bool = False) -> list[bytes]:
     """The bodies of the replies. A dump that a change interrupted is taken again."""
     for _ in range(20):
-        replies, whole = _exchange(protocol, kind, body, _DUMP if dump else _ACK)
+        replies, whole = _exchange(protocol, kind, body, (_DUMP if dump else _ACK) | (_CREATE if create else 0))
         if whole:
             break
     return replies

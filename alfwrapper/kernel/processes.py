@@ -1,15 +1,19 @@
-"""Takes copies of the listeners of a running program."""
+"""Other processes: their lineage, their listeners and their network namespace."""
 
 from __future__ import annotations
 
 import os
 import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from ..errors import Error
 from . import diag, sockets
+from .bpf import Descriptor
+from .libc import syscall
 
 TRACE_FIX = "run this as root with CAP_SYS_PTRACE, under kernel.yama.ptrace_scope 2 or less"
+_OWN = "/proc/thread-self/ns/net"
 
 
 def parent(pid: int) -> int:
@@ -57,3 +61,28 @@ def listeners(pid: int, port: int) -> list[socket.socket]:
             if os.fstat(taken[-1].fileno()).st_ino != inode:
                 raise Error(f"process {pid} is changing its sockets; try again")
     return taken
+
+
+def network_of(pid: int) -> AbstractContextManager[None]:
+    """Inside the block, this thread is in that process's network namespace. It stays for 0, or if that has ended."""
+    try:
+        return network_at(f"/proc/{pid}/ns/net" if pid else _OWN)
+    except FileNotFoundError:
+        return network_at(_OWN)
+
+
+def network_at(path: str) -> AbstractContextManager[None]:
+    return _entered(Descriptor(os.open(path, os.O_RDONLY)))
+
+
+@contextmanager
+def _entered(theirs: Descriptor) -> Iterator[None]:
+    home = Descriptor(os.open(_OWN, os.O_RDONLY))
+    if os.path.sameopenfile(home.fd, theirs.fd):
+        yield
+        return
+    syscall("setns", theirs.fd, 0)
+    try:
+        yield
+    finally:
+        syscall("setns", home.fd, 0)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import Any
 
 from ..enforce import metadata, running
 from ..enforce.targets.base import RunningFilter
 from ..errors import Error
-from ..kernel import diag, privileges
+from ..kernel import cgroups, diag, privileges
 from .inventory import DRY_RUN, FILTERED, OPEN, Inventory, is_service_manager, process_name
 from .problems import Checker
 from .unit_audit import Enforcer, SystemUnits
@@ -17,10 +16,8 @@ Record = dict[str, Any]
 
 
 def _unit_of(pid: int) -> str:
-    with suppress(OSError), open(f"/proc/{pid}/cgroup", errors="replace") as file:
-        path = next((line[3:] for line in file.read().splitlines() if line.startswith("0::")), "")
-        return next((part for part in reversed(path.split("/")) if part.endswith((".service", ".scope"))), "")
-    return ""
+    parts = reversed(cgroups.name_of(pid).split("/"))
+    return next((part for part in parts if part.endswith((".service", ".scope"))), "")
 
 
 def _listener(entry: diag.Entry, inventory: Inventory, units: SystemUnits) -> Record:

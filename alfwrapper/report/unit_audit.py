@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-from ..addresses.ports import slot_of
 from ..errors import Error
 from ..rules.table import RULES
 from ..systemd import checks, companion, manager, names, search, steering, units
+from ..systemd.manager import UnitProperties
 from ..systemd.origin import RULES_FILE
 from ..systemd.units import Unit
 
 IN_FORCE, STOPPED, NOT_IN_FORCE = "in force", "stopped", "not in force"
-_PROPERTIES = "Id,Names,LoadState,ActiveState,SubState,Result,NRestarts,FragmentPath,DropInPaths,Listen"
 _RULE_FLAGS = {RULES_FILE, *(rule.flag for rule in RULES.values())}
 
 
@@ -34,34 +33,7 @@ class Enforcer(NamedTuple):
     dry_run: bool
 
 
-class _Loaded(NamedTuple):
-    """What systemd knows of a unit. Without systemd, that is only its name."""
-
-    name: str
-    aliases: tuple[str, ...] = ()
-    activity: str = "inactive"
-    has_exited: bool = False
-    paths: tuple[str, ...] = ()
-    slots: tuple[int, ...] = ()
-    is_retrying: bool = False  # Restart= can keep a unit that never starts from counting as failed.
-    has_failed_companion: bool = False
-
-
-def _parse_loaded(block: str) -> _Loaded | None:
-    fields = dict(line.split("=", 1) for line in block.splitlines() if "=" in line)
-    if fields.get("LoadState") != "loaded" or not fields.get("FragmentPath"):
-        return None
-    listens = re.findall(r"^Listen=[^/@\s]\S*:(\d+)\S* \((Stream|Datagram)\)$", block, re.MULTILINE)
-    return _Loaded(
-        name=fields["Id"],
-        aliases=tuple(fields.get("Names", "").split()),
-        activity=fields["ActiveState"],
-        has_exited=fields["SubState"] == "exited",
-        paths=(fields["FragmentPath"], *shlex.split(fields.get("DropInPaths", ""))),
-        slots=tuple(slot_of(kind == "Stream", int(port)) for port, kind in listens),
-        is_retrying=fields["ActiveState"] in ("activating", "deactivating")
-        and (fields.get("Result", "success") != "success" or fields.get("NRestarts", "0") != "0"),
-    )
+Filters = Mapping[str, list[Enforcer]]  # By unit.
 
 
 def _commands(unit: Unit) -> Iterator[list[str]]:
@@ -83,9 +55,16 @@ def _is_in_another_namespace(unit: Unit) -> bool:
     return unit.is_on(section, "PrivateNetwork") or bool(unit.last(section, "NetworkNamespacePath"))
 
 
-def _enforcement(loaded: _Loaded, unit: Unit, filters: Mapping[str, list[Enforcer]]) -> UnitState | None:
-    name, is_active = loaded.name, loaded.activity in ("active", "reloading")
-    if loaded.has_failed_companion and not is_active:
+def _has_failed(loaded: UnitProperties) -> bool:
+    """Restart= can keep a unit that never starts from counting as failed."""
+    has_tried = loaded.value("Result") not in ("", "success") or loaded.value("NRestarts") not in ("", "0")
+    state = loaded.value("ActiveState")
+    return state == "failed" or (state in ("activating", "deactivating") and has_tried)
+
+
+def _enforcement(loaded: UnitProperties, unit: Unit, filters: Filters, failed: set[str]) -> UnitState | None:
+    name, is_active = loaded.name, loaded.value("ActiveState") in ("active", "reloading")
+    if companion.name_for(name) in failed and not is_active:
         return UnitState(name, NOT_IN_FORCE, f"its filter could not be attached; see `journalctl -u {name}`")
     commands = list(filter(_loads_a_filter, _commands(unit)))
     if not (commands or unit.rule_lines()) or _is_in_another_namespace(unit):
@@ -102,9 +81,9 @@ def _enforcement(loaded: _Loaded, unit: Unit, filters: Mapping[str, list[Enforce
         return UnitState(name, NOT_IN_FORCE, "this is a dry run; remove DryRun=, then reload it")
     if found:
         return UnitState(name, IN_FORCE)
-    if loaded.activity == "failed" or loaded.is_retrying:
+    if _has_failed(loaded):
         return UnitState(name, NOT_IN_FORCE, f"the unit has failed; see `journalctl -u {name}`")
-    is_done = loaded.has_exited and not any("xdp" in words for words in commands)
+    is_done = loaded.value("SubState") == "exited" and not any("xdp" in words for words in commands)
     if is_done and has_hook and checks.has_late_commands(unit):
         cause = "it is active without a cgroup, so its reload and stop commands have no filter"
         return UnitState(name, NOT_IN_FORCE, f"{cause}; remove RemainAfterExit=")
@@ -113,49 +92,43 @@ def _enforcement(loaded: _Loaded, unit: Unit, filters: Mapping[str, list[Enforce
     return UnitState(name, STOPPED)
 
 
-def _judge(loaded: _Loaded, filters: Mapping[str, list[Enforcer]]) -> UnitState | None:
-    unit = Unit(loaded.name, False, loaded.paths)
-    state = _enforcement(loaded, unit, filters)
+def _judge(loaded: UnitProperties, filters: Filters, failed: set[str]) -> UnitState | None:
+    unit = Unit(loaded.name, False, loaded.origin().unit_files)
+    state = _enforcement(loaded, unit, filters, failed)
     try:
         steering.require_none_in(unit)
     except Error as error:
-        state = state or UnitState(loaded.name, IN_FORCE if loaded.activity == "active" else STOPPED)
+        state = state or UnitState(loaded.name, IN_FORCE if loaded.value("ActiveState") == "active" else STOPPED)
         return state._replace(problem="; also ".join(filter(None, (state.problem, str(error)))))
     return state
 
 
 class SystemUnits:
     def __init__(self) -> None:
-        self._loaded: list[_Loaded] = []
-        if os.path.isdir("/run/systemd/system"):
-            text = manager.systemctl("show", "--all", "-p", _PROPERTIES, "--", "*.service", "*.socket", user=False)
-            self._loaded = list(filter(None, map(_parse_loaded, text.split("\n\n"))))
-        active = (each for each in self._loaded if each.activity == "active")
-        self.socket_units = {slot: each.name for each in active for slot in each.slots}
+        self._loaded = list(manager.every_unit()) if os.path.isdir("/run/systemd/system") else []
+        self.socket_units: dict[int, str] = {}
+        for each in (each for each in self._loaded if each.value("ActiveState") == "active" and each.has_ip_socket()):
+            with suppress(Error):
+                self.socket_units.update((address.endpoint.slot, each.name) for address in each.addresses())
 
-    def states(self, filters: Mapping[str, list[Enforcer]]) -> Iterator[UnitState]:
-        """`filters` are those that are running, by unit."""
+    def states(self, filters: Filters) -> Iterator[UnitState]:
         # systemd forgets stopped units, and does not know new drop-ins, so the folders are searched too.
         found = (each.unit for each in search.files_in(units.folders(user=False)))
-        named, mentions_us = (
-            {name for name in found if name.endswith((".service", ".socket"))},
-            cache(search.mentions_us),
-        )
-        candidates = [
-            each
-            for each in self._loaded
-            if not named.isdisjoint((*each.aliases, names.template(each.name))) or any(map(mentions_us, each.paths))
-        ]
-        known = {alias for each in self._loaded for alias in (each.name, *each.aliases)}
-        candidates += [_Loaded(name) for name in named - known if not re.search(r"[@-]\.\w+$", name)]
-        failed = {each.name for each in self._loaded if each.activity == "failed"}
-        for each in sorted(candidates):
-            if names.is_for_one_connection(each.name) or companion.is_one_or_its_cleanup(each.name):
+        named = {name for name in found if name.endswith((".service", ".socket"))}
+        mentions_us, candidates = cache(search.mentions_us), {}
+        for each in self._loaded:
+            is_named = not named.isdisjoint((*each.value("Names").split(), names.template(each.name)))
+            if is_named or any(map(mentions_us, each.origin().unit_files)):
+                candidates[each.name] = each
+        for name in named.difference(*(each.value("Names").split() for each in self._loaded)) - candidates.keys():
+            if not re.search(r"[@-]\.\w+$", name):
+                candidates[name] = UnitProperties(name, f"Id={name}\nLoadState=loaded\nActiveState=inactive")
+        failed = {each.name for each in self._loaded if each.value("ActiveState") == "failed"}
+        for name, each in sorted(candidates.items()):
+            if names.is_for_one_connection(name) or companion.is_one_or_its_cleanup(name):
                 continue
             try:
-                if state := _judge(
-                    each._replace(has_failed_companion=companion.name_for(each.name) in failed), filters
-                ):
+                if state := _judge(each, filters, failed):
                     yield state
             except units.NoSuchUnit:
                 continue  # A drop-in that outlived its unit.

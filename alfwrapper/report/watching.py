@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import select
 import socket
 import time
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..addresses.ports import UDP
+from ..addresses.prefixes import Prefix
 from ..addresses.values import SECOND
-from ..bpf.kernel_filter import now
-from ..enforce import events, running
+from ..bpf import layouts
+from ..bpf.kernel_filter import KernelFilter, now
+from ..enforce import running
 from ..enforce.judge import Judge
 from ..enforce.metadata import Section
 from ..enforce.targets.base import RunningFilter
 from ..errors import Error
 from ..files import locks
+from ..kernel.bpf import Ring
 from ..rules.model import DENY
 
 Record = dict[str, Any]
@@ -29,6 +33,57 @@ _LOOK_AGAIN = SECOND
 _SKEW_REASONS = ("clock_skew", "before_start")
 _TOKEN_REASONS = ("unknown_key", "forged", "wrong_port", "replayed", *_SKEW_REASONS)  # A dry run drops tokens too.
 _RULE_OF_REASON = {"interface": "Interface", "mac": "MAC", "rate": "Rate"}
+_LEASE = 5 * SECOND
+_WAIT_MS = 200
+
+
+class Event(NamedTuple):
+    """For the reason "refused", `source` is the destination and `grantor` is its slot."""
+
+    source: Prefix
+    ifindex: int
+    grantor: int
+    clock_ahead_ms: int
+    reason: str
+    time: int
+    filter_id: int
+
+
+def _event(record: bytes, filter_id: int) -> Event:
+    raw = layouts.Event.from_buffer_copy(record)
+    source, reason = layouts.address_of(raw.source), layouts.REASONS[raw.reason]
+    return Event(source, raw.ifindex, raw.grantor, raw.clock_ahead_ms, reason, raw.time, filter_id)
+
+
+def _lease(loaded: KernelFilter, until: int) -> int:
+    """Ask for events until then. Returns how many have been left out so far."""
+    with loaded["watch"].memory() as memory:
+        watch = layouts.Watch.from_buffer(memory)
+        watch.until, left_out = until, int(watch.left_out)
+        del watch  # The memory cannot be unmapped while this points into it.
+    return left_out
+
+
+def follow_events(*filters: KernelFilter) -> Generator[tuple[list[Event], int], None, None]:
+    """A few times a second: the new events, and how many more were left out. The first batch is empty."""
+    rings = {loaded.id: Ring(loaded["events"]) for loaded in filters}
+    poll = select.poll()  # select() fails on descriptors above 1023.
+    for ring in rings.values():
+        poll.register(ring, select.POLLIN)
+        for _ in ring.read():  # Left by an earlier watcher.
+            pass
+    try:
+        counted = sum(_lease(loaded, now() + _LEASE) for loaded in filters)
+        yield [], 0
+        while True:
+            poll.poll(_WAIT_MS)
+            events = [_event(record, number) for number, ring in rings.items() for record in ring.read()]
+            total = sum(_lease(loaded, now() + _LEASE) for loaded in filters)
+            yield sorted(events, key=lambda event: event.time), total - counted
+            counted = total
+    finally:
+        for loaded in filters:
+            _lease(loaded, 0)
 
 
 def _record(**fields: object) -> Record:
@@ -50,7 +105,7 @@ class _Describer:
             slots = [section.ports.spans[0][0] if section.ports else None for section in known.sections]
         self._slots = list({known.section_number(slot): slot for slot in slots}.values())
 
-    def _could_drop(self, section: Section, slot: int | None, event: events.Event) -> bool:
+    def _could_drop(self, section: Section, slot: int | None, event: Event) -> bool:
         if event.reason == "denied":
             return self._judge.listed(event.source, slot).listing == DENY
         if event.reason == "unlisted":
@@ -59,7 +114,7 @@ class _Describer:
             return section.facts.knocks
         return event.reason not in _RULE_OF_REASON or _RULE_OF_REASON[event.reason] in section.facts.quoted
 
-    def _is_dry_run(self, event: events.Event) -> bool | None:
+    def _is_dry_run(self, event: Event) -> bool | None:
         """An event does not have the port. So this is None when both kinds of section could have caused it."""
         if event.reason in _TOKEN_REASONS:
             return False
@@ -69,7 +124,7 @@ class _Describer:
             answers = {section.facts.dry_run for section, slot in sections if self._could_drop(section, slot, event)}
         return answers.pop() if len(answers) == 1 else None
 
-    def __call__(self, event: events.Event) -> Record:
+    def __call__(self, event: Event) -> Record:
         record = _record(
             time=round(time.time() - (now() - event.time) / SECOND, 6), name=self._name, reason=event.reason
         )
@@ -108,7 +163,7 @@ def follow(name: str) -> Generator[list[Record], None, None]:
             for each in filters:
                 busy = f"{each.name} is being watched already; end that `watch` first"
                 stack.enter_context(locks.held(f"watch-{each.loaded.id}", busy=busy))
-            batches = stack.enter_context(closing(events.batches(*(each.loaded for each in filters))))
+            batches = stack.enter_context(closing(follow_events(*(each.loaded for each in filters))))
             look_at, is_current = now() + _LOOK_AGAIN, True
             for batch, left_out in batches:
                 records = [describers[event.filter_id](event) for event in batch]

@@ -13,10 +13,6 @@ from .model import ALLOW, DENY, TRUST, Addresses, Policy
 _RESOLVER_FILE = "/etc/resolv.conf"
 
 
-def _prefix(version: int, code: int) -> Prefix:
-    return Prefix(version, code >> 8, code & 0xFF)
-
-
 def _is_trusted(policy: Policy, prefix: Prefix) -> bool:
     around = {prefix.widened(length).code for length in range(prefix.length + 1)}
     return any(not around.isdisjoint(each.codes[prefix.version]) for each in policy.addresses if each.listing == TRUST)
@@ -30,7 +26,7 @@ def _denied_private_space(policy: Policy, entry: Addresses) -> Iterator[str]:
             around = {block.widened(length).code for length in range(block.length)}
             code = next((c for c in entry.codes[block.version] if low <= c <= high or c in around), None)
             if code is not None and entry.locate and not _is_trusted(policy, block):
-                prefix = _prefix(block.version, code)
+                prefix = prefixes.from_code(block.version, code)
                 if not _is_trusted(policy, prefix):
                     yield f"{entry.locate(prefix)}: {prefix} denies {name} addresses; keep those you need with Trust="
                     break
@@ -41,12 +37,16 @@ def _overridden_allows(policy: Policy, denied: Addresses, allowed: Addresses) ->
     for version in BITS:
         blocks: list[Prefix] = []
         for code in sorted(allowed.codes[version]):
-            if code & 0xFF and not (blocks and blocks[-1].covers(_prefix(version, code))):
-                blocks.append(_prefix(version, code))
+            if code & 0xFF and not (blocks and blocks[-1].covers(prefixes.from_code(version, code))):
+                blocks.append(prefixes.from_code(version, code))
         starts = [block.code for block in blocks]
         for code in denied.codes[version] if blocks else ():
             at = bisect_right(starts, code) - 1
-            if at < 0 or code >> 8 > blocks[at].last or _is_trusted(policy, prefix := _prefix(version, code)):
+            if (
+                at < 0
+                or code >> 8 > blocks[at].last
+                or _is_trusted(policy, prefix := prefixes.from_code(version, code))
+            ):
                 continue
             place = denied.locate(prefix) if denied.locate else denied.rule
             yield f"{place}: {prefix} overrides part of {allowed.rule}; to let it in regardless, use Trust="

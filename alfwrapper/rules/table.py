@@ -36,8 +36,7 @@ def _listed(policy: Policy, setting: Setting, text: str, listing: int) -> list[A
     rule, words, found = quote(setting), values.words(text), []
     if plain := " ".join(word for word in words if not word.startswith("@")):
         own = prefixes.parse_prefixes(plain, lambda warning: policy.warnings.append(f"{rule}: {warning}"))
-        codes = {version: [each.code for each in own if each.version == version] for version in prefixes.BITS}
-        found.append(Addresses(listing, rule, codes))
+        found.append(Addresses(listing, rule, prefixes.codes_of(own)))
     for word in words:
         if word.startswith("@"):
             members = _address_set(policy, word[1:])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+from collections.abc import Iterator
 from contextlib import suppress
 
 from ..addresses import listen
@@ -18,7 +19,7 @@ _RUNNING = ("active", "activating", "reloading")
 _PROPERTIES = (
     "Id,LoadState,ActiveState,UnitFileState,FragmentPath,DropInPaths,Listen,Accept,Triggers,TriggeredBy,"
     "Conflicts,ConflictedBy,MainPID,ControlGroup,Result,NRestarts,SubState,InvocationID,Slice,Requires,After,"
-    "PrivateNetwork,NetworkNamespacePath,Job"
+    "PrivateNetwork,NetworkNamespacePath,Job,Names"
 )
 
 
@@ -76,9 +77,10 @@ def units_with_jobs() -> dict[str, bool]:
 class UnitProperties:
     """A unit as the manager has loaded it."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, shown: str = "") -> None:
+        """`shown` is what systemctl has said of it already."""
         self._values: dict[str, list[str]] = {}
-        for line in systemctl("show", "-p", _PROPERTIES, "--", name).splitlines():
+        for line in (shown or systemctl("show", "-p", _PROPERTIES, "--", name)).splitlines():
             key, _, value = line.partition("=")
             self._values.setdefault(key, []).append(value)
         if (state := self.value("LoadState")) != "loaded":
@@ -132,6 +134,14 @@ class UnitProperties:
         if not any(found):
             raise Error(f"{self.name} has no IP socket to filter; add ListenStream= or ListenDatagram= with a port")
         return [address for address in found if address]
+
+
+def every_unit() -> Iterator[UnitProperties]:
+    """The services and socket units that systemd has loaded from a file."""
+    for shown in systemctl("show", "--all", "-p", _PROPERTIES, "--", "*.service", "*.socket", user=False).split("\n\n"):
+        with suppress(Error):
+            if shown and (unit := UnitProperties("", shown)).value("FragmentPath"):
+                yield unit
 
 
 def _manager_sockets() -> list[socket.socket]:

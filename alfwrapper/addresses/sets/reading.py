@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from ...errors import Error, printable
 from .. import lists
 from ..lists import AddressList
-from ..prefixes import MAX_ENTRIES, Prefix, parse_prefixes
+from ..prefixes import MAX_ENTRIES, Prefix, codes_of, parse_prefixes
 from . import store
 from .definition import Definition, Source, read_definition
 from .health import age
@@ -18,8 +18,7 @@ from .sources import DAY
 _OLD_LOCATION_DATA = 180 * DAY
 
 
-class ListReader(Protocol):
-    def __call__(self, path: str, limit: int, /, *, select: str, match: str, may_be_empty: bool) -> AddressList: ...
+ListReader = Callable[..., AddressList]  # Like lists.read_list().
 
 
 class NeverFetched(Error):
@@ -82,8 +81,7 @@ class AddressSet:
         self.description.append(printable(f"@{self.name}: {label}: {'; '.join(facts)}"))
 
     def add_addresses(self, source: Source) -> None:
-        found = parse_prefixes(source.value, lambda warning: self.warnings.append(f"{source.place}: {warning}"))
-        codes = {version: [prefix.code for prefix in found if prefix.version == version] for version in (4, 6)}
+        codes = codes_of(parse_prefixes(source.value, lambda text: self.warnings.append(f"{source.place}: {text}")))
         self._add(_Part(source, codes), f"Address= at {source.place}")
 
     def add_file(self, source: Source, limit: int, read_list: ListReader) -> None:
@@ -96,9 +94,8 @@ class AddressSet:
         self.warnings += entries.warnings
         self._add(_Part(source, entries.codes, entries, source.value), str(source), entries.description)
 
-    def add_stored(self, source: Source, limit: int, stamp: Callable[[str], None]) -> None:
+    def add_stored(self, source: Source, limit: int) -> None:
         stored = store.newest(self._definition, source)
-        stamp(stored.path)
         state, rows = stored.state, stored.rows()
         if rows is None:
             stored.require_known_version()
@@ -117,16 +114,8 @@ class AddressSet:
         self._add(_Part(source, entries.codes, entries, stored.path), str(source), *details)
 
 
-def read_set(
-    name: str,
-    limit: int = MAX_ENTRIES,
-    read_list: ListReader = lists.read_list,
-    stamp: Callable[[str], None] = lambda path: None,
-) -> AddressSet:
-    """Read a set of at most `limit` entries, or raise Error. Its File= lists are read through `read_list`.
-
-    `stamp` is called with each stored copy's path before it is read, since `update` may replace it at any moment.
-    """
+def read_set(name: str, limit: int = MAX_ENTRIES, read_list: ListReader = lists.read_list) -> AddressSet:
+    """Read a set of at most `limit` entries, or raise Error. Its File= lists are read through `read_list`."""
     definition = read_definition(name)
     result = AddressSet(definition)
     for source in definition.sources:
@@ -135,7 +124,7 @@ def read_set(
         elif source.key == "File":
             result.add_file(source, limit - len(result), read_list)
         else:
-            result.add_stored(source, limit - len(result), stamp)
+            result.add_stored(source, limit - len(result))
         if len(result) > limit:
             raise Error(f"{source.place}: the rules hold more than {MAX_ENTRIES:,} entries; use fewer or shorter lists")
     return result

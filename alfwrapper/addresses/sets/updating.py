@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from ...errors import Error
 from ..lists import AddressList, parse_list
-from . import plausibility, store
+from ..prefixes import Prefix
+from . import store
 from .definition import Definition, Source, read_definition
 from .fetching import Answer, Fetch
 from .sources import HOUR, MINUTE
@@ -17,6 +18,8 @@ from .store import State, Stored
 
 _MAX_WORKERS = 16
 _BATCH_SECONDS = 5  # How long a result waits for others, so that they share one reload.
+# All of IPv4, and the part of IPv6 that public addresses come from.
+_INTERNET = (Prefix(4, 0, 0), Prefix(6, 0x2000 << 112, 3))
 
 
 class Task(NamedTuple):
@@ -47,6 +50,28 @@ def _entries(rows: bytes) -> AddressList:
     return parse_list(b"#\n" + rows, "the fetched list", may_be_empty=True)
 
 
+def _covers_half(entries: AddressList, space: Prefix) -> bool:
+    bits = 32 if space.version == 4 else 128
+    covered, position, space_end = 0, space.network, space.last + 1
+    for code in sorted(entries.codes[space.version]):
+        start = code >> 8
+        end = min(start + (1 << bits - (code & 0xFF)), space_end)
+        if end > max(start, position):
+            covered += end - max(start, position)
+            position = end
+    return 2 * covered >= space_end - space.network
+
+
+def _newly_covered_version(new: AddressList, old: AddressList) -> int | None:
+    """The IP version of which the new list covers half or more, when the old one did not.
+
+    Such a list opens the port to everyone in Allow= or Trust=, and closes it to everyone in Deny=.
+    """
+    return next(
+        (space.version for space in _INTERNET if _covers_half(new, space) and not _covers_half(old, space)), None
+    )
+
+
 def _check(task: Task, new: AddressList, old: AddressList, accept: bool) -> None:
     source = task.source
     if not new and not source.may_be_empty:
@@ -54,9 +79,9 @@ def _check(task: Task, new: AddressList, old: AddressList, accept: bool) -> None
     if accept or source.key == "Host":
         return
     fix = f"if that is right, run `alfwrapper update --accept {task.definition.name}`"
-    if not source.may_be_empty and plausibility.is_much_smaller(new, old):
+    if not source.may_be_empty and 2 * len(new) < len(old):
         raise Error(f"the list shrank from {len(old):,} entries to {len(new):,}; {fix}")
-    if version := plausibility.newly_covered_version(new, old):
+    if version := _newly_covered_version(new, old):
         raise Error(f"the list covers half or more of the IPv{version} internet; {fix}")
 
 

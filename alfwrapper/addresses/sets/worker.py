@@ -21,7 +21,7 @@ from ...errors import Error
 from ...files import shipped
 from ...kernel import libc, privileges
 from .. import lists
-from ..prefixes import Prefix, parse_address, parse_prefix
+from ..prefixes import codes_of, from_code, parse_address, parse_prefix
 from .definition import Source
 
 _NOBODY = 65534
@@ -34,15 +34,9 @@ Result = tuple[dict[str, object], Codes]
 Step = Callable[[], Result]
 
 
-def _codes(prefixes: list[Prefix]) -> Codes:
-    return {version: [prefix.code for prefix in prefixes if prefix.version == version] for version in (4, 6)}
-
-
 def _rows(codes: Codes) -> str:
     """Sorted and without duplicates, so that a list that was only reordered needs no reload."""
-    return "".join(
-        f"{Prefix(version, code >> 8, code & 0xFF)}\n" for version in codes for code in sorted(set(codes[version]))
-    )
+    return "".join(f"{from_code(version, code)}\n" for version in codes for code in sorted(set(codes[version])))
 
 
 def _prepare_url(source: Source, job: dict[str, Any]) -> Step:
@@ -93,7 +87,7 @@ def _prepare_host(source: Source, job: dict[str, Any]) -> Step:
             raise Error(f"cannot resolve the name: {error.strerror}; check the name and the resolver") from None
         addresses = [parse_address(str(answer[4][0])) for answer in answers]
         # Blocking resolvers, and dynamic DNS for a host that is offline, answer 0.0.0.0 or ::.
-        return {}, _codes([address for address in addresses if address.network])
+        return {}, codes_of([address for address in addresses if address.network])
 
     return resolve
 
@@ -118,7 +112,7 @@ def _prepare_location(source: Source, job: dict[str, Any]) -> Step:
         # Without `flatten`, a network would include the parts of it that belong to another country or AS.
         networks = database.search_networks(flatten=True, **query)
         answer = {"credit": f"{database.vendor} ({database.license})", "data_date": float(database.created_at)}
-        return answer, _codes([parse_prefix(str(network))[0] for network in networks])
+        return answer, codes_of([parse_prefix(str(network))[0] for network in networks])
 
     return search
 

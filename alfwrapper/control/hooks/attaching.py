@@ -12,18 +12,18 @@ from ...enforce.targets import cgroup
 from ...enforce.targets.adoption import OpenSockets
 from ...enforce.targets.base import Job, Name, RunningFilter, Site, Survey
 from ...errors import Error, warn
-from ...kernel import cgroups, namespaces, sockets
+from ...kernel import cgroups, processes, sockets
 from ...systemd import checks, companion, manager, own_unit, steering
 from ...systemd.manager import UnitProperties
 from ..apply import Caution, apply
-from ..cgroup_steps import Guard, detach
+from ..guard_and_detach import Guard, detach
 from ..new_rules import set_rules
 
 
 def in_namespace_of(path: str) -> AbstractContextManager[None]:
     """For a look at a service's listeners, which are in the network namespace of its processes."""
     others = [] if not path or os.getpid() in (pids := cgroups.processes(path)) else pids
-    return namespaces.network_of(others[0] if others else 0)
+    return processes.network_of(others[0] if others else 0)
 
 
 def _in_configured_namespace(service: UnitProperties, path: str) -> AbstractContextManager[None]:
@@ -32,7 +32,7 @@ def _in_configured_namespace(service: UnitProperties, path: str) -> AbstractCont
     if not (named or is_private) or os.getpid() in cgroups.processes(path):
         return nullcontext()
     if named:
-        return namespaces.network_at(named)
+        return processes.network_at(named)
     if not companion.is_required_by(unit := service.read()):
         return in_namespace_of(path)
     companion.require_reachable_network(unit)

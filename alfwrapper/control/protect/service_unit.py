@@ -17,7 +17,7 @@ from ...systemd.manager import UnitProperties, systemctl
 from ...systemd.origin import Origin
 from ...systemd.units import Unit
 from .. import safety
-from ..cgroup_steps import detach
+from ..guard_and_detach import detach
 from ..hooks import attaching
 from ..new_rules import precompile
 from . import base, drop_ins

@@ -20,7 +20,7 @@ from ...systemd.manager import UnitProperties, systemctl
 from ...systemd.origin import Origin
 from ...systemd.units import Unit
 from .. import new_rules, safety
-from ..cgroup_steps import detach
+from ..guard_and_detach import detach
 from ..hooks import attaching
 from . import base, drop_ins
 

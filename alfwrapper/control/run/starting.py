@@ -21,7 +21,7 @@ from ...rules.table import RULES
 from ...systemd import own_unit
 from ...systemd.origin import Origin
 from ..apply import Caution, apply
-from ..cgroup_steps import Guard
+from ..guard_and_detach import Guard
 from ..new_rules import set_rules
 from . import inheritance
 from .launch import Launch

@@ -17,8 +17,7 @@ from contextlib import suppress
 from ...bpf import layouts
 from ...errors import Error
 from ...kernel import clock, privileges
-from ...kernel.bpf import Map
-from ...kernel.ring import Ring
+from ...kernel.bpf import Map, Ring
 from . import interfaces, lifetime, record, spent
 from .record import Record
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 from ...addresses import prefixes
 from ...bpf import backends, membership
@@ -119,12 +118,10 @@ class OpenSockets(Sockets):
             require_attachable(self.loaded)
         super().load(job, backend)
 
-    @contextmanager
-    def attach(self, job: Job) -> Iterator[None]:
+    def attach(self, job: Job) -> None:
         for sock, loaded in self._joining.items():
             _join(loaded, sock)
-        with super().attach(job):
-            yield
+        super().attach(job)
 
     def finish(self, job: Job) -> None:
         """The mark comes last, so a start that dies halfway leaves the queue to the next one."""

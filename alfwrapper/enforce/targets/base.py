@@ -174,6 +174,7 @@ class Site(ABC):
     listens_later = False  # A new filter is not seen to be at work when the change ends.
     needs_filter = True
     loaded: KernelFilter | None = None  # The new filter.
+    keeper: Starter | None = None  # Its keeper, which starts once it is attached.
 
     def __init__(self, name: Name, unit: str = "") -> None:
         """`unit` is that of the filter, if it is not the job's."""
@@ -198,8 +199,10 @@ class Site(ABC):
         """Do all that can fail and changes no verdict, now that `loaded` is made."""
 
     @abstractmethod
-    def attach(self, job: Job) -> AbstractContextManager[None]:
-        """Put the filter to work, and take it off again if the block fails."""
+    def attach(self, job: Job) -> None: ...
+
+    def take_back(self) -> None:  # noqa: B027
+        """After attach(), when a later step fails."""
 
     def finish(self, job: Job) -> None:  # noqa: B027
         """All rules of the change are in force."""

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, Callable
 
 from ...addresses import ports
@@ -170,28 +170,20 @@ class Cgroup(Site):
         if self._slots is not None:
             _limit_to(self.loaded, self._slots, refuse=False)
         known = metadata.of(*job)
-        self._keeper = keeper.prepare(backend, self.loaded, known, cgroup=self._path, ports=known.token_ports)
+        self.keeper = keeper.prepare(backend, self.loaded, known, cgroup=self._path, ports=known.token_ports)
 
-    @contextmanager
-    def attach(self, job: Job) -> Iterator[None]:
+    def attach(self, job: Job) -> None:
         if not self.loaded:
-            yield
             return
         for entry in listeners_in(self._path, Survey()):  # filters/stock/peers.h says why.
             if not entry.endpoint.tcp:
                 until = now() + _SETTLING[entry.port < _FIRST_EPHEMERAL_PORT]
                 self.loaded["flows"].put(bytes(layouts.Peer(head=entry.port << 16)), until.to_bytes(8, "little"))
         self.loaded = self._backend.attach_cgroup(self.loaded, self._folder, guard=False)
-        try:
-            if self._keeper:
-                self._keeper.start()
-            yield
-        except BaseException:
-            from ..keeper import record
 
-            record.retire(self.loaded)
-            self._backend.detach_cgroup(self.loaded, self._folder)
-            raise
+    def take_back(self) -> None:
+        if self.loaded:
+            CgroupTarget(self.loaded.attachments[0], self.loaded, Survey()).detach(self.loaded)
 
     def finish(self, job: Job) -> None:
         if cgroups.is_populated(self._path):

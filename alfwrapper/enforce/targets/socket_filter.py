@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import errno
 import socket
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from ...bpf import backends
 from ...bpf.image import TableImage
@@ -19,12 +17,9 @@ from ...rules.model import Place, Privilege
 from .. import keeper, metadata
 from .base import Connection, Job, Name, Site, Survey, Target
 
-if TYPE_CHECKING:
-    from ..keeper.starter import Starter
 
-
-def attach_and_lock(loaded: KernelFilter, sock: socket.socket) -> None:
-    program = loaded.programs["tcp" if sockets.is_tcp(sock) else "udp"]
+def attach_and_lock(loaded: KernelFilter, sock: socket.socket, variant: str = "") -> None:
+    program = loaded.programs[variant or variants_for([sock])[0]]
     try:
         sock.setsockopt(socket.SOL_SOCKET, sockets.SO_ATTACH_BPF, program.fd)
     except OSError as error:
@@ -73,7 +68,6 @@ class Sockets(Site):
         """`cgroup` is the one that will get a guard."""
         super().__init__(name, unit)
         self._addresses, self._cgroup, self.listens_later = addresses, cgroup, not addresses
-        self._keeper: Starter | None = None
         self._choose(given)
 
     def _choose(self, chosen: list[socket.socket]) -> None:
@@ -106,20 +100,16 @@ class Sockets(Site):
 
             prime(self.loaded)  # Tokens arrive on the UDP port of the same number, which is not known yet.
         else:
-            self._keeper = keeper.prepare(backend, self.loaded, known, self._served, self.sockets, self._cgroup)
+            self.keeper = keeper.prepare(backend, self.loaded, known, self._served, self.sockets, self._cgroup)
 
-    @contextmanager
-    def attach(self, job: Job) -> Iterator[None]:
+    def attach(self, job: Job) -> None:
         if self.loaded:
             for sock in self.sockets:
                 attach_and_lock(self.loaded, sock)
-            if self._keeper:
-                self._keeper.start()
         elif self.needs_filter:
             from . import unprivileged
 
             unprivileged.attach(job.policy, self.sockets)
-        yield
 
     def finish(self, job: Job) -> None:
         listening.open_all(self.sockets, self._addresses)

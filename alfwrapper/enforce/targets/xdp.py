@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from ...bpf import backends
@@ -82,11 +80,13 @@ class Interface(Site):
     def affects(self, connection: Connection) -> bool:
         return XdpTarget(self._link).affects(connection)
 
-    def _attach(self, program: int) -> str:
+    def attach(self, job: Job) -> None:
+        assert self.loaded
         for mode in self._modes:
             try:
-                links.attach_xdp(self._link.ifindex, program, mode)
-                return mode
+                links.attach_xdp(self._link.ifindex, self.loaded.programs["xdp"].fd, mode)
+                self.mode = mode
+                return
             except OSError as error:
                 if error.errno in (errno.EBUSY, errno.EEXIST):
                     raise _taken(self._link) from None
@@ -94,12 +94,6 @@ class Interface(Site):
         fix = "see `dmesg`, or try --mode generic"
         raise Error(f"{self._link.name} refuses XDP in {' and '.join(self._modes)} mode: {cause}; {fix}")
 
-    @contextmanager
-    def attach(self, job: Job) -> Iterator[None]:
+    def take_back(self) -> None:
         assert self.loaded
-        self.mode = self._attach(self.loaded.programs["xdp"].fd)
-        try:
-            yield
-        except BaseException:
-            XdpTarget(self._link, self.mode).detach(self.loaded)
-            raise
+        XdpTarget(self._link, self.mode).detach(self.loaded)

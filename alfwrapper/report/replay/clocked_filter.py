@@ -12,8 +12,8 @@ from ...bpf.loader import Loader
 from ...bpf.own_filter import OwnFilter
 from ...enforce import metadata
 from ...enforce.keeper import interfaces
-from ...errors import Error
-from ...kernel import bpf, sockets
+from ...enforce.targets.socket_filter import attach_and_lock
+from ...kernel import bpf
 from ...rules.model import Policy
 from ...systemd.origin import Origin
 from .network import IFINDEX
@@ -48,9 +48,8 @@ class ClockedFilter:
         image.write(self._loaded["table"])
         if "links" in self._loaded:
             interfaces.copy_all(self._loaded.maps)
-        self._programs = dict(self._loaded.programs)
         if "keys" in policy.kinds:
-            self._programs["tokens"] = self._loader.program(self._loaded, "tokens")
+            self._loaded.programs["tokens"] = self._loader.program(self._loaded, "tokens")
         self._watcher = None
         if "sequence" in policy.kinds:
             self._watcher = self._loader.program(self._loaded, "sequence").watch_lookups()
@@ -59,10 +58,7 @@ class ClockedFilter:
         self._latest = 0
 
     def attach(self, sock: socket.socket, variant: str) -> None:
-        try:
-            sock.setsockopt(socket.SOL_SOCKET, sockets.SO_ATTACH_BPF, self._programs[variant].fd)
-        except OSError as error:
-            raise Error(f"the filter cannot be attached ({error.strerror}); see `alfwrapper check`") from None
+        attach_and_lock(self._loaded, sock, variant)
 
     def set_time(self, time: int) -> None:
         """A capture's packets may be out of order, but the time since boot never runs backwards."""

@@ -31,12 +31,12 @@ _ETHERNET_HEADER = 14
 
 
 def _configure(kind: int, body: bytes) -> None:
-    """As netlink.request(), but with NLM_F_CREATE, which a new route needs."""
-    flags = 0x1 | 0x4 | (0x400 if kind == _NEW_ROUTE else 0)
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, netlink.ROUTE) as channel:
-        channel.send(struct.pack("=IHHII", 16 + len(body), kind, flags, 1, 0) + body)
-        if code := -struct.unpack_from("=i", channel.recv(4096), 16)[0]:
-            raise Error(f"the private network cannot be set up ({os.strerror(code)}); the kernel needs policy routing")
+    try:
+        netlink.request(netlink.ROUTE, kind, body, create=kind == _NEW_ROUTE)
+    except OSError as error:
+        raise Error(
+            f"the private network cannot be set up ({error.strerror}); the kernel needs policy routing"
+        ) from None
 
 
 def _route_marked_packets_only(family: int) -> None:
@@ -83,14 +83,13 @@ class PrivateNetwork:
         if where.tcp:
             sock.listen()
         elif ipaddress.ip_address(where.host).is_multicast:
-            if where.family == socket.AF_INET:
-                sock.setsockopt(
-                    socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, struct.pack("=4s4xi", where.packed, IFINDEX)
-                )
-            else:
-                sock.setsockopt(
-                    socket.IPPROTO_IPV6, socket.IPV6_JOIN_GROUP, struct.pack("=16si", where.packed, IFINDEX)
-                )
+            is_ipv4 = where.family == socket.AF_INET
+            join = (
+                (socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP)
+                if is_ipv4
+                else (socket.IPPROTO_IPV6, socket.IPV6_JOIN_GROUP)
+            )
+            sock.setsockopt(*join, struct.pack("=4s4xi" if is_ipv4 else "=16si", where.packed, IFINDEX))
         return sock
 
     def connection(self, local: Endpoint, peer: Endpoint) -> socket.socket:
