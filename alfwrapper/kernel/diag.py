@@ -38,7 +38,7 @@ class Entry(NamedTuple):
 
     @property
     def slot(self) -> int:
-        """Its port and protocol, as parsing.ports numbers them."""
+        """Its port and protocol, as addresses.ports numbers them."""
         return self.port if self.protocol == socket.IPPROTO_TCP else 65536 + self.port
 
     @property

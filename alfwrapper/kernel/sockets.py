@@ -27,7 +27,7 @@ class Endpoint(NamedTuple):
 
     @property
     def slot(self) -> int:
-        """Its port and protocol, as parsing.ports numbers them."""
+        """Its port and protocol, as addresses.ports numbers them."""
         return self.port if self.tcp else 65536 + self.port
 
     @property

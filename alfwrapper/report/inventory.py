@@ -23,7 +23,7 @@ FILTERED, DRY_RUN, LOOPBACK, EPHEMERAL, OPEN = "filtered", "dry run", "loopback 
 STATES = (FILTERED, DRY_RUN, LOOPBACK, EPHEMERAL, OPEN)
 _LOOPBACK_INDEX = 1
 _KNOCKS = "hears signed knocks"
-# How a classic filter from targets/unprivileged.py starts: it loads the protocol, and compares it with IPv4's.
+# How a classic filter from enforce/targets/unprivileged.py starts: it loads the protocol, and compares it with IPv4's.
 _CLASSIC_START = struct.pack("=HBBiHBBI", 0x28, 0, 0, -0x1000, 0x15, 1, 0, 0x0800)
 
 
