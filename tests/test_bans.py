@@ -202,6 +202,7 @@ def test_damaged_ledger_is_rebuilt_from_the_kernel(lab, damage):
     assert hours_left(lab) == {BANNED: 5}
     lab.ok("deny", "web", BANNED, OTHER, "--for", "1h")
     assert dropped(BANNED) and dropped(OTHER) and served(INNOCENT) and hours_left(lab) == {BANNED: 5, OTHER: 1}
+    edit_store("DELETE FROM entries")
     lab.ok("forget", "web", OTHER)
     assert served(OTHER) and dropped(BANNED)
 

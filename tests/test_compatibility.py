@@ -129,6 +129,7 @@ def old(first_release):
 
 @pytest.fixture
 def last(last_release):
+    Path("/var/lib/alfwrapper/kept-entries.sqlite").unlink(missing_ok=True)  # That release cannot read the current one.
     return {"env": {"PYTHONPATH": str(last_release)}}
 
 

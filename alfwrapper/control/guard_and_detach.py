@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Callable
 
-from ..enforce.targets import adoption, cgroup
+from ..enforce.targets import cgroup
 from ..enforce.targets.base import RunningFilter, Site
 from ..errors import CompileError, Error, warn
 from ..kernel import sockets
@@ -40,6 +40,8 @@ class Guard(Step):
     def _attach(self) -> None:
         path, filters = self._path(), [self._site.loaded] if self._site and self._site.loaded else []
         if not self._ports.keys() <= {cookie for loaded in filters for cookie in loaded.label.cookies}:
+            from ..enforce.targets import adoption
+
             filters = [each.loaded for each in adoption.filters_on(self._listeners)]
         if not self._ports.keys() <= {cookie for loaded in filters for cookie in loaded.label.cookies}:
             raise Error("the filter is out of this user's reach; run this as root")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from difflib import SequenceMatcher, get_close_matches
 
 from ..addresses.ports import Ports
 from ..errors import Error
@@ -36,12 +35,18 @@ def setting(line: Line, value: str) -> Setting:
 
 
 def _resembles_ours(section: str) -> bool:
+    if section in ("Unit", "Service", "Socket", "Install"):
+        return False
+    from difflib import SequenceMatcher
+
     letters = "".join(filter(str.isalpha, section[:100].lower()))
     close = SequenceMatcher(None, letters.removeprefix("x"), "alfwrapper").ratio() >= 0.85
     return close or "alfwrap" in letters or letters in ("alf", "xalf")
 
 
 def _unknown_key(key: str) -> str:
+    from difflib import get_close_matches
+
     spellings = {word.lower(): rule.key for rule in RULES.values() for word in (rule.key, rule.flag[2:])}
     likely = get_close_matches(key.lower().strip("-").removeprefix("ipaddress")[:100], spellings, 1, 0.5)
     fix = f"did you mean {spellings[likely[0]]}=?" if likely else f"the keys are {', '.join(RULES)}"

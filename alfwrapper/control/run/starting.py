@@ -11,7 +11,7 @@ from typing import NamedTuple, NoReturn
 from ...addresses.listen import Listen
 from ...bpf import backends
 from ...enforce.stored import last_good
-from ...enforce.targets import adoption, cgroup
+from ...enforce.targets import cgroup
 from ...enforce.targets.base import Job, Name, Site
 from ...enforce.targets.socket_filter import Sockets
 from ...errors import Error, say, warn
@@ -106,6 +106,7 @@ class _Filtering:
         return created
 
     def passed_sockets(self, passed: list[socket.socket]) -> None:
+        from ...enforce.targets import adoption
         from ...systemd import checks
 
         listeners, policy = [sock for sock in passed if not sockets.is_connection(sock)], self.job.policy
@@ -135,8 +136,12 @@ class _Filtering:
         """`stored` are listeners from its last run. They belong to that run's cgroup, so they need a socket filter."""
         self._refuse_outgoing_beside_udp(map(sockets.endpoint, stored))
         name = Name(f"{self.name.text[:56]}-stored")
-        others = [adoption.OpenSockets(stored, name, self._path)] if stored else []
-        set_rules(self.job, [*others, self._cgroup(self.name)], Caution.STARTING)
+        sites = [self._cgroup(self.name)]
+        if stored:
+            from ...enforce.targets import adoption
+
+            sites.append(adoption.OpenSockets(stored, name, self._path))
+        set_rules(self.job, sites, Caution.STARTING)
         if stored:
             say(f"the listeners from the descriptor store have a filter of their own, {name.text}")
 
@@ -145,6 +150,8 @@ class _Filtering:
         served = {sockets.endpoint(sock).slot for sock in listeners} if stored else set()
         for sock in stored:
             if sockets.is_connection(sock) and sockets.endpoint(sock).slot in served and not sockets.is_filtered(sock):
+                from ...enforce.targets import adoption
+
                 try:
                     if not self._request.origin.flags:
                         raise Error("it is older than the filter")

@@ -113,6 +113,8 @@ def finish_interrupted(loaded: KernelFilter) -> None:
     with suppress(Error), database.on_disk() as store:
         for (number,) in store.rows("SELECT id FROM ledgers WHERE stamp = ?", stamp ^ _WRITING):
             wanted = {subject: entry_of(claims) for subject, claims in _select(store, "ledger = ?", number).items()}
+            if [(len(wanted),)] != store.rows("SELECT count(*) FROM entries WHERE ledger = ?", number):
+                return  # The entry of a damaged row would be lifted.
             present = live.read(loaded)
             wanted = {**dict.fromkeys(present, Entry()), **wanted}
             live.put(loaded, {subject: entry for subject, entry in wanted.items() if present.get(subject) != entry})
@@ -232,4 +234,5 @@ class Ledger:
             live.set_stamp(self.loaded, _new_stamp())
             live.put(self.loaded, previous)
             raise
-        self._restamp(live.EMPTY if self._is_empty else self._stamp ^ _WRITING)
+        # EMPTY makes the filter skip all entries, so a ledger's word is not enough for it.
+        self._restamp(live.EMPTY if self._is_empty and not live.read(self.loaded) else self._stamp ^ _WRITING)

@@ -81,11 +81,10 @@ class Sockets(Site):
             job.policy.refuse(lambda rule: not rule.places & Place.SOCKET, why)
         if not self.needs_filter:
             return None
+        backends.require(job.policy, available := backends.privilege())
+        backend = backends.for_loading(job.policy, available, self.variants) if available > Privilege.NONE else None
         listening.reserve(self.sockets, self._addresses)
-        if (available := backends.privilege()) == Privilege.NONE:
-            backends.require(job.policy, available)
-            return None
-        return backends.for_loading(job.policy, available, self.variants)
+        return backend
 
     def affects(self, connection: Connection) -> bool:
         return any(where.slot == connection.port for where in self._served)
