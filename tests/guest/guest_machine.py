@@ -18,6 +18,8 @@ from guest_image import GuestError, cached_image, require, run_on_host
 TREE = Path(__file__).resolve().parents[2]
 CACHE = "/var/cache/alfwrapper"
 BOOT_TIMEOUT = 300
+# Debian 12 runs first, while the other tests keep a core busy. A second processor would then slow it down.
+PROCESSORS = {12: "1", 13: "2"}
 # How much longer than a script's own limit the agent may take to answer.
 REPLY_MARGIN = 30
 # With randomised addresses, QEMU translates the same libraries again for every process.
@@ -98,11 +100,11 @@ def booted(release, package):
             guest.power_off()
 
 
-def _qemu_command(kernel, disk_descriptor, agent_descriptor):
+def _qemu_command(kernel, processors, disk_descriptor, agent_descriptor):
     return [
         *("setpriv", "--pdeathsig", "KILL"),
         *("qemu-system-x86_64", "-accel", "tcg", "-nic", "none", "-nodefaults", "-display", "none", "-no-reboot"),
-        *("-cpu", "qemu64,+rdrand", "-smp", "2", "-m", "2G"),
+        *("-cpu", "qemu64,+rdrand", "-smp", processors, "-m", "2G"),
         *("-kernel", kernel, "-append", KERNEL_ARGUMENTS, "-serial", "stdio"),
         *("-drive", f"file=/proc/self/fd/{disk_descriptor},format=raw,if=none,id=disk,cache=unsafe"),
         *("-device", "nvme,drive=disk,serial=root"),
@@ -131,7 +133,7 @@ class Guest:
         with theirs:
             descriptors = (self._disk.fileno(), theirs.fileno())
             self._qemu = subprocess.Popen(
-                _qemu_command(self._kernel, *descriptors),
+                _qemu_command(self._kernel, PROCESSORS[self.release], *descriptors),
                 stdin=subprocess.DEVNULL,
                 stdout=self._console,
                 stderr=self._console,

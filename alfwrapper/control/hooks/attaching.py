@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from functools import partial
 
 from ...enforce import metadata, running
 from ...enforce.stored import last_good
@@ -87,18 +88,18 @@ def filter_service(
     """Put a service's rules on some of its socket units and on its cgroup, if `path` names one, in one change."""
 
     def put_on(borrowers: list[UnitProperties]) -> None:
-        lent = [
-            OpenSockets(manager.unit_sockets(each), Name.of(None, "", each.name), unit=each.name) for each in borrowers
-        ]
-        sites: list[Site] = [*lent]
-        if path:
-            whole = cgroup.Cgroup(
-                path, Name.of(name, service.name), namespace=lambda: _in_configured_namespace(service, path)
-            )
-            with whole.entered():
-                require_covered(job, path, lent)
-            sites.append(whole)
-        set_rules(job, sites, caution, remember=remember)
+        with ExitStack() as copies:  # They would keep the ports taken if the socket units had to be restarted.
+            lent = []
+            for unit in borrowers:
+                given = [copies.enter_context(sock) for sock in manager.unit_sockets(unit)]
+                lent.append(OpenSockets(given, Name.of(None, "", unit.name), unit=unit.name))
+            sites: list[Site] = [*lent]
+            if path:
+                namespace = partial(_in_configured_namespace, service, path)
+                sites.append(cgroup.Cgroup(path, Name.of(name, service.name), namespace=namespace))
+                with namespace():
+                    require_covered(job, path, lent)
+            set_rules(job, sites, caution, remember=remember)
 
     cgroup.require_supported(job.policy)
     borrowers = _borrowers(job, units)

@@ -108,7 +108,8 @@ class ProtectedSocket(base.Protected):
 
     def _try_service(self) -> None:
         """Otherwise the first client would find out that the service cannot start."""
-        systemctl("start", "--", self._service_name)
+        if not self._before.service:
+            systemctl("start", "--", self._service_name)
         time.sleep(_SETTLING_SECONDS)
         service = UnitProperties(self._service_name)
         if service.value("Result") != "success" or service.value("NRestarts") != "0":
