@@ -22,9 +22,10 @@ BANS = range(100, 220)
 KINDS = ("Rate=9999/s", "Interface=veth0", "MAC=02:00:00:00:01:02", "ConnectDeny=192.0.2.1", "TrustInterface=lo")
 # Runs alfwrapper, which signals itself just before its Nth call that changes something in the kernel or the broker.
 STOPPED_AT = """
-import os, socket, sys
+import os, signal, socket, sys
 from alfwrapper import cli
 from alfwrapper.kernel import bpf, links
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell makes its background jobs ignore it.
 left, number = map(int, sys.argv[1:3])
 def counted(call, counts=lambda *_: True):
     def counting(*arguments):
