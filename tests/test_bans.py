@@ -219,6 +219,17 @@ def test_bans_are_given_and_lifted_when_nothing_can_be_written(lab, folder, limi
     assert dropped(BANNED) and served(OTHER) and hours_left(lab) == {BANNED: 1}
 
 
+def test_ban_that_could_not_be_recorded_is_not_lifted_with_anothers_tag(lab):
+    lab.serve("--allow", "any")
+    sh(f"mount -t tmpfs -o size=256k,mode=755 tmpfs {STORE.parent}")
+    lab.callback(sh, f"umount {STORE.parent}")
+    lab.ok("deny", "web", BANNED, OTHER, "--tag", "one", "--for", "1h")
+    sh(f"cat /dev/zero >{STORE.parent}/filler 2>/dev/null || true")
+    assert "without its tag" in lab.run("deny", "web", BANNED, "--tag", "two", "--for", "10min").stderr
+    lab.ok("forget", "web", BANNED, OTHER, "--tag", "one")
+    assert dropped(BANNED) and served(OTHER)
+
+
 def test_tags_and_kept_entries_of_the_last_release_open_whole(lab, last_release):
     old = {"env": {"PYTHONPATH": str(last_release)}}
     service = lab.serve("--allow", "any", **old)

@@ -107,6 +107,16 @@ def upgrade(lab):
     return said
 
 
+def test_watchdog_of_the_last_releases_trial_still_runs(lab, install):
+    fields = {"id": "1", "unit": "web.service", "paths": [], "earlier": {}, "deadline": 0}
+    start = "import sys; sys.path.append(sys.argv.pop(1)); from alfwrapper.systemd.protect.trials import main; main()"
+    for version, status in ((1, 0), (2, 1)):
+        record = install("/run/alfwrapper/trials/1.json", json.dumps({"version": version, **fields}))
+        watchdog = lab.popen([PYTHON, "-I", "-S", "-c", start, lab.product, "wait", "1"], stderr=subprocess.PIPE)
+        assert ("a later alfwrapper" in watchdog.communicate()[1], watchdog.returncode) == (version == 2, status)
+    record.unlink()
+
+
 def test_upgrade_migrates_the_first_releases_drop_ins_and_fills_the_cache(lab, install):
     install("web.socket", "[Socket]\nListenStream=8080\n")
     install("web.service", "[Service]\nExecStart=/bin/true\n")

@@ -466,6 +466,16 @@ def test_update_does_not_start_a_dry_run_that_someone_left_in_the_rules(lab, ser
     assert "reloaded" in lab.ok("update", "feed") and served("127.0.0.8")
 
 
+@pytest.mark.parametrize("suffix", ["txt", "json"])
+def test_stored_file_of_a_later_version_is_refused_untouched(lab, server, suffix):
+    define("feed", f"URL={server.url}/feed")
+    lab.ok("update", "feed")
+    (path,) = STORE.glob(f"feed/*.{suffix}")
+    path.write_text(later := path.read_text().replace("version 1", "version 2").replace('"version": 1', '"version": 2'))
+    server.pages["/feed"] = f"{FEED}127.0.0.9\n"
+    assert "a later alfwrapper wrote this" in failed_update(lab, "feed") and path.read_text() == later
+
+
 def test_feed_cannot_open_a_closed_port(lab, server):
     define("feed", f"URL={server.url}/feed", "MayBeEmpty=yes")
     lab.ok("update", "feed")

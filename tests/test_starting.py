@@ -104,6 +104,15 @@ def test_first_start_new_list_broken_rule_and_damaged_copy_fail(lab):
         assert "list:1" in start_fails(lab, "--allow-file", "list")
 
 
+def test_copy_of_a_later_version_is_left_untouched(lab):
+    start(lab, "--allow-file", lab.write("list", "127.0.0.2")).stop()
+    [copy] = COPIES.glob("*/*.list")
+    copy.write_text(later := copy.read_text().replace('"version": 1', '"version": 2'))
+    service = start(lab, "--allow-file", lab.write("list", "127.0.0.3"))
+    assert "a later alfwrapper wrote this" in service.said() and copy.read_text() == later
+    assert served("127.0.0.3") and dropped("127.0.0.2")
+
+
 @pytest.mark.parametrize("options", ["ro", "size=4k"])
 def test_unwritable_state_folder_does_not_stop_a_start(lab, options):
     sh(f"mount -t tmpfs -o {options},mode=755 tmpfs /var/lib/alfwrapper")

@@ -12,7 +12,7 @@ from ..enforce.targets.adoption import OpenSockets
 from ..enforce.targets.base import Job, Name
 from ..enforce.targets.cgroup import Cgroup
 from ..errors import Error, printable, say, warn
-from ..kernel import diag, processes, sockets
+from ..kernel import cgroups, diag, processes, sockets
 from ..systemd import names, own_unit
 from ..systemd.origin import PORTS
 from . import arguments as shared
@@ -82,9 +82,10 @@ def _process(options: argparse.Namespace) -> None:
 
 
 def _caution_for_unit(options: argparse.Namespace) -> Caution:
-    """A hook has no SSH connection above it. An admin who runs the same command by hand may."""
-    is_by_hand = lockout.session() and not own_unit.name()
-    return shared.caution(options) if is_by_hand or options.force else Caution.STARTING
+    """An admin who runs a hook's command by hand gets the checks of any other command."""
+    is_inside = f"/{names.full(options.unit)}/" in f"{cgroups.name_of(os.getpid())}/" and not lockout.session()
+    is_hook = own_unit.name() or own_unit.socket_name() or is_inside
+    return Caution.STARTING if is_hook and not options.force else shared.caution(options)
 
 
 def execute(options: argparse.Namespace) -> None:

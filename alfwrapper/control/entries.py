@@ -65,6 +65,7 @@ class _Change(Step):
         self.filters: Sequence[RunningFilter] = []
         self.owners: list[kept.Identity] = []  # Whose kept entries it changes.
         self.warnings: list[str] = []
+        self._is_unrecorded = False  # The database has other claims, and will not have this change.
 
     def _plan(self, store: Database, is_on_disk: bool) -> None:
         self._store, self._kept_before = store, dict[kept.Identity, Claims]()
@@ -83,10 +84,11 @@ class _Change(Step):
     def _go_on_without_disk(self, error: database.Unusable) -> None:
         """A full disk or a damaged file must not keep an admin from giving or lifting a ban."""
         if self.is_kept or not self.filters:
-            raise error
+            raise Error(f"nothing was changed, because kept entries cannot be stored: {error}")
         with suppress(Error):
-            if isinstance(self._edit, Release) and database.exists():
-                self.warnings.append(f"only the running filter was changed, so a kept entry may return: {error}")
+            self._is_unrecorded = database.exists()
+        if isinstance(self._edit, Release) and self._is_unrecorded:
+            self.warnings.append(f"only the running filter was changed, so a kept entry may return: {error}")
         if isinstance(self._edit, Add) and self._edit.claim.tag:
             self.warnings.append(f"the entry is made, but without its tag: {error}")
 
@@ -124,6 +126,9 @@ class _Change(Step):
             self._go_on_without_disk(error)
         finally:
             self._resources.close()
+        if self._is_unrecorded and isinstance(self._edit, Add) and self._edit.claim.listing == DENY:
+            for ledger in self._ledgers:
+                ledger.show_unrecorded_bans(self._subjects)
 
     @contextmanager
     def swap(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from ..bpf import backends, layouts
 from ..bpf.kernel_filter import KernelFilter
 from ..bpf.loader import Backend, Loader
 from ..enforce import live, metadata, running
-from ..enforce.stored import kept, last_good
+from ..enforce.stored import kept, last_good, ledger
 from ..enforce.targets.base import Job, RunningFilter, Site
 from ..errors import say, warn
 from ..kernel import bpf, links
@@ -105,6 +105,7 @@ class _Attach(Step):
         if self._backend:
             with site.entered():
                 self._name = running.free_name(site)
+            self._sibling = next(running.of_service(rules.job.origin.unit), None)
             rules.enlist(self._name, site.unit or rules.job.unit)
 
     def entered(self) -> AbstractContextManager[None]:
@@ -118,6 +119,8 @@ class _Attach(Step):
         if self._backend:
             self._site.loaded = self._rules.create(self._backend, self._name, self._site)
             kept.restore(self._site.loaded)
+            if self._sibling:
+                ledger.inherit(self._site.loaded, self._sibling.loaded)
             self._site.load(self._job, self._backend)
 
     @contextmanager

@@ -47,6 +47,10 @@ def _units(running: RunningFilter) -> tuple[str, str]:
     return "", ""
 
 
+def of_service(service: str) -> Iterator[RunningFilter]:
+    return (each for each in (own() if service.endswith(".service") else ()) if _units(each)[1] == service)
+
+
 def _group(running: RunningFilter) -> tuple[object, ...]:
     """The same for filters that change together: those of a service, and any that are doubled on one cgroup."""
     if service := _units(running)[1]:

@@ -31,7 +31,7 @@ def read_text(path: str) -> str:
         raise Error(f"{path}: over 4 MiB; put long lists in a file of their own, with AllowFile= or DenyFile=")
     if data.startswith(b"alfwrapper-key-"):
         raise Error(f"{path}:1: this is a key file; give it to --knock-key")
-    if b"\0" in data:
+    if b"\0" in data or data.startswith((b"\xff\xfe", b"\xfe\xff")):
         raise Error(f"{path}:1: this is UTF-16 or binary, which systemd cannot read; save it as UTF-8")
     return decode(data, "surrogateescape")
 

@@ -31,6 +31,8 @@ def test_sandboxed_service_ships_rules_for_each_of_its_ports(scene):
     assert scene.ask(ALLOWED, OTHER, port=8082) == ["dropped", f"hello, {OTHER}"]
     scene.run(f"sed -i s/{OTHER}/{DENIED}/ {UNITS}/app.service; systemctl daemon-reload; alfwrapper reload app")
     assert scene.ask(DENIED, OTHER, port=8082) == [f"hello, {DENIED}", "dropped"]
+    scene.run(f"sed -i s/^Allow={ALLOWED}/Deny={ALLOWED}/ {UNITS}/app.service")
+    assert "open it to everyone" in scene.run("alfwrapper attach --unit app.service", check=False).stderr
     scene.run(f"sed -i s/{DENIED}/nonsense/ {UNITS}/app.service; systemctl daemon-reload")
     assert scene.run("systemctl restart app.service", check=False).returncode
     assert scene.ask(ALLOWED, port=8081) == ["refused"]
@@ -85,8 +87,10 @@ def test_protect_covers_a_service_s_socket_unit_and_a_socket_s_port_cannot_be_re
         scene.run(script)
         assert scene.ask(DENIED, ALLOWED) == ["dropped", SERVED]
         assert scene.ask(DENIED, ALLOWED, port=8081) == ["dropped", SERVED]
-    scene.run(f"alfwrapper allow app {DENIED}")
+    scene.run(f"alfwrapper allow app {DENIED} --tag visit; systemctl restart app.service")
     assert scene.ask(DENIED) == scene.ask(DENIED, port=8081) == [f"hello, {DENIED}"]
+    scene.run(f"alfwrapper forget app {DENIED} --tag visit")
+    assert scene.ask(DENIED) == scene.ask(DENIED, port=8081) == ["dropped"]
 
     # Rules that cannot be attached restart nothing, and those that need other code on the socket do.
     pid, protect = scene.show("app.service", "MainPID"), f"alfwrapper protect app.service --allow {OTHER}"
@@ -99,7 +103,12 @@ def test_protect_covers_a_service_s_socket_unit_and_a_socket_s_port_cannot_be_re
     assert "was created outside" in refusal and "all is back" in refusal
     assert scene.show("app.service", "MainPID") == pid
     assert scene.ask(OTHER, ALLOWED) == scene.ask(OTHER, ALLOWED, port=8081) == ["dropped", SERVED]
-    assert "restarting app.socket" in scene.run(f"kill {stray}; {protect} --rate 99/s", timeout=400).stderr
+    scene.afterwards(f"rm -f {UNITS}/app.socket.d/once.conf /run/fail-once")
+    once = "[Socket]\nExecStartPre=sh -c '! rm /run/fail-once'\n"
+    scene.guest.put(f"{UNITS}/app.socket.d/once.conf", once)
+    assert "all is back" in scene.run(f"kill {stray}; touch /run/fail-once; {protect} --rate 99/s", check=False).stderr
+    assert scene.ask(OTHER, ALLOWED, port=8081) == scene.ask(OTHER, ALLOWED) == ["dropped", SERVED]
+    assert "restarting app.socket" in scene.run(f"{protect} --rate 99/s", timeout=400).stderr
     assert scene.ask(ALLOWED, OTHER) == scene.ask(ALLOWED, OTHER, port=8081) == ["dropped", f"hello, {OTHER}"]
 
     scene.run(f"alfwrapper protect --undo app.service; alfwrapper protect app.socket --allow {ALLOWED}", timeout=400)

@@ -37,6 +37,7 @@ class ProtectedService(base.Protected):
         super().__init__(name, [drop_ins.rules_path(name), *map(self._socket_path, self._sockets)])
         self._policy: Policy | None = None
         self._is_untouched = False
+        self._stopped: list[list[str]] = []  # What was running before a restart, in the order of starting.
 
     def _find_sockets(self) -> list[UnitProperties]:
         """Also the one of the same name that nothing has loaded, since it may be enabled later."""
@@ -140,9 +141,14 @@ class ProtectedService(base.Protected):
         say(f"restarting {', '.join([*units, self.name] if service.active else units)}, whose sockets are locked")
         dependents = manager.running_dependents([self.name, *units])
         systemctl("stop", "--", self.name, *units)
-        for group in (units, [self.name] if service.active else [], dependents):
-            if group:
-                systemctl("start", "--", *group)
+        self._stopped = self._stopped or [units, [self.name] if service.active else [], dependents]
+        self._start_again()
+
+    def _start_again(self) -> None:
+        for group in filter(None, self._stopped):
+            with suppress(Error):  # It fails for a unit that is no longer loaded.
+                systemctl("reset-failed", "--", *group)
+            systemctl("start", "--", *group)
 
     def activate(self, texts: base.Texts) -> None:
         service = UnitProperties(self.name)
@@ -173,6 +179,7 @@ class ProtectedService(base.Protected):
     def restore(self) -> None:
         if not self._is_untouched:
             super().restore()
+            self._start_again()
 
     def _try_companion(self, service: UnitProperties) -> None:
         """Otherwise the next start would be the first to find out that it cannot run."""

@@ -91,14 +91,14 @@ def _explain(entry: Entry, candidates: list[Claim], is_restored: bool = False) -
     return found
 
 
-def read(loaded: KernelFilter, store: Database | None = None) -> Claims:
+def read(loaded: KernelFilter, store: Database | None = None, inherited: Claims | None = None) -> Claims:
     """The claims behind all of the kernel's entries, as far as this user knows them. Some may have expired."""
     stamp, recorded, stored = live.stamp(loaded), Claims(), Claims()
     if stamp == live.EMPTY:
         return {}
     entries = live.read(loaded)
     with suppress(Error), nullcontext(store) if store else database.on_disk() as store:  # `status` reports a failure.
-        recorded = _select(store, _OF_FILTER, name_of(loaded), _filter_of(loaded)) or _of_version_1(loaded)
+        recorded = inherited or _select(store, _OF_FILTER, name_of(loaded), _filter_of(loaded)) or _of_version_1(loaded)
         if loaded.owner == os.geteuid() and not entries.keys() <= recorded.keys():
             stored = kept.read(store, kept.identity(loaded))
     return {
@@ -124,7 +124,9 @@ def finish_interrupted(loaded: KernelFilter) -> None:
 class Ledger:
     """For one change, under the lock: plan(), begin_writing(), store_summary(), a commit, and then write()."""
 
-    def __init__(self, store: Database, loaded: KernelFilter, is_on_disk: bool) -> None:
+    def __init__(
+        self, store: Database, loaded: KernelFilter, is_on_disk: bool, inherited: Claims | None = None
+    ) -> None:
         self._store, self.loaded, self._stamp = store, loaded, live.stamp(loaded)
         self.changes: Entries = {}
         key = name_of(loaded), _filter_of(loaded)
@@ -132,7 +134,7 @@ class Ledger:
         if valid := store.rows(f"{query} AND prefixes IS NOT NULL", *key, self._stamp):
             self._id, self._prefixes = valid[0]
             return
-        claims = read(loaded, store if is_on_disk else None)
+        claims = read(loaded, store if is_on_disk else None, inherited)
         outdated = "name = ? OR filter NOT LIKE ?", key[0], f"{database.boot_id()}%"
         store.rows(f"DELETE FROM entries WHERE ledger IN (SELECT id FROM ledgers WHERE {outdated[0]})", *outdated[1:])
         store.rows(f"DELETE FROM ledgers WHERE {outdated[0]}", *outdated[1:])
@@ -221,6 +223,16 @@ class Ledger:
         update = "UPDATE ledgers SET stamp = ?, prefixes = ? WHERE id = ?"
         self._store.rows(update, self._stamp ^ _WRITING, self._prefixes, self._id)
 
+    def show_unrecorded_bans(self, subjects: Collection[Subject]) -> None:
+        """A ban that no ledger will know of must not hide behind a longer one, whose release would then lift it.
+
+        So it outlasts that one by a moment, and the next ledger takes it for a ban without a tag.
+        """
+        kernel = live.View(self.loaded)
+        for each in subjects:
+            if (entry := self.changes[each]) == kernel.get(each) and entry.deny_until < PERMANENT:
+                self.changes[each] = entry._replace(deny_until=entry.deny_until + _CLOCK_SLACK)
+
     @contextmanager
     def write(self) -> Iterator[None]:
         """If the block fails, the earlier entries are put back."""
@@ -236,3 +248,14 @@ class Ledger:
             raise
         # EMPTY makes the filter skip all entries, so a ledger's word is not enough for it.
         self._restamp(live.EMPTY if self._is_empty and not live.read(self.loaded) else self._stamp ^ _WRITING)
+
+
+def inherit(loaded: KernelFilter, sibling: KernelFilter) -> None:
+    """Give a new filter of a service the entries that its other filters have, and their tags if they can be stored."""
+    if not (claims := read(sibling)):
+        return
+    live.set_stamp(loaded, live.UNRECORDED)
+    live.put(loaded, {subject: entry_of(each) for subject, each in claims.items()})
+    with suppress(Error), database.on_disk(writing=True) as store:
+        Ledger(store, loaded, True, claims)  # It has no stamp, so its first use checks it against the kernel.
+        store.commit()
