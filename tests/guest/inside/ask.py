@@ -1,4 +1,4 @@
-"""Usage: ask.py tcp|udp|udp-briefly|http PORT SOURCE[,TTL]...  Prints a line for each source: the first line of its answer."""
+"""Usage: ask.py tcp|udp|udp-briefly|http PORT SOURCE[,TTL]...  Prints the first line of the answer to each source."""
 
 import socket
 import sys
