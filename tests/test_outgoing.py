@@ -6,10 +6,10 @@ import pytest
 from lab import PORT, dropped, served
 from own_ports import Program, upstream
 
-from alfwrapper.addresses.ports import slot_of
 from alfwrapper.addresses.prefixes import BITS, Prefix, parse_address
 from alfwrapper.enforce import running
 from alfwrapper.enforce.judge import Judge
+from alfwrapper.kernel.sockets import Endpoint
 from alfwrapper.rules import verdict
 from alfwrapper.systemd.origin import Origin
 
@@ -153,8 +153,10 @@ def test_kernel_agrees_with_explain(lab, seed):
             (tcp, host, port) for tcp in (True, False) for host in sorted(hosts) for port in (79, 80, 82, 443, 65535)
         ]
         kernel = program(f"[may_reach(*each) for each in {[(tcp, str(host), port) for tcp, host, port in probes]}]")
-        assert kernel == [verdict.outgoing(policy, host, slot_of(tcp, port)).passes for tcp, host, port in probes]
-        assert kernel == [judge.outgoing(host, slot_of(tcp, port)).passes for tcp, host, port in probes]
+        assert kernel == [
+            verdict.outgoing(policy, host, Endpoint(tcp, "::", port).slot).passes for tcp, host, port in probes
+        ]
+        assert kernel == [judge.outgoing(host, Endpoint(tcp, "::", port).slot).passes for tcp, host, port in probes]
         for (tcp, host, port), passes in chance.sample(list(zip(probes, kernel)), 2):
             asked = ("explain", host, "--outgoing", "--port", f"{port}:{'tcp' if tcp else 'udp'}", "--rules", rules)
             assert lab.run(*asked).returncode == (0 if passes else 1)

@@ -6,10 +6,10 @@ import pytest
 from lab import PORT, client, served, tap
 from own_ports import Program
 
-from alfwrapper.addresses.ports import slot_of
 from alfwrapper.addresses.prefixes import parse_address
 from alfwrapper.enforce import running
 from alfwrapper.enforce.judge import Judge
+from alfwrapper.kernel.sockets import Endpoint
 from alfwrapper.rules.model import Reads
 from alfwrapper.rules.table import RULES
 
@@ -84,7 +84,9 @@ def test_kernel_agrees_with_explain_for_every_stock_rule(lab, target):
                 send(via, source, port)
             assert served(MARKER, port, udp=True)
             expected = {
-                source for via, source in probes if judge(parse_address(source), slot_of(False, port), via).passes
+                source
+                for via, source in probes
+                if judge(parse_address(source), Endpoint(False, "::", port).slot, via).passes
             }
             assert set(program("peers")) - {MARKER} == expected, sections
             outcomes.add(frozenset(expected))

@@ -11,10 +11,6 @@ UDP = 65536
 SLOTS = 2 * UDP
 
 
-def slot_of(tcp: bool, port: int) -> int:
-    return port if tcp else UDP + port
-
-
 def describe(slot: int) -> str:
     return f"{slot % UDP}:{'udp' if slot >= UDP else 'tcp'}"
 

@@ -183,7 +183,9 @@ def change_entries(
     """
     until = claims.PERMANENT if duration_ns is None else now() + duration_ns
     edit: Edit = Release(tag, only_timed_denies) if listing == NOT_LISTED else Add(Claim(listing, tag, keep, until))
-    kill = kill and listing == DENY
+
+    def must_kill() -> bool:
+        return kill and listing == DENY and not all(each.target.judges_every_packet for each in change.filters)
 
     def find() -> Iterator[Step]:
         if not isinstance(filters, str):
@@ -198,7 +200,7 @@ def change_entries(
                 notice = "is not running, so only the entries that are kept for its next start were changed"
                 change.warnings.append(f"{filters} {notice}")
         change.owners += [kept.identity(each.loaded) for each in change.filters if each.is_own]
-        if kill and not all(each.target.judges_every_packet for each in change.filters):
+        if must_kill():
             require_possible()
         yield change
 
@@ -207,6 +209,5 @@ def change_entries(
         apply(find, Caution.FORCED if force else Caution.TYPED, _PATIENCE)
     for each in change.filters if listing == DENY else ():
         change.warnings += _first_few(_trusted(each, change.addresses))
-    kill = kill and not all(each.target.judges_every_packet for each in change.filters)
-    ended = end_connections(change.filters, change.addresses) if kill else None
+    ended = end_connections(change.filters, change.addresses) if must_kill() else None
     return Outcome(list(dict.fromkeys(change.warnings)), ended)

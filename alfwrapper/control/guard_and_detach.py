@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Callable
 
+from ..bpf.kernel_filter import KernelFilter
 from ..enforce.targets import cgroup
 from ..enforce.targets.base import RunningFilter, Site
 from ..errors import CompileError, Error, warn
@@ -37,13 +38,16 @@ class Guard(Step):
         self._ports = dict(zip(map(sockets.cookie, listeners), addresses or map(sockets.endpoint, listeners)))
         self.guarded: set[int] = set()  # The ids of the filters.
 
+    def _are_all_behind(self, filters: list[KernelFilter]) -> bool:
+        return self._ports.keys() <= {cookie for loaded in filters for cookie in loaded.label.cookies}
+
     def _attach(self) -> None:
         path, filters = self._path(), [self._site.loaded] if self._site and self._site.loaded else []
-        if not self._ports.keys() <= {cookie for loaded in filters for cookie in loaded.label.cookies}:
+        if not self._are_all_behind(filters):
             from ..enforce.targets import adoption
 
             filters = [each.loaded for each in adoption.filters_on(self._listeners)]
-        if not self._ports.keys() <= {cookie for loaded in filters for cookie in loaded.label.cookies}:
+        if not self._are_all_behind(filters):
             raise Error("the filter is out of this user's reach; run this as root")
         for loaded in filters:
             if not any(each.is_whole and path.startswith(f"{each.path}/") for each in loaded.attachments):

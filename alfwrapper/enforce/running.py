@@ -86,10 +86,11 @@ def find(name: str) -> RunningFilter:
 def find_all(name: str) -> list[RunningFilter]:
     """A filter, and after it the others that change with it."""
     first = find(name)
-    if first.target.is_locked and not _units(first)[1]:
+    service = _units(first)[1]
+    if first.target.is_locked and not service:
         return [first]
-    others = every() if _units(first)[1] else every(first.loaded.label.name)
-    return [first, *(each for each in others if each.loaded.id != first.loaded.id and _group(each) == _group(first))]
+    group, others = _group(first), every(None if service else first.loaded.label.name)
+    return [first, *(each for each in others if each.loaded.id != first.loaded.id and _group(each) == group)]
 
 
 def _is_taken(name: str, site: Site) -> bool:

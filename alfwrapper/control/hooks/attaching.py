@@ -161,12 +161,9 @@ def guard(unit: UnitProperties, service: UnitProperties, path: str) -> None:
     step = Guard(manager.unit_sockets(unit, anywhere=True), lambda: cgroups.mount_point() and path, failure)
     apply(lambda: [step], Caution.STARTING)
     # With processes left over from an earlier run, the cgroup still has the guard of sockets that have closed.
-    with suppress(Error, OSError):
-        detach(
-            lambda: (
-                each for each in filters_from(unit.name, path) if step.guarded and each.loaded.id not in step.guarded
-            )
-        )
+    if step.guarded:
+        with suppress(Error, OSError):
+            detach(lambda: (each for each in filters_from(unit.name, path) if each.loaded.id not in step.guarded))
 
 
 def verify(unit_name: str) -> None:

@@ -135,9 +135,9 @@ class Ledger:
             self._id, self._prefixes = valid[0]
             return
         claims = read(loaded, store if is_on_disk else None, inherited)
-        outdated = "name = ? OR filter NOT LIKE ?", key[0], f"{database.boot_id()}%"
-        store.rows(f"DELETE FROM entries WHERE ledger IN (SELECT id FROM ledgers WHERE {outdated[0]})", *outdated[1:])
-        store.rows(f"DELETE FROM ledgers WHERE {outdated[0]}", *outdated[1:])
+        outdated, values = "FROM ledgers WHERE name = ? OR filter NOT LIKE ?", (key[0], f"{database.boot_id()}%")
+        store.rows(f"DELETE FROM entries WHERE ledger IN (SELECT id {outdated})", *values)
+        store.rows(f"DELETE {outdated}", *values)
         store.rows("INSERT INTO ledgers VALUES (NULL, ?, ?, NULL, 0)", *key)
         self._id, self._prefixes = store.rows("SELECT last_insert_rowid()")[0][0], 0
         self._replace((), claims)
