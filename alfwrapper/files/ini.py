@@ -52,6 +52,12 @@ def logical_lines(text: str) -> Iterator[tuple[int, str]]:
     yield first, "".join(parts).strip(BLANK)
 
 
+def without_comment(value: str) -> str:
+    """In our own sections and files, a `#` or `;` after a blank starts a comment, unless it stands in quotes."""
+    found = re.match(r"""(?:"[^"]*"|'[^']*'|[^#;]|(?<=\S)[#;])*""", value)
+    return found[0].rstrip(BLANK) if found else value
+
+
 def effective(lines: Iterable[Line], section: str, *keys: str) -> list[Line]:
     """Repeated keys add up, and an empty value clears them. Keys that are given together clear each other."""
     kept: list[Line] = []

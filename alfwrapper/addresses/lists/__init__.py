@@ -12,10 +12,19 @@ from .entries import AddressList, Refusal, UnknownForm
 from .matches import read_matches
 from .rows import Rows
 
-__all__ = ["AddressList", "parse_list", "read_list"]
+__all__ = ["AddressList", "EmptyList", "parse_list", "read_list"]
 
 # A bracket also opens an IPv6 address, as in [2001:db8::]/32.
 JSON = re.compile(r'\s*(?:\{|\[\s*(?:["{\[\]]|\Z))')
+
+
+class EmptyList(Error):
+    """A file that could be read, and that lists no address."""
+
+    def __init__(self, message: str, text: str) -> None:
+        super().__init__(message)
+        self.is_blank = not text.strip()
+        self.has_commented_address = bool(re.search(r"\d\.\d+\.\d+\.\d|[0-9A-Fa-f]::|(:[0-9A-Fa-f]+){7}", text))
 
 
 def read_list(
@@ -49,7 +58,7 @@ def _read(data: bytes | None, name: str, limit: int, select: str, match: str, ma
             Rows(text, entries).read()
         if not entries and not may_be_empty:
             cause = f"{entries.selection or 'the file'} lists no addresses" if text else "the file is empty"
-            raise Refusal(f"{cause}; check it, or use it in a set with MayBeEmpty=yes")
+            raise EmptyList(printable(f"{name}: {cause}; check it, or use it in a set with MayBeEmpty=yes"), text)
     except Refusal as refusal:
         message = str(refusal)
         if isinstance(refusal, UnknownForm) and not entries.selection:

@@ -42,6 +42,7 @@ class AddressList:
     def __init__(self, name: str, limit: int = MAX_ENTRIES) -> None:
         self.codes: dict[int, list[int]] = {4: [], 6: []}
         self.form = "text"
+        self.verdict = ""  # "allow" or "deny", if the rows carry one. Only such a rule may then use the list.
         self.selection = ""  # The Select= or Match= line that was applied.
         self.used: dict[str, None] = {}  # The names of columns or keys, in order.
         self.ignored: dict[str, None] = {}

@@ -43,6 +43,7 @@ class AddressSet:
         self.name = definition.name
         self.codes: dict[int, list[int]] = {4: [], 6: []}
         self.warnings: list[str] = []
+        self.verdicts: dict[str, str] = {}  # For "allow" and "deny": a source whose rows carry that verdict.
         self.files = [definition.path]  # A change to any of these needs a reload.
         self.description: list[str] = []  # A line for each source.
         self.refreshes = bool(definition.fetched_sources)  # Whether it needs the timer.
