@@ -41,6 +41,7 @@ class Definition(NamedTuple):
     name: str
     path: str
     sources: list[Source]
+    text: str  # The whole file. It may hold secrets.
 
     @property
     def fetched_sources(self) -> list[Source]:
@@ -92,10 +93,10 @@ def _unquoted(text: str) -> str:
     return text[1:-1] if len(text) > 2 and text[0] == text[-1] and text[0] in "\"'" else text
 
 
-def _lines(path: str) -> list[ini.Line]:
+def _lines(path: str, content: str) -> list[ini.Line]:
     """Unlike systemd, this refuses what it does not understand, so that no source is lost in silence."""
     lines, in_section = [], False
-    for number, text in ini.logical_lines(ini.read_text(path)):
+    for number, text in ini.logical_lines(content):
         key, equals, value = (part.strip() for part in text.partition("="))
         if text == f"[{SECTION}]":
             in_section = True
@@ -145,9 +146,9 @@ def _options(lines: list[ini.Line]) -> dict[str, ini.Line]:
     return options
 
 
-def read_definition(name: str) -> Definition:
-    path = _find(name)
-    lines = _lines(path)
+def parse_definition(name: str, path: str, text: str) -> Definition:
+    """This reads no file. `path` is for messages, and relative paths start at its folder."""
+    lines = _lines(path, text)
     options = _options(lines)
     select = options["Select"].value if "Select" in options else ""
     match = _parse(options["Match"], _check_match) if "Match" in options else ""
@@ -169,4 +170,9 @@ def read_definition(name: str) -> Definition:
             found.setdefault((source.key, source.value), source)
     if not found and not may_be_empty:
         raise Error(f"{path}:1: the set has no sources; add a line like Address=192.0.2.0/24 under [{SECTION}]")
-    return Definition(name, path, list(found.values()))
+    return Definition(name, path, list(found.values()), text)
+
+
+def read_definition(name: str) -> Definition:
+    path = _find(name)
+    return parse_definition(name, path, ini.read_text(path))

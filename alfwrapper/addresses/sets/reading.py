@@ -47,7 +47,7 @@ class AddressSet:
         self.files = [definition.path]  # A change to any of these needs a reload.
         self.description: list[str] = []  # A line for each source.
         self.refreshes = bool(definition.fetched_sources)  # Whether it needs the timer.
-        self._definition = definition
+        self.definition = definition
         self._parts: list[_Part] = []
 
     def __len__(self) -> int:
@@ -75,6 +75,8 @@ class AddressSet:
         self._parts.append(part)
         for version, codes in part.codes.items():
             self.codes[version] += codes
+        if part.entries and part.entries.verdict:
+            self.verdicts.setdefault(part.entries.verdict, str(part.source))
         if part.path:
             self.files.append(part.path)
         count = len(part.codes[4]) + len(part.codes[6])
@@ -96,7 +98,7 @@ class AddressSet:
         self._add(_Part(source, entries.codes, entries, source.value), str(source), entries.description)
 
     def add_stored(self, source: Source, limit: int) -> None:
-        stored = store.newest(self._definition, source)
+        stored = store.newest(self.definition, source)
         state, rows = stored.state, stored.rows()
         if rows is None:
             stored.require_known_version()
@@ -115,9 +117,14 @@ class AddressSet:
         self._add(_Part(source, entries.codes, entries, stored.path), str(source), *details)
 
 
-def read_set(name: str, limit: int = MAX_ENTRIES, read_list: ListReader = lists.read_list) -> AddressSet:
-    """Read a set of at most `limit` entries, or raise Error. Its File= lists are read through `read_list`."""
-    definition = read_definition(name)
+def read_set(
+    name: str, limit: int = MAX_ENTRIES, read_list: ListReader = lists.read_list, definition: Definition | None = None
+) -> AddressSet:
+    """Read a set of at most `limit` entries, or raise Error. Its File= lists are read through `read_list`.
+
+    With a `definition`, the set's file is not read.
+    """
+    definition = definition or read_definition(name)
     result = AddressSet(definition)
     for source in definition.sources:
         if source.key == "Address":
