@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
 from typing import Callable, NamedTuple
 
@@ -12,6 +14,7 @@ BITS = {4: 32, 6: 128}
 FAMILY = {4: AF_INET, 6: AF_INET6}
 MAX_ENTRIES = 5_000_000
 MAPPED = 0xFFFF  # The upper 96 bits of ::ffff:a.b.c.d.
+_SHORTEST_SUBNET = {4: 8, 6: 16}
 
 NAMED = {
     "any": "0.0.0.0/0 ::/0",
@@ -114,26 +117,66 @@ def cover(version: int, first: int, last: int) -> Iterator[Prefix]:
         first += 1 << host_bits
 
 
-def _is_mask(address: Prefix) -> bool:
-    """Like 255.255.0.0, or a wildcard like 0.0.255.255."""
-    ones = address.network ^ 0xFFFFFFFF if address.network >> 24 == 255 else address.network
-    return address.version == 4 and address.network != 0 and ones < 1 << 24 and not ones & ones + 1
+def _mask_length(text: str) -> int | None:
+    """Of a netmask like 255.255.0.0."""
+    with suppress(OSError, ValueError):
+        hosts = (1 << 32) - int.from_bytes(inet_pton(AF_INET, text), "big")
+        if hosts <= 1 << 31 and not hosts & hosts - 1:
+            return 33 - hosts.bit_length()
+    return None
 
 
-def parse_prefixes(text: str, warn: Callable[[str], None]) -> list[Prefix]:
+def _is_wildcard_mask(address: Prefix) -> bool:
+    """Like 0.0.255.255."""
+    return address.version == 4 and 0 < address.network < 1 << 24 and not address.network & address.network + 1
+
+
+def looks_cut_short(masked: Prefix) -> bool:
+    """For a prefix that was written with host bits. Nobody writes a host's own subnet with so short a length."""
+    return masked.length < _SHORTEST_SUBNET[masked.version]
+
+
+def _words(text: str) -> list[str]:
+    """A range, or an address with its length or netmask, is one word, however it is spaced."""
+    text = re.sub(r"[][]", "", " ".join(text.lower().split()))
+    text = re.sub(r" ?/ ?", "/", re.sub(r" ?[-\u2010-\u2015] ?", "-", text))
+    # 255.255.255.255 is also the broadcast address.
+    return values.words(re.sub(r"(?<![\w./-])([0-9.]{7,15}) (?=255\.(?!255\.255\.255))", r"\1/", text))
+
+
+def _range(word: str) -> list[Prefix]:
+    with suppress(ValueError):
+        first, last = map(parse_address, word.split("-"))
+        if first.version == last.version and first.network <= last.network:
+            return list(cover(first.version, first.network, last.network))
+    raise ValueError(f"{word} is not a range; write both ends in full, the lower one first, like 192.0.2.1-192.0.2.9")
+
+
+def _refuse(cause: str) -> None:
+    raise ValueError(cause)
+
+
+def parse_prefixes(text: str, warn: Callable[[str], None], doubt: Callable[[str], None] = _refuse) -> list[Prefix]:
+    """Addresses, prefixes, ranges and named groups. `doubt` is told of a prefix that is probably cut short."""
     found = []
-    for word in values.words(text):
+    for word in _words(text):
         if word in NAMED:
             found += named(word)
             continue
         if word[:1].isalpha() and ":" not in word:
             raise ValueError(f"{word} is not an address, a prefix or one of: {', '.join(NAMED)}")
-        prefix, masked = parse_prefix(word)
-        if found and "/" not in word and _is_mask(prefix):
-            raise ValueError(
-                f"{word} looks like a netmask; write a length, as in 10.0.0.0/8, or /32 if it is an address"
-            )
-        if masked:
+        if "-" in word:
+            found += _range(word)
+            continue
+        address, slash, mask = word.partition("/")
+        if "." in mask and (":" in address or not _mask_length(mask)):
+            raise ValueError(f"{mask} is not a netmask; write a length, as in 10.0.0.0/8")
+        prefix, masked = parse_prefix(f"{address}/{_mask_length(mask)}" if "." in mask else word)
+        if found and not slash and (_is_wildcard_mask(prefix) or (word.startswith("255.") and _mask_length(word))):
+            raise ValueError(f"{word} looks like a netmask; write a length, as in 10.0.0.0/8, or /32 for an address")
+        if masked and looks_cut_short(prefix):
+            doubt(f"{word} looks cut short, and would stand for {prefix}; complete its length, or write {prefix}")
+        elif masked:
             warn(f"{word} has host bits set, and is read as {prefix}")
         found.append(prefix)
     return found

@@ -9,6 +9,7 @@ SECOND = 10**9
 MAX_KNOCKS = 16
 MAX_STRAYS = 5
 MAX_SET = 4096
+YES, NO = ("1", "yes", "y", "true", "t", "on"), ("0", "no", "n", "false", "f", "off")
 
 _TIME_UNITS = {
     "us usec": 10**3,
@@ -38,7 +39,7 @@ def words(text: str) -> list[str]:
     if not found:
         raise ValueError("the value is empty")
     if any(word.startswith(("#", ";")) for word in found):
-        raise ValueError("a comment needs a line of its own")
+        raise ValueError("a comment can stand only in a file, after a blank")
     return found
 
 
@@ -53,9 +54,9 @@ def port(text: str) -> int:
 
 
 def boolean(text: str) -> bool:
-    if text.lower() not in ("1", "yes", "y", "true", "t", "on", "0", "no", "n", "false", "f", "off"):
+    if text.lower() not in (*YES, *NO):
         raise ValueError("write yes or no")
-    return text.lower() in ("1", "yes", "y", "true", "t", "on")
+    return text.lower() in YES
 
 
 def duration(text: str) -> int:
@@ -65,9 +66,10 @@ def duration(text: str) -> int:
     part = re.compile(r"\s*([0-9]{1,18}(?:\.[0-9]{1,9})?)(?![0-9.])\s*([A-Za-z]*)\s*")
     while at < len(text):
         found = part.match(text, at)
-        if not found or (found[2] or "s") not in units:
+        unit = found and (units.get(found[2] or "s") or units.get(found[2].lower()))  # M is a month, and m a minute.
+        if not found or not unit:
             raise ValueError("not a time; write it like 30s, 10min or 2h")
-        total += round(float(found[1]) * units[found[2] or "s"])
+        total += round(float(found[1]) * unit)
         at = found.end()
     if not 10**6 <= total <= 100 * units["y"]:
         raise ValueError("a time is between 1ms and 100y")

@@ -114,6 +114,7 @@ class TableImage:
         self._header.destination_ports_at = self._add(numbers)
         self._header.destinations_at = self._add(b"".join(map(bytes, lists)))
         self._header.outgoing_closed = self._policy.outgoing_closed
+        self._header.outgoing_differs = self._policy.outgoing_dry_run != self._policy.dry_run
 
     def _add(self, part: bytes | bytearray) -> int:
         at = (self._size + 127) & ~127  # So that no bucket lies across two pages.

@@ -53,6 +53,11 @@ class Attachment(NamedTuple):
     format: int = _ATTACHMENT_FORMAT
     is_whole: bool = True  # Not stored.
 
+    @property
+    def is_outdated(self) -> bool:
+        """Its programs do not read all of today's table."""
+        return self.format < _ATTACHMENT_FORMAT
+
     def fields(self) -> dict[str, Any]:
         return dict(zip(self._fields[:-1], self))
 

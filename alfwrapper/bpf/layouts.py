@@ -102,7 +102,8 @@ Sequence = _struct(
 Rules = _struct(
     "rules",
     metadata_at=u32, metadata_size=u32,
-    dry_run=u8, closed=u8, wide=u8, unused=u8,
+    dry_run=u8, closed=u8, wide=u8,
+    outgoing_differs=u8,  # The outgoing rules are a dry run and the plain section is none, or the reverse.
     ports_at=u32,
     v4=Ranges, v6=Ranges,
     interfaces=Set, macs=Set, grantors=Set,

@@ -36,7 +36,7 @@ def execute(options: argparse.Namespace) -> None:
         from ..report.filter_check import check_filter
 
         limits = check_filter(policy, variants)
-    for warning in (*policy.warnings, *review.at_start(policy), *review.surprises(policy)):
+    for warning in dict.fromkeys((*policy.warnings, *review.at_start(policy), *review.surprises(policy))):
         warn(warning)
     print("\n".join(map(printable, (*policy.summary, *policy.descriptions))))
     print(f"ok; {limits}" if limits else "ok")

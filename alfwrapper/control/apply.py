@@ -18,7 +18,7 @@ class Caution(Enum):
     STARTING = auto()  # A unit or a program starts. No connection of it is open, and a refusal would stop it.
     TYPED = auto()  # The command line itself says what is to hold.
     RELOADED = auto()
-    UNATTENDED = auto()  # A set has a new copy, and nobody has asked for the other changes.
+    UNATTENDED = auto()  # A set has a new copy.
 
 
 class Step:

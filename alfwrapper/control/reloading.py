@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from contextlib import suppress
+from typing import NamedTuple
 
 from ..enforce import metadata
+from ..enforce.metadata import Metadata
+from ..enforce.stored import last_good
 from ..enforce.targets.base import Job, RunningFilter
-from ..errors import Error
+from ..errors import Error, NeedsRestart
 from ..rules import review
+from ..rules.files import FileReader
 from ..rules.model import Policy
 from ..systemd import checks
 from ..systemd.origin import RULES_STAMP, TRIAL_FOLDER, Origin
-from . import staleness
+from . import as_loaded, staleness
 from .apply import Caution, Step, apply
 from .new_rules import NewRules
 from .repair import repair
@@ -21,12 +26,6 @@ _TRIES = 5
 
 class _Outdated(Exception):
     """The files have changed since they were read, or another command has given a filter other ones."""
-
-
-def _require_current(rules: NewRules) -> None:
-    policy, origin, _ = rules.job
-    if any(staleness.changed_files(origin, policy.files.stamps, list(policy.address_sets))):
-        raise _Outdated
 
 
 def _require_outgoing_enforced(job: Job, filters: list[RunningFilter]) -> None:
@@ -42,40 +41,63 @@ def _require_outgoing_enforced(job: Job, filters: list[RunningFilter]) -> None:
     job.policy.refuse(lambda rule: rule.is_outgoing, why)
 
 
-def _read(filters: list[RunningFilter]) -> list[NewRules]:
+class _Candidate(NamedTuple):
+    known: Metadata  # What it is to replace.
+    rules: NewRules
+    updated: Collection[str] | None  # The only sets that it changes, unless it is a whole reload.
+
+    def is_for(self, other: Metadata) -> bool:
+        return other.origin == self.known.origin and (self.updated is None or other.stamps == self.known.stamps)
+
+    def require_current(self) -> None:
+        policy, origin, _ = self.rules.job
+        if self.updated is None and any(staleness.changed_files(origin, policy.files.stamps, [*policy.address_sets])):
+            raise _Outdated
+
+
+def _read(filters: list[RunningFilter], updated: Collection[str] | None) -> list[_Candidate]:
     """As a rule, the filters of one service have one origin, and its files are parsed once."""
-    found: list[NewRules] = []
+    found: list[_Candidate] = []
     for known in (metadata.read(each.again().loaded) for each in filters):
-        if not any(each.job.origin == known.origin for each in found):
+        if not any(each.is_for(known) for each in found):
             unit = known.origin.unit if known.unit and known.origin.unit.endswith(".service") else known.unit
-            found.append(NewRules(Job(known.origin.read(), known.origin, unit)))
+            if updated is None:
+                policy = known.origin.read(FileReader(known.stamps, known.reading.purpose), {*known.reading.slots})
+            else:
+                policy = as_loaded.read(known, updated)
+            found.append(_Candidate(known, NewRules(Job(policy, known.origin, unit)), updated))
     return found
 
 
-def _steps(filters: list[RunningFilter], candidates: list[NewRules]) -> list[Step]:
+def _steps(filters: list[RunningFilter], candidates: list[_Candidate]) -> list[Step]:
     filters[:], steps = repair(each.again() for each in filters), []
-    origins = [metadata.read(each.loaded).origin for each in filters]
-    if not all(origin in (each.job.origin for each in candidates) for origin in origins):
+    known = [metadata.read(each.loaded) for each in filters]
+    if not all(any(candidate.is_for(each) for candidate in candidates) for each in known):
         raise _Outdated
-    for rules in candidates:
-        _require_current(rules)  # Otherwise a slow reload could undo a later one.
-        if own := [each for each, origin in zip(filters, origins) if origin == rules.job.origin]:
-            _require_outgoing_enforced(rules.job, own)
-            steps += rules.steps(own)
+    for candidate in candidates:
+        candidate.require_current()  # Otherwise a slow reload could undo a later one.
+        if own := [each for each, its in zip(filters, known) if candidate.is_for(its)]:
+            _require_outgoing_enforced(candidate.rules.job, own)
+            steps += candidate.rules.steps(own)
     return steps
 
 
-def _reload(filters: list[RunningFilter], caution: Caution, applied: list[NewRules]) -> None:
+def _reload(filters: list[RunningFilter], caution: Caution, updated: Collection[str] | None, done: list[Job]) -> None:
     """A path unit misses changes that are made during a reload, so this repeats until the files stay the same."""
     for _ in range(_TRIES):
         with suppress(_Outdated):
-            candidates = _read(filters)
-            apply(lambda: _steps(filters, candidates), caution)  # noqa: B023
-            applied[:] = candidates
-            for rules in candidates:
-                _require_current(rules)
+            candidates = _read(filters, updated)
+            try:
+                apply(lambda: _steps(filters, candidates), caution)  # noqa: B023
+            except NeedsRestart:
+                for job in (each.rules.job for each in candidates if caution is Caution.FORCED):
+                    last_good.remember(job.policy, job.unit)  # Otherwise the restart would refuse what was forced.
+                raise
+            done[:] = [each.rules.job for each in candidates]
+            for each in candidates:
+                each.require_current()
             return
-    if not applied:
+    if not done:
         raise Error("the files keep changing; write a new list beside the old one, then rename it")
 
 
@@ -88,25 +110,27 @@ def _has_moved_sockets(running: RunningFilter, origin: Origin) -> bool:
     return False
 
 
-def reload_together(filters: list[RunningFilter], caution: Caution) -> Policy:
-    """Returns the first one's rules, with the warnings about them."""
+def reload_together(filters: list[RunningFilter], caution: Caution, updated: Collection[str] | None = None) -> Policy:
+    """Returns the first one's rules, with the warnings about them. With `updated`, only those sets are read again."""
     for each in filters:
         if not each.is_own:
             raise Error(f"{each.name}: root does not read files that another user names; reload it as that user")
-    applied: list[NewRules] = []
+    applied: list[Job] = []
     try:
-        _reload(filters, caution, applied)
+        _reload(filters, caution, updated, applied)
     except (Error, OSError) as error:
         message = f"{error}; {'the last good' if applied else 'the old'} rules stay in force"
         for each in filters:
             staleness.record_failure(each, message)
         raise Error(message) from None
-    policy, origin, unit = applied[0].job
-    policy.warnings += [*review.surprises(policy), *review.at_start(policy)]
+    policy, origin, unit = applied[0]
+    policy.warnings += [*policy.files.problems, *review.surprises(policy), *review.at_start(policy)]
     for part in (part for part in policy.parts if part.dry_run):
         policy.warnings.append(
             f"this is a dry run, so nothing is dropped{f' on port {part.ports}' if part.ports else ''}"
         )
+    if policy.outgoing and policy.outgoing_dry_run and not policy.dry_run:
+        policy.warnings.append("the outgoing rules are a dry run, so no destination is refused")
     for path in policy.files.stamps.get(RULES_STAMP) or ():
         if path.startswith(f"{TRIAL_FOLDER}/"):
             policy.warnings.append(f"a trial is running, so the rules come from {path}, and not from that file in /etc")

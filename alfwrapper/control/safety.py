@@ -8,29 +8,21 @@ from ..enforce.judge import Judge
 from ..enforce.targets.base import Connection, RunningFilter
 from ..errors import Error
 from ..rules import opening
+from ..rules.files import Size
 from ..rules.model import Policy
+from ..rules.opening import Outline
 from . import lockout
 from .apply import Caution
 
 _ATTENDED = (Caution.TYPED, Caution.RELOADED, Caution.UNATTENDED)
 
 
-def check_opening(
-    name: str, before: opening.Admission, policy: Policy, slots: set[int] | None, caution: Caution
-) -> None:
-    """`slots` are the ports that the rules are enforced on, if not all."""
-    slot = opening.first_opened(before, policy, slots, unless_said=caution is Caution.TYPED)
-    if slot is None:
-        return
-    if caution in (Caution.RELOADED, Caution.UNATTENDED):
-        cause = "these rules would open a closed port: every unlisted address would pass, also after a restart"
-        raise Error(f"{cause}; add Deny=any, or use --force")
-    ports = policy.section(slot).ports or next((each for each in before.sections if each.covers(slot)), None)
-    cause = f"{f'port {ports}' if ports else name} was closed to unlisted addresses"
-    fix = "repeat the earlier rules too, or add --force"
-    if caution is Caution.STARTING:
-        fix = "keep an Allow= or a knock, or restart the socket"
-    raise Error(f"{cause}, and the rules that replace it would open it to everyone; {fix}")
+def check_opening(before: Outline, sizes: dict[str, Size], policy: Policy, slots: set[int] | None, typed: bool) -> None:
+    """`sizes` are those of the earlier lists. `slots` are the ports that the rules are enforced on, if not all."""
+    for cause in opening.unsaid(before, policy, slots, typed):
+        raise Error(cause)
+    for path, size in policy.files.sizes.items():
+        size.require_not_cut(path, sizes.get(path))
 
 
 def check_new_filter(policy: Policy, affects: Callable[[Connection], bool], caution: Caution) -> None:
@@ -39,14 +31,14 @@ def check_new_filter(policy: Policy, affects: Callable[[Connection], bool], caut
 
 
 def check_new_table(policy: Policy, current: RunningFilter, caution: Caution) -> None:
-    # A service whose cgroup is new starts with any rules, and so does one whose cgroup outlived its last run.
+    # A start has compared its rules with the last good ones. A locked socket may still have others.
+    differs = policy.outgoing and policy.dry_run != policy.outgoing_dry_run
+    if differs and any(each.guard and each.is_outdated for each in current.loaded.attachments):
+        raise Error(f"{current.name} is too old for a dry run of one direction alone; restart it first")
     if caution is Caution.FORCED or (caution is Caution.STARTING and not current.target.is_locked):
         return
     judge = Judge(current.loaded, {})
-    dry = {str(each.ports) for each in judge.metadata.sections if each.facts.dry_run}
-    if caution is Caution.UNATTENDED and any(part.dry_run and str(part.ports) not in dry for part in policy.parts):
-        raise Error(f"its rules now ask for a dry run; if that is meant, run `alfwrapper reload {current.name}`")
     slots = None if current.target.covers_future_ports else {entry.slot for entry in current.listeners}
-    check_opening(current.name, judge.admission(), policy, slots, caution)
+    check_opening(judge.outline(), judge.metadata.reading.sizes, policy, slots, typed=caution is Caution.TYPED)
     if caution in _ATTENDED and (session := lockout.session()) and current.affects(session):
         lockout.check_rules(session, policy, current.loaded)

@@ -74,7 +74,7 @@ def problems(loaded: KernelFilter, known: Metadata, stamp: Callable[[str], str])
                 fix = f"restore it, or take it out of the rules and run {reload}"
                 yield f"{path} is missing or unreadable, but what was loaded from it is still in force; {fix}"
     except (Error, OSError) as error:
-        yield f"the rules can no longer be read, so the next start would fail: {error}"
+        yield f"the rules can no longer be read, so a reload would fail: {error}"
     for name in known.sets:
         from ..addresses import sets
 

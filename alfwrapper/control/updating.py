@@ -70,17 +70,17 @@ def _reload_outdated(definitions: list[Definition], is_last: bool) -> Iterator[R
     """
     current = {definition.name: _stamps(definition) for definition in definitions}
 
-    def is_current(known: metadata.Metadata) -> bool:
+    def outdated(known: metadata.Metadata) -> list[str]:
         loaded = {(_in_any_store(path), str(stamp)) for path, stamp in known.stamps.items()}
-        return all(current.get(name, set()) <= loaded for name in known.sets)
+        return [name for name in known.sets if not current.get(name, set()) <= loaded]
 
     for group in running.groups() if backends.for_finding() else ():
-        if all(map(is_current, _with_sets(group))):
+        if not (names := {name for known in _with_sets(group) for name in outdated(known)}):
             continue
         from .reloading import reload_together  # Most runs of the timer reload nothing.
 
         try:
-            policy = reload_together(group, Caution.UNATTENDED)
+            policy = reload_together(group, Caution.UNATTENDED, names)
         except (Error, OSError) as error:
             if is_last:
                 yield Report(True, f"{group[0].name} was not reloaded: {error}")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from itertools import starmap
+
 from ..addresses.prefixes import Prefix
 from ..bpf.image import TableReader
 from ..bpf.kernel_filter import KernelFilter
 from ..rules import verdict
 from ..rules.model import DENY, Policy
-from ..rules.opening import Admission
+from ..rules.opening import Outline, Stance
 from ..rules.verdict import Finding, RuleFacts, Verdict
 from . import live, metadata
 
@@ -31,12 +33,12 @@ class Judge:
         configured = _finding(self._table.tag(address, number), self.metadata.sections[number].address_rules)
         return verdict.with_live(configured, live.finding(self._entries, address))
 
-    def admission(self) -> Admission:
-        return Admission(
-            [each.ports for each in self.metadata.sections if each.ports],
-            lambda slot: self.metadata.section(slot).facts.closed,
-            lambda slot, address: self.listed(address, slot).listing,
-        )
+    def outline(self) -> Outline:
+        def stance(number: int, section: metadata.Section) -> Stance:
+            return Stance.of(section.ports, section.facts, lambda address: self._table.tag(address, number) >> 6)
+
+        known = self.metadata
+        return Outline.from_parts([*starmap(stance, enumerate(known.sections))], known.summary, known.outgoing_dry_run)
 
     def _port(self, slot: int) -> Finding:
         configured = (Finding(DENY, rule) for start, stop, rule in self.metadata.port_rules if start <= slot < stop)
@@ -52,7 +54,7 @@ class Judge:
     def outgoing(self, destination: Prefix, slot: int) -> Verdict:
         found = _finding(self._table.outgoing_tag(verdict.reached(destination), slot), self.metadata.outgoing_rules)
         facts = self.metadata.sections[0].facts
-        return verdict.decide_outgoing(found, "ConnectAllow" in facts.quoted, facts.dry_run)
+        return verdict.decide_outgoing(found, "ConnectAllow" in facts.quoted, self.metadata.outgoing_dry_run)
 
 
 def under(
@@ -62,4 +64,6 @@ def under(
     section = policy.section(slot)
     port = None if slot is None else live.finding(entries, slot) or verdict.configured_port(section, slot)
     listed = verdict.with_live(verdict.configured(section, address), live.finding(entries, address))
-    return verdict.decide(RuleFacts.of(section), listed, via, "", port)
+    result = verdict.decide(RuleFacts.of(section), listed, via, "", port)
+    can_knock = section.keys or section.sequence or section.source_ports  # Its keys may all have been deleted.
+    return result if can_knock else result._replace(may_knock=False)

@@ -12,6 +12,7 @@ from ..addresses.ports import UDP, Ports
 from ..bpf.image import TableImage, TableReader, sequence_id
 from ..bpf.kernel_filter import KernelFilter
 from ..errors import Error
+from ..rules.files import Reading
 from ..rules.model import Policy
 from ..rules.ranges import LATER_RULE
 from ..rules.table import KEEPER_KINDS, RULES
@@ -19,6 +20,8 @@ from ..rules.verdict import RuleFacts
 from ..systemd.origin import Origin
 
 _DETAILS_VERSION = 2
+_DETAILS = ("sections", "outgoing_rules", "sets", "stamps", "problems", "reading", "lists", "outgoing_dry_run")
+_MAX_KEPT_ENTRIES = 20_000
 
 
 class Section(NamedTuple):
@@ -42,6 +45,9 @@ class Metadata(NamedTuple):
     stamps: dict[str, Any]  # See rules.files.FileReader, as for `problems`.
     problems: list[str]
     replaced: dict[str, int]  # For each filter that was to get this table, by name: the id of its table until then.
+    reading: Reading  # Holds secrets too. It is empty if version 1 of the details is all there is.
+    lists: dict[str, dict[str, list[int]]]  # See _short_lists().
+    outgoing_dry_run: bool
 
     @property
     def keeper_kinds(self) -> set[str]:
@@ -58,8 +64,10 @@ class Metadata(NamedTuple):
 
     @property
     def dry_run(self) -> bool:
-        """Whether any section is one."""
-        return any(section.facts.dry_run for section in self.sections)
+        """Whether any section is one, or the outgoing rules are."""
+        return (self.outgoing_dry_run and bool(self.outgoing_rules)) or any(
+            section.facts.dry_run for section in self.sections
+        )
 
     def section_number(self, slot: int | None) -> int:
         named = (
@@ -86,6 +94,15 @@ def _section(part: Policy) -> Section:
     return Section(part.ports, RuleFacts.of(part), rules, grantors, part.knock_wide, part.filters_incoming, has_keys)
 
 
+def _short_lists(policy: Policy) -> dict[str, Any]:
+    """By identity. With these, `update` can leave a list as it was loaded after its file has changed."""
+    found, room = {}, _MAX_KEPT_ENTRIES if any(each.refreshes for each in policy.address_sets.values()) else -1
+    for identity, entries in policy.files.used.items():
+        if len(entries) <= room:
+            found[repr(identity)], room = entries.codes, room - len(entries)
+    return found
+
+
 def of(policy: Policy, origin: Origin, unit: str) -> Metadata:
     return Metadata(
         origin=origin,
@@ -98,6 +115,9 @@ def of(policy: Policy, origin: Origin, unit: str) -> Metadata:
         stamps=policy.files.stamps,
         problems=policy.files.problems,
         replaced={},
+        reading=Reading.of(policy),
+        lists=_short_lists(policy),
+        outgoing_dry_run=policy.outgoing_dry_run,
     )
 
 
@@ -115,7 +135,7 @@ def image(policy: Policy, origin: Origin, unit: str) -> TableImage:
         "wide": plain.wide,
         "shut": policy.drops_strangers,
     }
-    details = {field: getattr(known, field) for field in ("sections", "outgoing_rules", "sets", "stamps", "problems")}
+    details = {field: getattr(known, field) for field in _DETAILS}
     return TableImage(policy, first, {"version": _DETAILS_VERSION, **details, "filters": {}})
 
 
@@ -164,6 +184,9 @@ def read(loaded: KernelFilter) -> Metadata:
             stamps=dict(details["stamps"]),
             problems=_texts(details["problems"]),
             replaced={name: int(table) for name, (_, table) in filters.items()},
+            reading=Reading.from_json(*details.get("reading", ())),
+            lists=dict(details.get("lists", {})),
+            outgoing_dry_run=bool(details.get("outgoing_dry_run", first["outline"][2])),
         )
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
         raise Error(f"{loaded.label.name}: its table is missing or damaged; restart it") from None

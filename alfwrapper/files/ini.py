@@ -36,8 +36,11 @@ def read_text(path: str) -> str:
     return decode(data, "surrogateescape")
 
 
-def logical_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Logical lines, each with the number of its first. A comment may stand inside a continuation."""
+def logical_lines(text: str, trailing_comments: bool = False) -> Iterator[tuple[int, str]]:
+    """Logical lines, each with the number of its first. A comment line may stand inside a continuation.
+
+    systemd knows no `trailing_comments`. Where they are taken off, each ends with its own line of the file.
+    """
     parts: list[str] = []
     first = 0
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
@@ -45,27 +48,24 @@ def logical_lines(text: str) -> Iterator[tuple[int, str]]:
             continue
         first = first if parts else number
         continues = (len(line) - len(line.rstrip("\\"))) % 2
-        parts.append(line[:-1] + " " if continues else line)
+        line = line[:-1] if continues else line
+        parts.append(without_comment(line) if trailing_comments else line)
         if not continues:
-            yield first, "".join(parts).strip(BLANK)
+            yield first, " ".join(parts).strip(BLANK)
             parts = []
-    yield first, "".join(parts).strip(BLANK)
+    yield first, " ".join(parts).strip(BLANK)
 
 
 def without_comment(value: str) -> str:
     """In our own sections and files, a `#` or `;` after a blank starts a comment, unless it stands in quotes."""
-    found = re.match(r"""(?:"[^"]*"|'[^']*'|[^#;]|(?<=\S)[#;])*""", value)
-    return found[0].rstrip(BLANK) if found else value
+    for found in re.finditer(r""""[^"]*"|'[^']*'|(?<!\S)([#;])""", value):
+        if found[1]:
+            return value[: found.start()].rstrip(BLANK)
+    return value
 
 
 def effective(lines: Iterable[Line], section: str, *keys: str) -> list[Line]:
     """Repeated keys add up, and an empty value clears them. Keys that are given together clear each other."""
-    kept: list[Line] = []
-    for line in lines:
-        if line.section != section or (keys and line.key not in keys):
-            continue
-        if line.value:
-            kept.append(line)
-        else:
-            kept = [] if keys else [other for other in kept if other.key != line.key]
-    return kept
+    chosen = [line for line in lines if line.section == section and (not keys or line.key in keys)]
+    cleared = {"" if keys else line.key: at for at, line in enumerate(chosen) if not line.value}
+    return [line for at, line in enumerate(chosen) if at > cleared.get("" if keys else line.key, -1)]

@@ -16,9 +16,11 @@ from ..bpf.own_filter import require_trusted
 from ..control.new_rules import precompile
 from ..control.protect import drop_ins, migration, socket_unit, storage, trials
 from ..enforce.stored import last_good
+from ..enforce.stored.copies import Copies
 from ..errors import Error, collected_warnings, printable, warn
+from ..rules.model import Policy
 from ..systemd import checks, names, search, steering
-from ..systemd.manager import systemctl
+from ..systemd.manager import UnitProperties, systemctl
 from ..systemd.origin import Origin
 from ..systemd.units import NoSuchUnit, Unit, folders
 
@@ -42,11 +44,24 @@ def _units_that_mention_us() -> list[str]:
     return sorted(name for name in found if not name.endswith(("-.socket", "-.service")))
 
 
+def _save_rules(name: str, policy: Policy) -> None:
+    """Earlier releases kept no copy of a unit's rules. With one, no start is stopped by rules that are now refused."""
+    for problem in policy.files.problems:
+        warn(f"{name}: {problem.replace('started', 'it will start', 1)}")
+    if (copies := Copies(name)).has_started and not copies.rules():
+        copies.save(policy)
+        for entry in [each for part in policy.sections for each in part.addresses if each.is_inherited][:1]:
+            warn(f"{entry.rule} will also hold on the ports that have a section; exempt addresses there with Trust=")
+
+
 def _precompile(name: str) -> None:
     unit = Unit(name, user=False)
     checks.require_no_accepting_socket(unit)
     if "@." in name:
         return
+    with suppress(Error):  # 0.1.0 left no mark on the units that it had started.
+        if os.path.isdir("/run/systemd/system") and not Copies(name).has_started and UnitProperties(name).active:
+            Copies(name).forget_rules()
     # The socket of a protected service gets that service's rules.
     lenders = [drop_ins.owner(path) for path in unit.paths if path.endswith(".service.conf")]
     if not (unit.rule_lines() or lenders):
@@ -54,6 +69,7 @@ def _precompile(name: str) -> None:
     source = unit.name if unit.rule_lines() else lenders[0]
     with collected_warnings():  # The unit's start reports them.
         policy = last_good.read(Origin([], unit=source), source)
+    _save_rules(source, policy)
     if policy.filter:
         require_trusted(policy, steering.service_user(unit))
     if unit.name.endswith(".socket"):

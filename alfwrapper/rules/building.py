@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from ..addresses import prefixes, values
 from ..addresses.ports import Ports
 from ..errors import Error
-from . import ranges
+from . import inheritance, ranges, unsaid
 from .files import FileReader
 from .model import DENY, MAX_SECTIONS, Place, Policy, Setting
 from .table import RULES, SECTIONS, quote
@@ -28,7 +28,7 @@ def _apply(policy: Policy, setting: Setting) -> str:
         note = rule.apply(policy, setting)
     except ValueError as error:
         raise Error(f"{quote(setting, reveal=rule.key == 'Set')}: {error}") from None
-    if rule.value or values.boolean(setting.value):
+    if rule.value or setting.value.lower() not in values.NO:
         policy.rules[rule.key] = rule
         policy.quoted.setdefault(rule.key, quote(setting))
     else:  # A switch that is off needs nothing.
@@ -77,11 +77,26 @@ def _check_sections(policy: Policy) -> None:
             raise Error(f"{part.quoted['DryRun']}: this holds for its own section only; put it beside the rules")
 
 
-def build(settings: Iterable[Setting], xdp: bool, no_rules: str, files: FileReader | None = None) -> Policy:
-    """`no_rules` is the message for settings that would filter nothing."""
+def build(
+    settings: Sequence[Setting],
+    xdp: bool,
+    no_rules: str,
+    files: FileReader | None = None,
+    slots: set[int] | None = None,
+    were_in_force: bool = False,
+) -> Policy:
+    """`no_rules` is the message for settings that would filter nothing. `slots` are the ports that they are for.
+
+    Rules that `were_in_force` need not say again that they let everyone in.
+    """
     policy = Policy(xdp, files or FileReader())
-    for setting in settings:
-        policy.summary.append(_apply(_section(policy, setting), setting))
+    policy.settings, policy.slots = [setting for setting in settings if not setting.is_gap], slots
+    for setting in policy.settings:
+        part = _section(policy, setting)
+        before = len(part.addresses), len(part.outgoing)
+        policy.summary.append(_apply(part, setting))
+        added = (*part.addresses[before[0] :], *part.outgoing[before[1] :])
+        policy.entries += sum(len(codes) for entry in added for codes in entry.codes.values())
         if policy.entries > prefixes.MAX_ENTRIES:
             raise Error(f"{quote(setting)}: a filter holds {prefixes.MAX_ENTRIES} entries; use shorter lists")
     for part in policy.parts:
@@ -91,6 +106,9 @@ def build(settings: Iterable[Setting], xdp: bool, no_rules: str, files: FileRead
     ranges.port_groups(policy.outgoing)
     if not (policy.outgoing or any(part.filters_incoming for part in policy.parts)):
         raise Error(no_rules)
+    for cause in () if were_in_force else unsaid.openings(policy, [each for each in settings if each.is_gap]):
+        raise Error(cause)
+    inheritance.pass_on_denials(policy)
     if xdp and not policy.denied_ports and not any(entry.listing == DENY for entry in policy.addresses):
         policy.warnings.append("nothing is denied yet: in XDP, Allow= only makes exceptions")
     return policy

@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Container
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..addresses.prefixes import MAX_ENTRIES
+from ..errors import Error
 from ..files import ownership
+from ..files.text import decode
+from . import strangers
+from .model import DENY, Policy, Setting
 
 if TYPE_CHECKING:
     from ..addresses.lists import AddressList
+    from ..addresses.sets import AddressSet
+    from ..addresses.sets.definition import Definition
     from ..knock.keys import Key
 
 UNREADABLE = "unreadable"  # The stamp of a file that is missing, or cannot be read.
 _MAX_STAMPED_BYTES = 256 << 20  # No larger file can be loaded.
+_FEW = 3  # A short list may lose fewer entries than this at once, whatever their share.
 
 
 def is_stream(path: str) -> bool:
@@ -42,30 +52,154 @@ def list_identity(path: str, how: dict[str, Any]) -> tuple[str, str, str]:
     return os.path.abspath(path), how.get("select", ""), how.get("match", "")
 
 
-class FileReader:
-    """Reads each file as it is now, and fails if it is broken."""
+def require_verdict(source: str, verdict: str, listing: int) -> None:
+    if verdict and (verdict == "deny") != (listing == DENY):
+        rule = "a deny rule" if verdict == "deny" else "an allow rule"
+        raise Error(
+            f"{source}: its rows are marked to {verdict} these addresses; use it in {rule}, or remove the marks"
+        )
 
-    def __init__(self) -> None:
+
+class Size(NamedTuple):
+    """What shows later that a list was cut short."""
+
+    entries: int
+    ends_whole: bool  # With a line break, or as compressed files do.
+    denies: bool
+
+    def require_not_cut(self, path: str, earlier: Size | None) -> None:
+        """An allow list may shrink as it likes, since that admits fewer."""
+        if not (earlier and self.denies and self.entries < earlier.entries):
+            return
+        has_halved = 2 * self.entries < earlier.entries and earlier.entries - self.entries >= _FEW
+        if has_halved or (earlier.ends_whole and not self.ends_whole):
+            cause = f"the list shrank from {earlier.entries:,} entries to {self.entries:,}"
+            cause += "" if has_halved else ", and its last line is unfinished"
+            raise Error(f"{path}: {cause}; restore it, or if that is right, use --force")
+
+
+def _ends_whole(path: str) -> bool:
+    with suppress(OSError):
+        if not is_stream(path):
+            with open(path, "rb", opener=ownership.opener) as file:
+                file.seek(-1, os.SEEK_END)
+                return not file.read(1).decode("latin-1").isprintable()
+    return True
+
+
+class Reading(NamedTuple):
+    """Rules as they were read. With it they can be built again after their files have changed."""
+
+    settings: list[Setting]
+    sets: dict[str, tuple[str, str]]  # By name: the path and the text of its file.
+    sizes: dict[str, Size]  # By a list's path.
+    purpose: str  # See FileReader.
+    slots: list[int]
+
+    @classmethod
+    def of(cls, policy: Policy) -> Reading:
+        settings = [each._replace(folder=os.path.abspath(each.folder)) for each in policy.settings]
+        sets = {name: (each.definition.path, each.definition.text) for name, each in policy.address_sets.items()}
+        return cls(settings, sets, policy.files.sizes, policy.files.purpose, sorted(policy.slots or ()))
+
+    @classmethod
+    def from_json(
+        cls, settings: Any = (), sets: Any = (), sizes: Any = (), purpose: Any = "", slots: Any = ()
+    ) -> Reading:
+        """Raises TypeError or ValueError."""
+        return cls(
+            [Setting(*map(str, each)) for each in settings],
+            {name: (str(path), str(text)) for name, (path, text) in dict(sets).items()},
+            {
+                path: Size(int(entries), bool(ends), bool(denies))
+                for path, (entries, ends, denies) in dict(sizes).items()
+            },
+            str(purpose),
+            list(map(int, slots)),
+        )
+
+    def definition(self, name: str) -> Definition | None:
+        from ..addresses.sets.definition import parse_definition
+
+        return parse_definition(name, *self.sets[name]) if name in self.sets else None
+
+
+class FileReader:
+    """Reads each file as it is now, and fails if it is broken.
+
+    `loaded` are the paths that these rules have read before. Deleting such a key, or the last address in such an allow
+    list, revokes it. `purpose` tells apart the sets of rules that one unit has: a program's name, or an interface's.
+    """
+
+    def __init__(self, loaded: Container[str] = (), purpose: str = "") -> None:
+        self._loaded, self.purpose = loaded, purpose
         self.stamps: dict[str, Any] = {}  # By path: what tells later whether the file has changed.
-        self.problems: list[str] = []  # What a more forgiving reader has put up with.
-        self.lists: dict[tuple[str, str, str], AddressList | None] = {}  # By identity. None if it was broken.
+        self.sizes: dict[str, Size] = {}
+        self.problems: list[str] = []  # What the reader has put up with.
+        self.used: dict[tuple[str, str, str], AddressList] = {}  # The lists, by identity.
+        self.replaced: set[tuple[str, str, str]] = set()  # Those that are copies.
 
     def stamp(self, path: str) -> None:
         """Call it before reading the file, so that a change during the reading counts as a later one."""
         if os.path.abspath(path) not in self.stamps and not is_stream(path):
             self.stamps[os.path.abspath(path)] = stamp_of(path)
 
-    def read_list(self, path: str, limit: int, **how: Any) -> AddressList:
-        from ..addresses.lists import read_list
+    def read_list(self, path: str, limit: int, listing: int, **how: Any) -> AddressList:
+        from ..addresses import lists
 
         self.stamp(path)
-        self.lists[list_identity(path, how)] = None
-        entries = self.lists[list_identity(path, how)] = read_list(path, limit, **how)
+        identity = list_identity(path, how)
+        try:
+            entries = lists.read_list(path, limit, **how)
+        except lists.EmptyList as empty:
+            # A failed download leaves a blank file, and a feed whose format has changed leaves nothing to select.
+            is_revoked = empty.has_commented_address or (identity[0] in self._loaded and not empty.is_blank)
+            if listing == DENY or any(identity[1:]) or not is_revoked:
+                raise
+            entries = lists.AddressList(path, limit)
+            entries.warn("no address is left in it, so it lets nobody in", 0, 0)
+        require_verdict(path, entries.verdict, listing)
+        if listing != DENY and (prefix := strangers.covering(entries.codes)):
+            raise Error(f"{entries.place(entries.line_of(prefix) or 0)}: {strangers.in_a_list(prefix)}")
+        self.sizes[identity[0]] = Size(len(entries), _ends_whole(path), listing == DENY)
+        self.used[identity] = entries
         return entries
 
+    def use_copy(self, identity: tuple[str, str, str], codes: Any, size: Size | None) -> AddressList:
+        """`codes` stand in for a list's file. They have been through JSON."""
+        from ..addresses.lists import AddressList
+
+        entries = self.used[identity] = AddressList(identity[0])
+        for version, each in codes.items():
+            entries.extend(int(version), each, [0] * len(each))
+        self.sizes.pop(identity[0], None)
+        self.sizes.update({identity[0]: size} if size else {})
+        self.replaced.add(identity)
+        return entries
+
+    def read_set(self, name: str, listing: int, definition: Definition | None = None) -> AddressSet:
+        from ..addresses.sets import read_set
+
+        return read_set(name, MAX_ENTRIES, partial(self.read_list, listing=listing), definition)
+
     def read_key(self, path: str) -> Key | None:
-        """None leaves the key out. The port stays closed to those who have not knocked."""
+        """None leaves the key out."""
         from ..knock import keys
 
         self.stamp(path)
-        return keys.read(path)
+        try:
+            return keys.read(path)
+        except Error:
+            if os.path.abspath(path) not in self._loaded or not _holds_no_key(path):
+                raise
+        self.problems.append(f"the key in {path} is gone, so its knocks are refused; take it out of the rules")
+        return None
+
+
+def _holds_no_key(path: str) -> bool:
+    """It was deleted, emptied or commented out."""
+    try:
+        with open(path, "rb", opener=ownership.opener) as file:
+            return all(line.strip()[:1] in ("", "#", ";") for line in decode(file.read(4096)).splitlines())
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .files import FileReader
 
 NOT_LISTED, ALLOW, DENY, TRUST = range(4)
+EVERYONE = 0  # The code of /0.
 MAX_SECTIONS = 32  # With the plain one.
 
 
@@ -55,6 +56,11 @@ class Setting(NamedTuple):
     folder: str  # What a relative path starts from.
     ports: str = ""  # Those that its section names.
 
+    @property
+    def is_gap(self) -> bool:
+        """A section's header, which has no key, or an empty value in a file."""
+        return bool(self.place) and not self.value
+
 
 class Rule(NamedTuple):
     """A row of the rules table. A trait that is left out is the most demanding one, so that it fails closed."""
@@ -91,6 +97,7 @@ class Addresses(NamedTuple):
     codes: dict[int, list[int]]
     locate: Callable[[Prefix], str] | None = None  # For a file or a set: where it lists a prefix.
     ports: Ports | None = None  # For an outgoing rule: the destination ports, if not all.
+    is_inherited: bool = False  # See rules/inheritance.py.
 
 
 class Policy:
@@ -116,23 +123,23 @@ class Policy:
         self.filter = ""
         self.sets: list[tuple[str, str, str, str]] = []  # Map, key, value, and the rule to quote.
         self.denied_ports: list[tuple[range, str]] = []  # Slots, and the rule to quote.
-        self.dry_run = False
+        self.dry_run = self.outgoing_dry_run = False
+        self.entries = 0  # The prefixes of all sections.
+        self.settings: list[Setting] = []
+        self.slots: set[int] | None = None  # The ports that the rules are for, if those are known and fixed.
         self.rules: dict[str, Rule] = {}  # Those in use, by key.
         self.quoted: dict[str, str] = {}  # For each key in use, its first rule, without secrets.
         self.summary: list[str] = []  # Every rule, without secrets.
         self.warnings: list[str] = []
+        self.doubts: list[str] = []  # Causes for refusing these rules, unless they were in force before.
         self.descriptions: list[str] = []  # How each list and set was read.
         self.address_sets: dict[str, AddressSet] = {}
         self.flattened: dict[int, Any] = {}  # See ranges.of().
 
     def add_section(self, ports: Ports) -> Policy:
         section = Policy(self.xdp, self.files)
-        section.ports = ports
-        section.warnings, section.descriptions, section.address_sets = (
-            self.warnings,
-            self.descriptions,
-            self.address_sets,
-        )
+        section.ports, section.warnings, section.doubts = ports, self.warnings, self.doubts
+        section.descriptions, section.address_sets = self.descriptions, self.address_sets
         self.sections.append(section)
         return section
 
@@ -187,17 +194,13 @@ class Policy:
     @property
     def denies_any(self) -> bool:
         denied = [entry.codes for entry in self.addresses if entry.listing == DENY]
-        return all(any(0 in codes[version] for codes in denied) for version in (4, 6))  # 0 is the code of /0.
+        return all(any(EVERYONE in codes[version] for codes in denied) for version in (4, 6))
+
+    def says_everyone(self, version: int) -> Addresses | None:
+        """The rule that admits a whole address family in so many words, and not through a list or a set."""
+        said = (each for each in self.addresses if each.listing != DENY and not each.locate)
+        return next((each for each in said if EVERYONE in each.codes[version]), None)
 
     @property
     def drops_strangers(self) -> bool:
         return self.closed or (not self.xdp and self.denies_any)
-
-    @property
-    def entries(self) -> int:
-        return sum(
-            len(codes)
-            for part in self.parts
-            for entry in (*part.addresses, *part.outgoing)
-            for codes in entry.codes.values()
-        )

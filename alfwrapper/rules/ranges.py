@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..addresses.ports import SLOTS
-from ..addresses.prefixes import BITS
+from ..addresses.prefixes import BITS, from_code
 from ..errors import Error
-from .model import TRUST, Addresses, Policy
+from .model import EVERYONE, TRUST, Addresses, Policy
 
 # A range's tag is its listing in the top two bits, and the number of the rule that decides it.
 LATER_RULE = 62  # With 63, a trusted range's tag would be that of a crowded bucket.
@@ -46,6 +46,27 @@ class _Starts:
 
     def __getitem__(self, number: int) -> int:
         return self._ranges.start(number)
+
+
+class Blocks:
+    """The outermost prefixes that the rules of one listing have, other than /0."""
+
+    def __init__(self, addresses: list[Addresses], listing: int, version: int) -> None:
+        self._codes: list[int] = []
+        self._ends: list[tuple[int, str]] = []
+        listed = ((code, each.rule) for each in addresses if each.listing == listing for code in each.codes[version])
+        for code, rule in sorted(listed):
+            if code != EVERYONE and not self.around(code):
+                self._codes.append(code)
+                self._ends.append((from_code(version, code).last, rule))
+
+    def __bool__(self) -> bool:
+        return bool(self._codes)
+
+    def around(self, code: int) -> str:
+        """The rule of the block that holds a prefix, if one does."""
+        at = bisect_right(self._codes, code) - 1
+        return self._ends[at][1] if at >= 0 and code >> 8 <= self._ends[at][0] else ""
 
 
 def flatten(addresses: list[Addresses], version: int) -> Ranges:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Iterator
 
 from ..addresses import prefixes
 from ..addresses.prefixes import BITS, Prefix
 from . import verdict
 from .model import ALLOW, DENY, TRUST, Addresses, Policy
+from .ranges import Blocks
 
 _RESOLVER_FILE = "/etc/resolv.conf"
 
@@ -32,25 +32,23 @@ def _denied_private_space(policy: Policy, entry: Addresses) -> Iterator[str]:
                     break
 
 
-def _overridden_allows(policy: Policy, denied: Addresses, allowed: Addresses) -> Iterator[str]:
+def _overridden_allows(policy: Policy, denied: Addresses, allowed: dict[int, Blocks]) -> Iterator[str]:
     """The longest prefix decides, so a list that gains your address beats your Allow=."""
-    for version in BITS:
-        blocks: list[Prefix] = []
-        for code in sorted(allowed.codes[version]):
-            if code & 0xFF and not (blocks and blocks[-1].covers(prefixes.from_code(version, code))):
-                blocks.append(prefixes.from_code(version, code))
-        starts = [block.code for block in blocks]
+    for version, blocks in allowed.items():
         for code in denied.codes[version] if blocks else ():
-            at = bisect_right(starts, code) - 1
-            if (
-                at < 0
-                or code >> 8 > blocks[at].last
-                or _is_trusted(policy, prefix := prefixes.from_code(version, code))
-            ):
-                continue
-            place = denied.locate(prefix) if denied.locate else denied.rule
-            yield f"{place}: {prefix} overrides part of {allowed.rule}; to let it in regardless, use Trust="
-            return
+            if (rule := blocks.around(code)) and not _is_trusted(policy, prefix := prefixes.from_code(version, code)):
+                place = denied.locate(prefix) if denied.locate else denied.rule
+                yield f"{place}: {prefix} overrides part of {rule}; to let it in regardless, use Trust="
+                return
+
+
+def _way_to(policy: Policy, servers: list[Prefix]) -> str:
+    """The first ConnectAllow= refuses whatever is not listed, and it loses a tie with a ConnectDeny=."""
+    denied = (each for each in policy.outgoing if each.listing == DENY)
+    for entry in (each for each in denied if any(server.code in each.codes[server.version] for server in servers)):
+        return f"if it looks up names, take that address out of {entry.rule}"
+    line = f"ConnectAllow={' '.join(map(str, servers))} port 53"
+    return f"if it looks up names, add {line}{'' if policy.outgoing_closed else ' and ConnectAllow=any'}"
 
 
 def _unreachable_resolvers(policy: Policy) -> Iterator[str]:
@@ -67,8 +65,7 @@ def _unreachable_resolvers(policy: Policy) -> Iterator[str]:
             continue
     servers = servers or [prefixes.parse_address("127.0.0.1")]  # The C library's default.
     if not any(verdict.outgoing(policy, server, 65536 + 53).passes for server in servers):
-        fix = f"if it looks up names, add ConnectAllow={' '.join(map(str, servers))} port 53"
-        yield f"these rules leave the service no way to reach this machine's DNS resolver; {fix}"
+        yield f"these rules leave the service no way to this machine's DNS resolver; {_way_to(policy, servers)}"
 
 
 def _lost_trust(policy: Policy) -> Iterator[str]:
@@ -81,17 +78,11 @@ def _lost_trust(policy: Policy) -> Iterator[str]:
 def surprises(policy: Policy) -> Iterator[str]:
     yield from _lost_trust(policy)
     for part in policy.parts:
-        for entry in part.addresses:
-            if part.knocks and entry.listing != DENY and any(0 in codes for codes in entry.codes.values()):
-                yield f"{entry.rule}: whoever is allowed needs no knock, and this allows everyone; narrow it"
-            if entry.listing == DENY and entry.locate:
-                yield from _denied_private_space(part, entry)
-                for allowed in part.addresses:
-                    if allowed.listing == ALLOW:
-                        yield from _overridden_allows(part, entry, allowed)
-        if part.filters_incoming and not part.can_drop:
-            trust = next(iter(part.quoted.values()))
-            yield f"{trust}: trust alone keeps nobody out; to admit only the trusted, add Deny=any"
+        denied = [entry for entry in part.addresses if entry.listing == DENY and entry.locate]
+        allowed = {version: Blocks(part.addresses if denied else [], ALLOW, version) for version in BITS}
+        for entry in denied:
+            yield from () if entry.is_inherited else _denied_private_space(part, entry)
+            yield from _overridden_allows(part, entry, allowed)
 
 
 def at_start(policy: Policy) -> Iterator[str]:

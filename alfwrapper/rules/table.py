@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import TYPE_CHECKING, Any, Callable
 
 from ..addresses import prefixes, values
 from ..addresses.ports import Ports
+from .files import require_verdict
 from .model import ALLOW, DENY, TRUST, Addresses, Place, Policy, Privilege, Reads, Rule, Setting
 
 if TYPE_CHECKING:
@@ -21,25 +23,29 @@ def path_of(setting: Setting) -> str:
     return os.path.join(setting.folder, setting.value)
 
 
-def _address_set(policy: Policy, name: str) -> AddressSet:
-    from ..addresses.sets import read_set
-
+def _address_set(policy: Policy, name: str, listing: int) -> AddressSet:
     if name not in policy.address_sets:
-        found = policy.address_sets[name] = read_set(name, prefixes.MAX_ENTRIES, policy.files.read_list)
+        found = policy.address_sets[name] = policy.files.read_set(name, listing)
         policy.warnings += found.warnings
         policy.descriptions += found.description
+    for verdict, source in policy.address_sets[name].verdicts.items():
+        require_verdict(f"@{name}: {source}", verdict, listing)
     return policy.address_sets[name]
 
 
 def _listed(policy: Policy, setting: Setting, text: str, listing: int) -> list[Addresses]:
     """The prefixes in a text, and then those of each @SET in it."""
     rule, words, found = quote(setting), values.words(text), []
-    if plain := " ".join(word for word in words if not word.startswith("@")):
-        own = prefixes.parse_prefixes(plain, lambda warning: policy.warnings.append(f"{rule}: {warning}"))
+    if not all(word.startswith("@") for word in words):
+        own = prefixes.parse_prefixes(
+            re.sub(r"""(?<![^\s,])["']?@[^\s,]*""", ",", text),
+            lambda warning: policy.warnings.append(f"{rule}: {warning}"),
+            lambda doubt: policy.doubts.append(f"{rule}: {doubt}"),
+        )
         found.append(Addresses(listing, rule, prefixes.codes_of(own)))
     for word in words:
         if word.startswith("@"):
-            members = _address_set(policy, word[1:])
+            members = _address_set(policy, word[1:], listing)
             found.append(
                 Addresses(listing, rule if len(words) == 1 else f"{rule}, in {word}", members.codes, members.locate)
             )
@@ -65,16 +71,14 @@ def _addresses(listing: int) -> Apply:
 
 def _destinations(listing: int) -> Apply:
     def apply(policy: Policy, setting: Setting) -> str:
-        words = values.words(setting.value)
-        at = words.index("port") if "port" in words else len(words)
+        text, *ports = re.split(r"(?i)(?<![^\s,])ports?(?![^\s,])", setting.value, maxsplit=1)
         has_port = any(
-            word.isdigit() or "]:" in word or (word.count(":") == 1) or word == "ports" for word in words[:at]
+            word.isdigit() or "]:" in word or word.count(":") == 1 for word in text.replace(",", " ").split()
         )
-        if (at in (0, len(words) - 1) and "port" in words) or has_port:
+        if has_port or not all(part.strip(", \t") for part in (text, *ports)):
             raise ValueError("write PREFIXES or PREFIXES port PORTS, like `10.1.0.5 port 5432` or `any port 443`")
-        ports = Ports.parse(" ".join(words[at + 1 :])) if at < len(words) else None
-        found = _listed(policy, setting, " ".join(words[:at]), listing)
-        policy.outgoing += [entry._replace(ports=ports) for entry in found]
+        found, chosen = _listed(policy, setting, text, listing), Ports.parse(ports[0]) if ports else None
+        policy.outgoing += [entry._replace(ports=chosen) for entry in found]
         return _note(found)
 
     return apply
@@ -83,7 +87,7 @@ def _destinations(listing: int) -> Apply:
 def _address_file(listing: int) -> Apply:
     def apply(policy: Policy, setting: Setting) -> str:
         path = path_of(setting)
-        found = policy.files.read_list(path, prefixes.MAX_ENTRIES - policy.entries)
+        found = policy.files.read_list(path, prefixes.MAX_ENTRIES, listing)
         policy.warnings += found.warnings
         policy.descriptions.append(f"{path}: {found.description}")
         policy.addresses.append(
@@ -123,9 +127,16 @@ def _skew(text: str) -> int:
     return skew
 
 
+def _dry_run(policy: Policy, setting: Setting) -> None:
+    value = setting.value.lower()
+    if value not in (*values.YES, *values.NO, "incoming", "outgoing") or (policy.ports and value == "outgoing"):
+        raise ValueError("write yes or no; in the section without ports, you can also write incoming or outgoing")
+    policy.dry_run, policy.outgoing_dry_run = value in (*values.YES, "incoming"), value in (*values.YES, "outgoing")
+
+
 def _key(policy: Policy, setting: Setting) -> str:
     key = policy.files.read_key(path_of(setting))
-    if key is None:
+    if key is None:  # The port stays closed to those who have not knocked.
         return "left out"
     for other in policy.keys:
         if key.id == other.id or key.name == other.name:
@@ -216,7 +227,7 @@ RULES = {rule.key: rule for rule in (
     Rule("DenyPort", "--deny-port", "PORTS", "XDP only: drop destination ports, like 23 or 6000-6063:tcp",
          _ports, _XDP, Privilege.NET_ADMIN, Reads.PORT),
     Rule("DryRun", "--dry-run", "", "count what would be dropped, and pass it",
-         _last("dry_run", values.boolean), _SERVICE | _XDP, Privilege.BROKER, Reads.ADDRESS),
+         _dry_run, _SERVICE | _XDP, Privilege.BROKER, Reads.ADDRESS),
 )}
 # fmt: on
 

@@ -129,4 +129,6 @@ def decide_outgoing(destination: Finding, closed: bool, dry_run: bool) -> Verdic
 
 def outgoing(policy: Policy, destination: Prefix, slot: int) -> Verdict:
     entries = [entry for entry in policy.outgoing if entry.ports is None or entry.ports.covers(slot)]
-    return decide_outgoing(_longest_match(entries, reached(destination)), policy.outgoing_closed, policy.dry_run)
+    return decide_outgoing(
+        _longest_match(entries, reached(destination)), policy.outgoing_closed, policy.outgoing_dry_run
+    )

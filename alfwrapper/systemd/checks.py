@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 
 from ..addresses import listen
 from ..errors import Error
@@ -33,6 +34,15 @@ def addresses(unit: Unit) -> list[listen.Listen]:
         except ValueError as error:
             raise Error(f"{line.place}: {line.key}={line.value}: {error}") from None
     return [address for address in found if address]
+
+
+def own_slots(unit: Unit) -> set[int] | None:
+    """The ports of a socket unit that has rules of its own. A template's sections may be for its other instances."""
+    if is_service(unit) or "@" in unit.name or not unit.has_our_section:
+        return None
+    with suppress(Error):  # require_enforced() reports it.
+        return {address.endpoint.slot for address in addresses(unit)} or None
+    return None
 
 
 def hook_line(unit: Unit) -> str:
@@ -195,7 +205,9 @@ def _require_enforced_in_service(unit: Unit) -> None:
 
 
 def require_enforced(unit: Unit) -> None:
+    unit.require_valid_syntax()
     if started := started_by(unit):
+        started.require_valid_syntax()
         companion.require_startable(started)
     if service := (unit if is_service(unit) else lender(unit)):
         _require_enforced_in_service(service)

@@ -45,15 +45,24 @@ class Origin(NamedTuple):
             found += _for_ports([_with_shipped_filter(setting, folder) for setting in given], ports)
         return found
 
-    def read(self, files: FileReader | None = None) -> Policy:
-        if self.unit:
+    def slots(self) -> set[int] | None:
+        """The ports of its socket unit, if the rules are in one."""
+        from .checks import own_slots
+
+        return own_slots(self.read_unit()) if self.unit else None
+
+    def read(
+        self, files: FileReader | None = None, slots: set[int] | None = None, earlier: list[Setting] | None = None
+    ) -> Policy:
+        """`slots` are the ports of the sockets that the rules are for. `earlier` settings replace the present ones."""
+        no_rules = f"no rules; give some, like {'--deny-file feed.txt' if self.xdp else '--allow localhost'}"
+        files, settings = files or FileReader(), earlier or self.settings()
+        if self.unit and not earlier:
+            slots = self.slots()
             no_rules = f"{self.read_unit().paths[0]}:1: no rules; add [X-Alfwrapper] with a line like Allow=localhost"
-        else:
-            no_rules = f"no rules; give some, like {'--deny-file feed.txt' if self.xdp else '--allow localhost'}"
-        files, settings = files or FileReader(), self.settings()
         if self.can_be_read_again:
-            files.stamps[RULES_STAMP] = stamp_rules(settings)
-        policy = building.build(settings, self.xdp, no_rules, files)
+            files.stamps.setdefault(RULES_STAMP, stamp_rules(settings))
+        policy = building.build(settings, self.xdp, no_rules, files, slots, were_in_force=bool(earlier))
         for address_set in policy.address_sets.values():
             for path in address_set.files:
                 files.stamp(path)
@@ -72,7 +81,7 @@ def stamp_rules(settings: list[Setting]) -> dict[str, int]:
 
     stamps: dict[str, int] = {}
     for setting in settings:
-        if setting.place:
+        if setting.place and not setting.is_gap:
             path = os.path.abspath(setting.place.rpartition(":")[0])
             stamps[path] = crc32(ascii((setting.key, setting.value, setting.ports)).encode(), stamps.get(path, 0))
     return stamps
@@ -113,7 +122,7 @@ def _for_ports(settings: list[Setting], ports: str) -> list[Setting]:
         return settings
     for setting in (each for each in settings if each.ports):
         raise Error(f"{setting.place}: this file names its ports itself; leave out {PORTS}")
-    keys = {setting.key for setting in settings}
+    keys = {setting.key for setting in settings if not setting.is_gap}
     if not any(map(_is_outgoing, keys)):
         return [setting._replace(ports=ports) for setting in settings]
     if all(_is_outgoing(key) or key == "DryRun" for key in keys):
@@ -166,7 +175,7 @@ def _rules_file(path: str) -> list[Setting]:
         for line in lines:
             if not unit_syntax.is_ours(line.section) and line.key in table.RULES:
                 raise Error(f"{line.place}: {line.key}= does nothing here; put it under [{unit_syntax.SECTION}]")
-        found = [unit_syntax.setting(line, line.value) for line in unit_syntax.rule_lines(lines)]
-    if not found:
+        found = unit_syntax.settings(lines)
+    if all(setting.is_gap for setting in found):
         raise Error(f"{path}:1: no rules; add [{unit_syntax.SECTION}] with a line like Allow=localhost")
     return found

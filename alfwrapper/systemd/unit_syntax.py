@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 
 from ..addresses.ports import Ports
 from ..errors import Error
@@ -12,6 +13,7 @@ from ..rules.model import Setting
 from ..rules.table import RULES
 
 SECTION = "X-Alfwrapper"
+_KEYS = {key.lower(): key for key in RULES}
 
 
 def section_for(ports: str) -> str:
@@ -29,9 +31,12 @@ def rule_lines(lines: Sequence[Line]) -> list[Line]:
     return [line for section in sections for line in effective(lines, section)]
 
 
-def setting(line: Line, value: str) -> Setting:
-    """`value` is the line's, with any specifiers expanded."""
-    return Setting(line.key, value, line.place, os.path.dirname(line.path), line.section.partition(" ")[2])
+def settings(lines: Sequence[Line], expand: Callable[[Line], str] = lambda line: line.value) -> list[Setting]:
+    """The rules in force, and then the headers and empty values, which tell where a rule may have been lost."""
+    return [
+        Setting(line.key, expand(line), line.place, os.path.dirname(line.path), line.section.partition(" ")[2])
+        for line in (*rule_lines(lines), *(each for each in lines if is_ours(each.section) and not each.value))
+    ]
 
 
 def _resembles_ours(section: str) -> bool:
@@ -53,33 +58,55 @@ def _unknown_key(key: str) -> str:
     return f"unknown key {key[:100]}=; {fix}"
 
 
-def parse(text: str, path: str, section: str = "") -> list[Line]:
-    """`section` holds for lines before the first header. Whatever could lose a rule in silence is an error."""
-    lines = []
-    for number, line in logical_lines(text):
-        place = f"{path}:{number}"
+def _section(header: str) -> str:
+    if not header.endswith("]"):
+        raise ValueError(f"{header[:100]}: a section header stands alone on its line, and ends with ]")
+    name, _, ports = " ".join(header[1:-1].split()).partition(" ")
+    if name.lower() == SECTION.lower():
+        try:
+            return section_for(ports)
+        except ValueError as error:
+            raise ValueError(f"{header[:100]}: {error}; write it like [{SECTION} 8080 9090:udp]") from None
+    if _resembles_ours(header[1:-1]):
+        raise ValueError(f"unknown section {header[:100]}; did you mean [{SECTION}]?")
+    return header[1:-1]
+
+
+def _rule(line: str, without_comment: str, folder: str) -> tuple[str, str]:
+    given, equals, value = (part.strip(BLANK) for part in without_comment.partition("="))
+    if not equals:
+        raise ValueError("write KEY=VALUE, or end the line before with a backslash")
+    if not (key := _KEYS.get(given.lower())):
+        raise ValueError(_unknown_key(given))
+    whole = line.partition("=")[2].strip(BLANK)
+    if RULES[key].is_path and whole != value and os.path.lexists(os.path.join(folder, whole)):
+        return key, whole
+    if re.match(r"\s*;\s*[0-9A-Fa-f]*[.:][0-9A-Fa-f:]", whole.removeprefix(value)):
+        raise ValueError("a semicolon starts a comment; separate values with commas, or start the comment with #")
+    is_quoted = len(value) > 2 and value[0] in "\"'" and value.find(value[0], 1) == len(value) - 1
+    return key, value[1:-1] if is_quoted else value
+
+
+def parse(text: str, path: str, section: str = "", faults: list[Error] | None = None) -> list[Line]:
+    """`section` holds for lines before the first header. Each header of ours is a line with no key.
+
+    Whatever could lose a rule in silence is an error. It is added to `faults` if those are given, and else raised.
+    """
+    lines, is_unit = [], not section
+    for (number, line), (_, without_comment) in zip(logical_lines(text), logical_lines(text, trailing_comments=True)):
         key, equals, value = (part.strip(BLANK) for part in line.partition("="))
-        if line.startswith("["):
-            if not line.endswith("]"):
-                raise Error(f"{place}: {line[:100]}: a section header stands alone on its line, and ends with ]")
-            section = line[1:-1]
-            if section.startswith(f"{SECTION} ") and section[len(SECTION) :].strip():
-                try:
-                    section = section_for(section[len(SECTION) :])
-                except ValueError as error:
-                    raise Error(f"{place}: {line[:100]}: {error}; write it like [{SECTION} 8080 9090:udp]") from None
-            elif section != SECTION and _resembles_ours(section):
-                raise Error(f"{place}: unknown section {line[:100]}; did you mean [{SECTION}]?")
-        elif is_ours(section) and line:
-            if not equals:
-                raise Error(f"{place}: write KEY=VALUE, or end the line before with a backslash")
-            if key not in RULES:
-                raise Error(f"{place}: {_unknown_key(key)}")
-            if len(value) > 2 and value[0] in "\"'" and value.find(value[0], 1) == len(value) - 1:
-                value = value[1:-1]
-            lines.append(Line(section, key, value, path, number))
-        elif key in RULES and not section.startswith("X-"):
-            raise Error(f"{place}: {key}= does nothing here; put it under [{SECTION}]")
-        elif equals:
-            lines.append(Line(section, key, value, path, number))
+        try:
+            if line.startswith("["):
+                section = _section(line if is_unit else without_comment)  # systemd refuses a comment there.
+                lines += [Line(section, "", "", path, number)] if is_ours(section) else []
+            elif is_ours(section) and without_comment:
+                lines.append(Line(section, *_rule(line, without_comment, os.path.dirname(path)), path, number))
+            elif key.lower() in _KEYS and not section.startswith("X-"):
+                raise ValueError(f"{key}= does nothing here; put it under [{SECTION}]")
+            elif equals:
+                lines.append(Line(section, key, value, path, number))
+        except ValueError as error:
+            if faults is None:
+                raise Error(f"{path}:{number}: {error}") from None
+            faults.append(Error(f"{path}:{number}: {error}"))
     return lines

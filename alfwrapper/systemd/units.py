@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable
 
+from ..addresses.values import YES
 from ..errors import Error
 from ..files import ini
 from ..files.ini import Line
@@ -128,7 +129,11 @@ class Unit:
         others = sorted(alias.replace("@.", f"@{self._instance}.") for alias in aliases)
         names = [self.name, *(other for other in others if _real_name(other, aliases) == self.name)]
         self.paths = [path, *self._drop_ins(names, search, known[1:])]
-        self.lines = [line for path in self.paths for line in unit_syntax.parse(ini.read_text(path), path)]
+        # A mistake in the rules must not hide the rest from a start that can go on with the earlier ones.
+        self._faults: list[Error] = []
+        self.lines = [
+            line for path in self.paths for line in unit_syntax.parse(ini.read_text(path), path, "", self._faults)
+        ]
 
     def _drop_ins(self, names: list[str], search: list[str], known: list[str]) -> list[str]:
         places = [f"{folder}/{each}.d" for name in names for folder in search for each in _drop_in_names(name)]
@@ -148,7 +153,7 @@ class Unit:
         return self.expand(found[-1]) if found else default
 
     def is_on(self, section: str, key: str) -> bool:
-        return self.last(section, key).lower() in ("1", "yes", "y", "true", "t", "on")
+        return self.last(section, key).lower() in YES
 
     def specifier(self, text: str) -> str:
         """One of those that are made of the unit's name. In a template, the instance is empty."""
@@ -176,8 +181,18 @@ class Unit:
     def rule_lines(self) -> list[Line]:
         return unit_syntax.rule_lines(self.lines)
 
+    @property
+    def has_our_section(self) -> bool:
+        """Also one that is misspelt, or whose rules are all commented out."""
+        return bool(self._faults) or any(unit_syntax.is_ours(line.section) for line in self.lines)
+
+    def require_valid_syntax(self) -> None:
+        for fault in self._faults:
+            raise fault
+
     def settings(self) -> list[Setting]:
-        return [unit_syntax.setting(line, self.expand(line)) for line in self.rule_lines()]
+        self.require_valid_syntax()
+        return unit_syntax.settings(self.lines, self.expand)
 
     @property
     def accepts(self) -> bool:

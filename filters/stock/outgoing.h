@@ -48,5 +48,5 @@ ALF_INLINE bool alf_may_reach(const struct alf_address *address, u64 slot)
         refusals.update(&route.to, &once);
     struct alf_event event = {.source = *address, .grantor = slot};
     alf_report(&event, ALF_R_REFUSED);
-    return plain->dry_run;
+    return plain->dry_run != plain->outgoing_differs;
 }

@@ -67,7 +67,7 @@ def _borrowers(job: Job, units: list[UnitProperties]) -> dict[UnitProperties, bo
         if unit.value("Accept") == "yes":
             checks.require_rules_before_connection(job.origin.read_unit(), unit.read())
         is_filtered = _is_filtered(unit)
-        if is_filtered and unit.read().rule_lines():
+        if is_filtered and unit.read().has_our_section:
             continue
         if job.policy.outgoing and not all(address.tcp for address in unit.addresses()):
             warn(f"outgoing rules do not cover what the service sends through the UDP sockets of {unit.name}")
@@ -114,13 +114,14 @@ def filter_service(
             warn(f"{unit.name} keeps its earlier rules: {error}")
 
 
-def job_of(unit: UnitProperties) -> Job:
-    return Job(last_good.read(unit.origin(), unit.name), unit.origin(), unit.name)
+def job_of(unit: UnitProperties, caution: Caution = Caution.STARTING) -> Job:
+    policy = last_good.read(unit.origin(), unit.name, falls_back=caution is Caution.STARTING)
+    return Job(policy, unit.origin(), unit.name)
 
 
 def attach_service(service: UnitProperties, name: str | None, caution: Caution, path: str = "") -> None:
     """As a hook, or as the companion, which gives the `path` of the cgroup to come."""
-    job, units = job_of(service), [unit for unit in service.socket_units() if unit.active]
+    job, units = job_of(service, caution), [unit for unit in service.socket_units() if unit.active]
     # As the hook of one of those units, it must leave the rest alone: they may be starting too.
     if starting := [unit for unit in units if unit.name == own_unit.socket_name()]:
         filter_service(job, service, starting, "", caution)
@@ -136,7 +137,7 @@ def attach_unit(unit_name: str, name: str | None, caution: Caution) -> None:
         attach_service(unit, name, caution)
         return
     checks.require_no_stray_rules(unit.read())
-    job = job_of(unit)
+    job = job_of(unit, caution)
     if job.policy.filter:
         from ...bpf.own_filter import require_trusted
 

@@ -11,12 +11,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from ...enforce.stored.copies import Copies
 from ...errors import Error, say
-from ...files import ini
 from ...kernel import cgroups
-from ...systemd import checks, companion, manager, names, unit_syntax
+from ...systemd import checks, companion, manager, names
 from ...systemd.manager import UnitProperties
-from ...systemd.units import Unit
 from ..apply import Caution
 from . import attaching, future_cgroup
 
@@ -44,15 +43,9 @@ def _await_turn(name: str) -> UnitProperties:
         time.sleep(min(0.05 + 3 * (time.monotonic() - began), 3))
 
 
-def _has_our_section(unit: Unit) -> bool:
-    """Also one whose rules are all commented out, which must not start the service with none."""
-    lines = (line for path in unit.paths for _, line in ini.logical_lines(ini.read_text(path)))
-    return any(line.startswith(f"[{unit_syntax.SECTION}") for line in lines)
-
-
 def _attaches_own_rules(socket: UnitProperties) -> bool:
     unit = socket.read()
-    return socket.active and bool(unit.rule_lines()) and (checks.has_hook(unit) or not checks.service_reads_rules(unit))
+    return socket.active and (checks.has_hook(unit) or (unit.has_our_section and not checks.service_reads_rules(unit)))
 
 
 @contextmanager
@@ -77,7 +70,8 @@ def _prepare(service: UnitProperties) -> str:
     """Returns the cgroup that must still be there when the service starts, if there is one."""
     unit = service.read()
     sockets = [each for each in service.socket_units() if _attaches_own_rules(each)]
-    has_rules, name = not sockets or _has_our_section(unit), checks.chosen_name(unit) or None
+    has_rules = not sockets or unit.has_our_section or bool(Copies(service.name).rules())
+    name = checks.chosen_name(unit) or None
     if service.is_running:  # `systemctl start` runs us even then. It is no reload, so a filter keeps its rules.
         if has_rules and (path := service.cgroup()) and not attaching.filters_from(service.name, path):
             attaching.attach_service(service, name, Caution.STARTING)

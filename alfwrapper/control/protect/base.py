@@ -14,11 +14,13 @@ from typing import Callable, Optional
 from ...addresses import sets
 from ...enforce import metadata
 from ...enforce.stored import last_good
+from ...enforce.stored.copies import Copies
 from ...errors import Error, collected_warnings, say, warn
 from ...rules import building, review
-from ...rules.model import Policy, Setting
-from ...rules.opening import Admission
-from ...systemd import companion, tools, unit_syntax
+from ...rules.model import Policy
+from ...rules.opening import Outline
+from ...rules.table import RULES
+from ...systemd import checks, companion, tools, unit_syntax
 from ...systemd.manager import systemctl
 from ...systemd.origin import Origin
 from ...systemd.units import Unit
@@ -65,7 +67,7 @@ def with_drop_in(unit: Unit, path: str, text: str) -> Unit:
     lines = [line for line in unit.lines if rank(line.path) != name] + unit_syntax.parse(text, path)
     changed.lines = sorted(lines, key=lambda line: rank(line.path))
     changed.paths = sorted([*(file for file in unit.paths if rank(file) != name), path], key=rank)
-    ours = {(line.section, line.key) for line in lines if line.path == path and unit_syntax.is_ours(line.section)}
+    ours = {(line.section, line.key) for line in lines if line.path == path and line.key in RULES}
     for line in changed.lines:
         if rank(line.path) > name and not line.value and (line.section, line.key) in ours:
             raise Error(f"{line.place}: this would clear the new {line.key}= rules; remove the line")
@@ -74,7 +76,7 @@ def with_drop_in(unit: Unit, path: str, text: str) -> Unit:
 
 def judge(unit: Unit) -> Policy:
     """The rules of a unit from with_drop_in(). It prints the warnings about them."""
-    policy = read_fetching(lambda: building.build(unit.settings(), False, _NO_RULES))
+    policy = read_fetching(lambda: building.build(unit.settings(), False, _NO_RULES, slots=checks.own_slots(unit)))
     metadata.image(policy, Origin([]), unit.name)  # It refuses rules that fit no table.
     for warning in dict.fromkeys((*policy.warnings, *review.surprises(policy), *review.at_start(policy))):
         warn(warning)
@@ -91,7 +93,7 @@ def check_opening(unit: Unit, policy: Policy) -> None:
             earlier = last_good.read(Origin([], unit=unit.name, unit_files=tuple(unit.paths)), unit.name)
     except Error:
         return
-    safety.check_opening(unit.name, Admission.of(earlier), policy, None, Caution.TYPED)
+    safety.check_opening(Outline.of(earlier), earlier.files.sizes, policy, policy.slots, typed=True)
 
 
 def _last_words(units: Iterable[str], since: float) -> str:
@@ -122,6 +124,7 @@ class Protected(ABC):
         self.in_force: Texts = {path: storage.read_in_force(path) for path in self.paths}  # With a trial's.
         self.is_trial = False
         self.caution = Caution.FORCED  # Only new rules are checked. A way back must always be open.
+        self.policy: Policy | None = None  # The new rules, once they are checked.
         self.before_change: Callable[[], None] = lambda: None  # Runs after all checks, before anything is written.
 
     @abstractmethod
@@ -140,11 +143,11 @@ class Protected(ABC):
         """More lines to print after protect()."""
         return []
 
-    def rule_sections(self, origin: Origin) -> str:
-        """The text of the new rules, with the permanent sections that they do not replace."""
-        read_fetching(origin.read)  # So that an error quotes the flag, and not a line that was never written.
-        added: list[Setting] = origin.settings()
-        return drop_ins.rule_sections(added, self.permanent[self.paths[0]], self.paths[0])
+    def rule_sections(self, origin: Origin, unit: Unit) -> str:
+        """The text of the new rules, with the permanent ones that they do not replace."""
+        # So that an error quotes the flag, and not a line that was never written. judge() sees the rules as a whole.
+        added = read_fetching(lambda: origin.read(earlier=origin.settings())).settings
+        return drop_ins.rule_sections(added, self.permanent[self.paths[0]], self.paths[0], unit)
 
     def apply(self, texts: Texts) -> None:
         """Write these drop-ins, and bring the running system in line. Paths that are left out are removed."""
@@ -152,6 +155,8 @@ class Protected(ABC):
         write = storage.write_trial if self.is_trial else storage.write_permanent
         for path, text in texts.items():
             write(path, text)
+        if self.policy:
+            Copies(self.name).save(self.policy, with_lists=False)  # Or the unit's start would judge them once more.
         systemctl("daemon-reload")
         self.activate(texts)
 
@@ -166,7 +171,8 @@ class Protected(ABC):
         self.before_change()
         began = time.time()
         try:
-            self.apply(texts)
+            with Copies(self.name).restored_on_failure():
+                self.apply(texts)
         except (Error, OSError) as error:
             said = _last_words(map(drop_ins.unit_of, paths), began)
             cause = f"{self.name} did not come up: {said}" if said else str(error)
@@ -186,6 +192,7 @@ class Protected(ABC):
         if not any((*self.permanent.values(), *self.in_force.values())):
             raise Error(f"{self.name} has no drop-in from `protect`; if it still has a filter, restart it")
         ignore_hangups()
+        Copies(self.name).forget_rules()
         try:
             self.apply({})
         except Error as error:

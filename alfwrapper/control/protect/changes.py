@@ -8,6 +8,7 @@ from contextlib import nullcontext
 
 from ...addresses import sets
 from ...enforce.stored import last_good
+from ...enforce.stored.copies import Copies
 from ...errors import Error, warn
 from ...rules.model import Policy
 from ...systemd.manager import systemctl
@@ -56,7 +57,7 @@ def undo(name: str) -> None:
         if left_over := [path for path in own_files if os.path.lexists(path)]:  # Its Service= has changed.
             _remove_files(left_over)
     trials.close_all(name)
-    last_good.forget(name)
+    Copies(name).forget()
 
 
 def protected_units() -> Iterator[str]:

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
+from itertools import groupby
+from operator import itemgetter
 
 from ...addresses import values
 from ...errors import Error
+from ...files.ini import Line
 from ...rules import table
 from ...rules.model import Setting
 from ...systemd import companion, unit_syntax
@@ -19,6 +23,7 @@ WAS_STOPPED = "# The socket was stopped before, and --undo stops it again.\n"
 FOLDER = "/etc/systemd/system"
 
 _TIMEOUT = "10min"
+_IN, _OUT = "incoming", "outgoing"
 
 
 def format_of(text: str) -> int:
@@ -56,25 +61,40 @@ def _value(setting: Setting) -> str:
     return value.replace("%", "%%")
 
 
-def rule_sections(added: list[Setting], earlier: str | None, path: str) -> str:
-    """The rules of the earlier drop-in at `path`, with each section that `added` names replaced."""
-    replaced = {unit_syntax.section_for(setting.ports) for setting in added}
-    plain = [setting for setting in added if not setting.ports]
-    # Outgoing rules stand in the plain section even when they are given with --port. They must not wipe that section.
-    only_outgoing = len(replaced) > 1 and all(table.RULES[s.key].is_outgoing or s.key == "DryRun" for s in plain)
-    sections: dict[str, list[str]] = {}
-    for line in unit_syntax.parse(earlier or "", path):
-        if not unit_syntax.is_ours(line.section):
-            continue
-        if line.section in replaced:
-            if not only_outgoing or line.section != unit_syntax.SECTION or table.RULES[line.key].is_outgoing:
-                continue
-            if line.key != "DryRun" and any(setting.key == "DryRun" for setting in plain):
-                raise Error(f"{line.place}: --dry-run would also stop enforcing this; give all the rules again")
-        sections.setdefault(line.section, []).append(f"{line.key}={line.value}\n")
-    for setting in added:
-        sections.setdefault(unit_syntax.section_for(setting.ports), []).append(f"{setting.key}={_value(setting)}\n")
-    return "".join(f"\n[{name}]\n{''.join(sections[name])}" for name in sorted(sections))
+def _scope(section: str, key: str) -> tuple[str, str]:
+    """What `protect` replaces as a whole: a section's incoming rules, or the outgoing ones."""
+    return section, _OUT if table.RULES[key].is_outgoing else _IN
+
+
+def _dry_directions(lines: Iterable[Line | Setting]) -> set[str]:
+    value = next((line.value.lower() for line in reversed([*lines]) if line.key == "DryRun"), "no")
+    return {_IN, _OUT} if value in values.YES else {value} & {_IN, _OUT}
+
+
+def rule_sections(added: list[Setting], earlier: str | None, path: str, unit: Unit) -> str:
+    """The rules of the earlier drop-in at `path`, with those replaced that `added` has too.
+
+    A dry run holds only for the rules that it is given with.
+    """
+    plain, old = (
+        unit_syntax.SECTION,
+        [line for line in unit_syntax.parse(earlier or "", path) if line.key in table.RULES],
+    )
+    lines = [(unit_syntax.section_for(each.ports), each.key, _value(each)) for each in added]
+    replaced = {_scope(section, key) for section, key, _ in lines if key != "DryRun"}
+    kept = [line for line in old if _scope(line.section, line.key) not in replaced]
+    lines = [(line.section, line.key, line.value) for line in kept] + lines
+    lines = [line for line in lines if line[:2] != (plain, "DryRun")]
+
+    given = {direction for section, direction in replaced if section == plain}
+    dry = _dry_directions(each for each in added if not each.ports) & given
+    dry |= _dry_directions(line for line in old if line.section == plain) - given
+    others = [line[:2] for line in unit.rule_lines() if os.path.basename(line.path) != os.path.basename(path)]
+    present = {_scope(*line[:2])[1] for line in (*lines, *others) if line[0] == plain and line[1] != "DryRun"}
+    if dry := dry & present:
+        lines.append((plain, "DryRun", "yes" if dry == present else dry.pop()))
+    by_section = groupby(sorted(lines, key=itemgetter(0)), itemgetter(0))
+    return "".join(f"\n[{name}]\n" + "".join(f"{key}={value}\n" for _, key, value in each) for name, each in by_section)
 
 
 def timeout_line(unit: Unit) -> str:

@@ -35,7 +35,6 @@ class ProtectedService(base.Protected):
         self._sockets = self._find_sockets()
         name = self._service.name
         super().__init__(name, [drop_ins.rules_path(name), *map(self._socket_path, self._sockets)])
-        self._policy: Policy | None = None
         self._is_untouched = False
         self._stopped: list[list[str]] = []  # What was running before a restart, in the order of starting.
 
@@ -90,11 +89,10 @@ class ProtectedService(base.Protected):
 
     def protect(self, origin: Origin, force: bool) -> Policy:
         """The new rules replace the same sections of an earlier `protect`, and add to the unit's own."""
-        rules, command = self.rule_sections(origin), own_command.for_units()
-        unit = self._service.read()
+        rules, command = self.rule_sections(origin, unit := self._service.read()), own_command.for_units()
         texts: base.Texts = {self.paths[0]: f"{drop_ins.HEADER}{drop_ins.companion_section(self.name)}{rules}"}
         present, unit = unit, base.with_drop_in(unit, self.paths[0], texts[self.paths[0]] or "")
-        policy = self._policy = base.judge(unit)
+        policy = self.policy = base.judge(unit)
         if not force:
             base.check_opening(present, policy)
         checks.require_enforced(unit)
@@ -190,7 +188,7 @@ class ProtectedService(base.Protected):
             systemctl("start", "--", name)
 
     def report(self) -> list[str]:
-        policy, covered, left_open = self._policy, set[tuple[int, str]](), set[tuple[int, str]]()
+        policy, covered, left_open = self.policy, set[tuple[int, str]](), set[tuple[int, str]]()
         for entry in (*self._listeners(), *self._passed_listeners()):
             is_covered = policy and policy.section(entry.slot).filters_incoming
             (covered if is_covered else left_open).add((entry.port, str(entry.endpoint)))

@@ -179,19 +179,16 @@ class ProtectedSocket(base.Protected):
 
     def protect(self, origin: Origin, force: bool) -> Policy:
         """The new rules replace the same sections of an earlier `protect`, and add to the unit's own."""
-        rules, command = self.rule_sections(origin), own_command.for_units()
-        unit = self._socket.read()
+        rules, command = self.rule_sections(origin, unit := self._socket.read()), own_command.for_units()
         if lent := [path for path in unit.paths if os.path.basename(path) == f"alfwrapper-{self._service_name}.conf"]:
             fix = f"change them with `alfwrapper protect {self._service_name}`, or undo that first"
             raise Error(f"{lent[0]}: {self.name} has the rules of its service; {fix}")
         service = self._service.read() if self._service else Unit(self._service_name, user=False)
         socket_text = drop_ins.for_socket(command, unit, rules, self._was_stopped)
         present, unit = unit, base.with_drop_in(unit, self.paths[0], socket_text)
-        policy = base.judge(unit)
-        try:
+        policy = self.policy = base.judge(unit)
+        if not force:
             base.check_opening(present, policy)
-        except Error as error:
-            warn(str(error).removesuffix(", or add --force"))
         checks.require_enforced(unit)
         if policy.filter:
             from ...bpf.own_filter import require_trusted

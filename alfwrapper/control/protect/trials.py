@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from glob import glob
 from typing import NamedTuple
 
+from ...enforce.stored.copies import Copies
 from ...errors import Error, say, warn
 from ...files import locks, shipped
 from ...files.storage import make_folder, read_record, runtime_path, write_record
@@ -145,6 +146,7 @@ def confirm(unit: str) -> str:
         storage.write(path, storage.read_in_force(path))
     for path in paths:
         storage.write(storage.trial_path(path), None)
+    Copies(unit).end_trial(is_kept=True)
     close_all(unit)
     systemctl("daemon-reload")
     return paths[0]
@@ -162,6 +164,7 @@ def _apply_earlier(protected: Protected, trial: Trial) -> None:
 
 
 def _take_back(trial: Trial) -> None:
+    Copies(trial.unit).end_trial(is_kept=False)
     try:
         # During a shutdown nothing can start. The files must go even so, since a soft reboot keeps /run.
         if systemctl("show", "--value", "-p", "SystemState").strip() != "stopping":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import socket
 from collections.abc import Iterable, Sequence
 from contextlib import closing
@@ -57,7 +58,7 @@ class _Filtering:
 
     @cached_property
     def job(self) -> Job:
-        policy = last_good.read(self._request.origin, self._unit)
+        policy = last_good.read(self._request.origin, self._unit, f"run {os.path.basename(self._request.program[0])}")
         if self._unit and policy.filter:
             from ...bpf.own_filter import require_trusted
 

@@ -1,82 +1,64 @@
-"""Lets a unit that has started before start again when one of its lists or keys is broken.
-
-Each such unit has a folder, last-good/UNIT in the state folder. It holds the record `started`, and a record for each
-list as it was last in force, whose body is JSON: the entries as Prefix.code by IP version.
-Keys are never copied, because deleting a key must revoke it.
-"""
+"""Lets a unit that has started before start again when its rules, lists or keys are broken or refused."""
 
 from __future__ import annotations
 
-import json
 import os
 import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from ...addresses.ports import Ports
 from ...errors import Error, warn
-from ...files import storage
-from ...rules import review
-from ...rules.files import FileReader, list_identity
-from ...rules.model import Policy
-from ...systemd import names
-from ...systemd.origin import TRIAL_FOLDER, Origin
+from ...rules import opening, review
+from ...rules.files import FileReader, Reading, list_identity
+from ...rules.model import Policy, Setting
+from ...systemd.origin import Origin
+from .copies import DAMAGE, Copies, Rules
 
 if TYPE_CHECKING:
     from ...addresses.lists import AddressList
+    from ...addresses.sets import AddressSet
+    from ...addresses.sets.definition import Definition
     from ...knock.keys import Key
-
-_VERSION = 1
-_STARTED = "started"
-
-
-def _folder(unit: str, writing: bool = False) -> str:
-    unit = os.path.basename(unit)
-    return storage.state_path(
-        f"last-good/{names.template(unit) if names.is_for_one_connection(unit) else unit}", writing
-    )
-
-
-def _copy_name(identity: tuple[str, str, str]) -> str:
-    from hashlib import sha256
-
-    return sha256(json.dumps(identity).encode()).hexdigest()[:32] + ".list"
-
-
-def _intact_copy(copy: str) -> tuple[dict[str, Any], bytes]:
-    from zlib import crc32
-
-    header, body = storage.read_record(copy, _VERSION)
-    return (header, body) if header.get("checksum") == crc32(body) else ({}, b"")
-
-
-def _save_copy(copy: str, path: str, stamp: str | None, entries: AddressList) -> None:
-    from zlib import crc32
-
-    if _intact_copy(copy)[0].get("stamp") != stamp or not stamp:
-        body = json.dumps(entries.codes, separators=(",", ":")).encode()
-        storage.write_record(copy, _VERSION, {"path": path, "stamp": stamp, "checksum": crc32(body)}, body)
 
 
 class _ForgivingReader(FileReader):
-    def __init__(self, folder: str) -> None:
-        super().__init__()
-        self._folder = folder
+    """With `distrust`, it takes the copy of each list and set, even if the file can be read."""
 
-    def read_list(self, path: str, limit: int, **how: Any) -> AddressList:
-        from ...addresses.lists.entries import AddressList, Refusal
+    def __init__(self, copies: Copies, purpose: str, last: Rules | None, distrust: bool = False) -> None:
+        self._last = last.reading if last else Reading.from_json()
+        super().__init__(self._last.sizes, purpose)
+        self._copies, self._distrust = copies, distrust
 
+    def read_list(self, path: str, limit: int, listing: int, **how: Any) -> AddressList:
+        identity = list_identity(path, how)
         try:
-            return super().read_list(path, limit, **how)
+            entries = super().read_list(path, limit, listing, **how)
+            self.sizes[identity[0]].require_not_cut(path, self._last.sizes.get(identity[0]))
+            if not self._distrust:
+                return entries
+            cause = Error(f"{path} has changed")
         except Error as error:
-            copy, entries = f"{self._folder}/{_copy_name(list_identity(path, how))}", AddressList(path, limit)
-            try:
-                for version, codes in json.loads(_intact_copy(copy)[1]).items():
-                    entries.extend(int(version), codes, [0] * len(codes))
-            except (Error, ValueError, LookupError, TypeError, Refusal):
-                raise error from None
-            saved = time.strftime("%Y-%m-%d %H:%M", time.localtime(os.path.getmtime(copy)))
-            self.problems.append(f"started with the last good copy of a list, from {saved}: {error}")
-            return entries
+            cause = error
+        try:
+            codes, stamp, saved = self._copies.of_list(identity)
+            entries = self.use_copy(identity, codes, self._last.sizes.get(identity[0]))
+        except DAMAGE:
+            raise cause from None
+        if not self._distrust or stamp != self.stamps.get(identity[0]):
+            when = time.strftime("%Y-%m-%d %H:%M", time.localtime(saved))
+            self.problems.append(f"started with the last good copy of a list, from {when}: {cause}")
+        return entries
+
+    def read_set(self, name: str, listing: int, definition: Definition | None = None) -> AddressSet:
+        try:
+            if not self._distrust:
+                return super().read_set(name, listing)
+        except Error as error:
+            if name not in self._last.sets:
+                raise
+            self.problems.append(f"started with the last good copy of @{name}: {error}")
+        return super().read_set(name, listing, self._last.definition(name))
 
     def read_key(self, path: str) -> Key | None:
         try:
@@ -86,48 +68,75 @@ class _ForgivingReader(FileReader):
             return None
 
 
-def read(origin: Origin, unit: str) -> Policy:
-    """The rules to start with. It prints their warnings. Without a unit, nothing is forgiven."""
-    reader = None
-    with suppress(Error):  # remember() reports a folder that cannot be trusted.
-        if unit and os.path.exists(f"{_folder(unit)}/{_STARTED}"):
-            reader = _ForgivingReader(_folder(unit))
-    policy = origin.read(reader)
+class _Start:
+    """A start of a unit that has started before."""
+
+    def __init__(self, origin: Origin, copies: Copies, purpose: str, slots: set[int] | None) -> None:
+        self._origin, self._copies, self._purpose, self._slots = origin, copies, purpose, slots
+        self._last = copies.rules(purpose)
+        self._refused: list[Setting] = []
+
+    def _read(self, earlier: list[Setting] | None = None, distrust: bool = False) -> Policy:
+        reader = _ForgivingReader(self._copies, self._purpose, self._last, distrust)
+        policy = self._origin.read(reader, self._slots, earlier)
+        for cause in opening.unsaid(self._last.outline, policy, policy.slots) if self._last else ():
+            self._refused = self._refused or policy.settings
+            raise Error(cause)
+        return policy
+
+    def _fallbacks(self) -> list[tuple[list[Setting], bool]]:
+        """Settings to try in turn, and whether to distrust the files. Those come first, since they may revoke."""
+        if not self._last:
+            return [(self._origin.settings(), False)] if self._copies.has_unknown_rules else []
+        # The service may have moved to a port that the earlier rules leave open. It keeps the new section for that.
+        (plain, *sections), earlier = self._last.outline.sections, self._last.reading.settings
+        named = [Ports.parse(each.ports) for each in sections]
+        moved = [each for each in self._refused if each.ports and not any(map(Ports.parse(each.ports).overlaps, named))]
+        return [([*earlier, *moved], False)] * bool(moved and not plain.is_enforced) + [
+            (earlier, False),
+            (earlier, True),
+        ]
+
+    def _covers_new_sockets(self, policy: Policy) -> bool:
+        known = self._last.reading.slots if self._last else ()
+        return not known or all(policy.section(slot).filters_incoming for slot in {*(policy.slots or ())} - {*known})
+
+    def policy(self) -> Policy:
+        try:
+            return self._read()
+        except Error as error:
+            cause = error
+        with suppress(Error):
+            self._slots = self._slots or self._origin.slots()
+            for settings, distrust in self._fallbacks():
+                with suppress(Error):
+                    if self._covers_new_sockets(policy := self._read(settings, distrust)):
+                        policy.files.problems.insert(0, f"started with the rules that were last in force: {cause}")
+                        return policy
+        raise cause
+
+
+def read(
+    origin: Origin, unit: str, purpose: str = "", slots: set[int] | None = None, falls_back: bool = True
+) -> Policy:
+    """The rules to start with. It prints their warnings. Without a unit, nothing is forgiven.
+
+    `purpose` is as for a FileReader, and `slots` as for an Origin.
+    """
+    if not (copies := Copies(unit)).has_started:
+        policy = origin.read(FileReader(purpose=purpose), slots)
+    elif not falls_back:
+        policy = origin.read(_ForgivingReader(copies, purpose, None), slots)
+    else:
+        policy = _Start(origin, copies, purpose, slots).policy()
+        command = f"run `alfwrapper reload {os.path.basename(unit)} --force`"
+        policy.files.problems[:] = [each.replace("use --force", command) for each in policy.files.problems]
     for warning in (*policy.files.problems, *policy.warnings, *review.at_start(policy)):
         warn(warning)
     return policy
 
 
-def _store(policy: Policy, unit: str, folder: str) -> None:
-    if not storage.read_record(f"{folder}/{_STARTED}", _VERSION)[0]:
-        storage.make_folder(folder, 0o700)
-        storage.write_record(f"{folder}/{_STARTED}", _VERSION, {"unit": unit})
-    copies = {_copy_name(identity): identity for identity in policy.files.lists}
-    # `protect --try` may go back to the earlier rules, which then need their copies.
-    if not os.path.exists(f"{TRIAL_FOLDER}/{unit}.d/alfwrapper.conf"):
-        for name in (name for name in os.listdir(folder) if name.endswith(".list") and name not in copies):
-            os.unlink(f"{folder}/{name}")
-    for name, identity in copies.items():
-        if (entries := policy.files.lists[identity]) is not None:
-            _save_copy(f"{folder}/{name}", identity[0], policy.files.stamps.get(identity[0]), entries)
-
-
 def remember(policy: Policy, unit: str) -> None:
     """Call it once these rules are in force for the unit. If they cannot be stored, it only warns."""
-    try:
-        if unit:
-            _store(policy, unit, folder := _folder(unit, writing=True))
-    except Error as error:
-        warn(f"a broken list or key may stop the next start: {error}")
-    except OSError as error:
-        if policy.files.lists or "keys" in policy.kinds:  # Otherwise nothing can break.
-            fix = "free some space or make it writable (in a unit, StateDirectory=%N does)"
-            warn(f"{folder}: {error.strerror}, so a broken list or key may stop the next start; {fix}")
-
-
-def forget(unit: str) -> None:
-    """Makes the unit's next start a first one."""
-    import shutil
-
-    with suppress(Error):
-        shutil.rmtree(_folder(unit), ignore_errors=True)
+    if unit:
+        Copies(unit).save(policy)

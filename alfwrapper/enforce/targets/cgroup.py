@@ -85,7 +85,7 @@ class CgroupTarget(Target):
         loaded, old, new = running.loaded, metadata.read(running.loaded), metadata.of(*job)
         lacking = [kind for kind in job.policy.kinds if kind not in loaded.label.kinds]
         has_moved = self.attachment.namespace != sockets.namespace()  # PrivateNetwork= makes one for each start.
-        if lacking or has_moved:
+        if lacking or has_moved or self.attachment.is_outdated:
             backend = backends.for_cgroup(job.policy)
             loaded = backend.attach_cgroup(loaded, cgroups.open_folder(self.cgroup), False, lacking)
         # The rules in force tell what the keeper does. The code does not, if an earlier change was killed after this.
