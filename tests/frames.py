@@ -20,7 +20,7 @@ def frame(source):
 def load(flags, sockets, loader=LOADER):
     """With no sockets, the XDP program."""
     origin = Origin(flags, xdp=not sockets)
-    policy = origin.read()
+    policy = origin.read(earlier=origin.settings())  # So that drawn rules need not say what they leave open.
     image = metadata.image(policy, origin, "")
     loaded = loader.create("test", policy.kinds, variants_for(sockets) or ["xdp"], sockets, image.pages)
     image.write(loaded["table"])

@@ -166,6 +166,7 @@ def test_random_changes_at_once_with_signals_leave_one_filter_and_every_reported
                 possible.add(version := chance.choice(VERSIONS))
                 scene.write(version, chance.sample(scene.kinds, chance.randint(0, len(scene.kinds))))
                 words = scene.attach if scene.cgroup and chance.random() < 0.5 else ("reload", "web")
+                words = (*words, "--force")  # The draw may leave out Interface= or MAC=.
             number = chance.choice([None, signal.SIGINT, signal.SIGKILL])
             calls = chance.randint(1, 12 if scene.cgroup and words[0] != "deny" else 2 * len(scene.ports))
             commands.append((words, scene.spawn(*words, stop=stopped_at(calls, number) if number else ())))
@@ -204,7 +205,7 @@ def test_next_command_finishes_a_reload_or_a_ban_that_reached_only_one_filter_of
     scene, torn = Scene(lab, "service"), Counter()
     for count in range(1, 6):
         for verb, source in (("reload", host(VERSIONS[count])), ("deny", host(BANS[count]))):
-            scene.write(VERSIONS[count], ())
+            scene.write(VERSIONS[count], scene.kinds)
             scene.run(verb, "web", *([source] if verb == "deny" else []), stop=stopped_at(count))
             with scene.neighbour.entered():
                 torn[verb] += len({dropped(source, port, to=SERVER) for port in scene.ports}) == 2
@@ -217,7 +218,7 @@ def test_next_command_finishes_a_reload_or_a_ban_that_reached_only_one_filter_of
 @pytest.mark.parametrize("command", [("reload", "web"), ("reload", "--all")], ids=["by name", "all"])
 def test_rules_that_one_filter_of_a_service_cannot_take_change_none(lab, command):
     scene = Scene(lab, "service")
-    scene.write(VERSIONS[1], ["TrustInterface=lo"])
+    scene.write(VERSIONS[1], [*scene.kinds, "TrustInterface=lo"])
     assert "must be restarted" in lab.fails(*command) and scene.version_in_force() == VERSIONS[0]
 
 
@@ -278,7 +279,7 @@ def test_attach_guards_the_ssh_connection_and_a_closed_port(lab, how):
     for _ in ("a new filter", "new rules in it"):
         assert "lock out your SSH" in lab.fails(*attach, "--allow", "127.0.0.3", **login) and served("127.0.0.2")
         lab.ok(*attach, "--allow", "127.0.0.2", **login)
-    assert "open it to everyone" in lab.fails(*attach, "--deny", "127.0.0.9") and dropped("127.0.0.3")
+    assert "to everyone" in lab.fails(*attach, "--deny", "127.0.0.9") and dropped("127.0.0.3")
     lab.ok(*attach, "--allow", "127.0.0.3", "--force", **login)
     assert dropped("127.0.0.2") and served("127.0.0.3")
     lab.ok(*attach, "--allow", "any")

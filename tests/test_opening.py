@@ -20,7 +20,6 @@ from alfwrapper.enforce.stored import last_good
 from alfwrapper.errors import Error, collected_warnings
 from alfwrapper.rules import verdict
 from alfwrapper.systemd.origin import Origin
-from alfwrapper.systemd.units import Unit
 
 FRIEND, STRANGERS = "127.0.0.2", ("127.77.0.9", "2001:db8:77::9")
 TCP_SECTION, UDP_SECTION = f"[X-Alfwrapper {PORT}:tcp]", f"[X-Alfwrapper {PORT}:udp]"
@@ -328,10 +327,9 @@ def test_outgoing_rules_are_not_lost_and_their_dry_run_leaves_the_incoming_ones(
         ("Allow=::2 DryRun=yes", "Allow=::3", "Allow=::3"),
     ],
 )
-def test_protect_replaces_only_the_direction_that_it_is_given(lab, earlier, flags, expected):
-    unit = Unit(str(lab.write("web.service", "[Service]\n")), user=False)
+def test_protect_replaces_only_the_direction_that_it_is_given(earlier, flags, expected):
     added = Origin([tuple(word.split("=")) for word in flags.split()]).settings()
-    text = drop_ins.rule_sections(added, "\n".join(["[X-Alfwrapper]", *earlier.split()]), "/alfwrapper.conf", unit)
+    text = drop_ins.rule_sections(added, "\n".join(["[X-Alfwrapper]", *earlier.split()]), "/alfwrapper.conf")
     assert text.split() == ["[X-Alfwrapper]", *expected.split()]
 
 

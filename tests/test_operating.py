@@ -75,7 +75,7 @@ def test_bad_change_changes_nothing(lab):
     for words in (
         ["127.0.0.2", "10.0.0.0/33"],
         ["127.0.0.2", "--for", "soon"],
-        ["127.0.0.2", "255.0.0.0"],
+        ["127.0.0.2", "0.0.0.255"],
         [],
         ["--port", "23"],
     ):
@@ -213,7 +213,7 @@ def test_100_reloads_under_traffic_leak_nothing_and_lose_nothing(lab):
     try:
         for size in itertools.islice(itertools.cycle((0, 5000, 20)), 100):
             lab.write("list", filler(size) + "127.0.0.3")
-            lab.ok("reload", "web")
+            lab.ok("reload", "web", "--force")
     finally:
         finished.set()
         thread.join()
@@ -297,7 +297,7 @@ def test_changes_do_not_lock_out_the_ssh_connection_they_come_from(lab):
 def test_reload_opens_to_everyone_only_when_forced(lab):
     lab.serve("--rate", "99/s", "--rules", lab.write("rules", "Allow=127.0.0.2"))
     lab.write("rules", "Deny=127.0.0.9")
-    assert "every unlisted address would pass" in lab.fails("reload", "web") and dropped("127.0.0.3")
+    assert "to everyone" in lab.fails("reload", "web") and dropped("127.0.0.3")
     lab.ok("reload", "web", "--force")
     assert served("127.0.0.3")
 

@@ -147,7 +147,7 @@ def test_kernel_agrees_with_explain(lab, seed):
                 for n in (prefix.network - 1, prefix.network, prefix.last, prefix.last + 1)
             )
         lab.write("rules", "\n".join(lines))
-        lab.ok("reload", "web")
+        lab.ok("reload", "web", "--force")
         policy, judge = Origin([("--rules", str(rules))]).read(), Judge(running.find("web").loaded)
         probes = [
             (tcp, host, port) for tcp in (True, False) for host in sorted(hosts) for port in (79, 80, 82, 443, 65535)

@@ -9,7 +9,6 @@ import pytest
 from lab import PYTHON, sh
 
 from alfwrapper.control.protect import drop_ins
-from alfwrapper.errors import Error
 from alfwrapper.systemd.origin import Origin
 from alfwrapper.systemd.units import Unit
 
@@ -78,8 +77,7 @@ def test_outgoing_rules_beside_a_port_do_not_open_the_other_ports():
     earlier = OURS + "Allow=private\nConnectAllow=10.0.0.1\n"
     flags = [("--port", "80"), ("Allow", "any"), ("ConnectAllow", "10.0.0.2")]
     assert merged(earlier, *flags) == f"{OURS}Allow=private\nConnectAllow=10.0.0.2\n[X-Alfwrapper 80]\nAllow=any"
-    with pytest.raises(Error, match=r"web\.conf:2: --dry-run would also stop enforcing this"):
-        merged(earlier, *flags, ("DryRun", "yes"))
+    assert "ConnectAllow=10.0.0.2\nDryRun=outgoing\n[" in merged(earlier, *flags, ("DryRun", "yes"))
 
 
 @pytest.mark.parametrize(

@@ -170,7 +170,7 @@ def test_interfaces_macs_rates_and_dry_runs_work(lab):
         ("Interface=lo\nRate=2/h", (False, False)),
     ):
         lab.write("rules", text)
-        lab.ok("reload", "web")
+        lab.ok("reload", "web", "--force")
         assert passing() == expected, text
     assert served(FRIEND) and served(FRIEND, udp=True) and dropped(FRIEND) and served(STRANGER)
     report = lab.status()

@@ -367,7 +367,7 @@ def test_token_can_name_the_address_to_admit(lab, key):
         assert served(admitted) and dropped("127.0.0.2")
 
 
-@pytest.mark.parametrize("rules", [("--allow", "any"), ("--dry-run", "--deny", "localhost")])
+@pytest.mark.parametrize("rules", [("--allow", "localhost"), ("--dry-run", "--deny", "localhost")])
 def test_token_never_reaches_the_program(lab, key, rules):
     service = lab.serve("--knock-key", "laptop.key", *rules)
     for send in (in_syn, in_datagram):

@@ -69,7 +69,11 @@ def test_kernel_agrees_with_explain_for_every_stock_rule(lab, target):
         sections = []
         for title, names in (("", list(make)), (f" {PORT + 1}", [name for name in make if name != "Knock"])):
             drawn = [name for name in names if chance.random() < (0.1 if name == "DryRun" or "Knock" in name else 0.3)]
+            # What would open in silence is refused, so it is said. The plain section may have address rules.
+            is_open = not any(name.startswith(("Allow", "Knock")) for name in drawn)
+            said = ["Allow=any"] if is_open and (title or {*drawn} <= {"Trust", "TrustInterface", "DryRun"}) else []
             sections += [f"[X-Alfwrapper{title}]", f"Trust={MARKER}", *(f"{name}={make[name]()}" for name in drawn)]
+            sections += said
         lab.write("rules", "\n".join(sections))
         lab.ok("reload", "web", "--force")
         entry = chance.choice(PREFIXES)

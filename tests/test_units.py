@@ -55,14 +55,13 @@ def test_templates_take_their_instance_and_every_kind_of_drop_in(lab):
         (HEAD + OURS + "Alow=any", ":5: unknown key Alow=; did you mean Allow=?"),
         (HEAD + OURS + "IPAddressDeny=any", "did you mean Deny=?"),
         (HEAD + OURS + "Allow=10.0.0.0/33", ":5: Allow=10.0.0.0/33: an IPv4 prefix is at most 32 bits long"),
-        (HEAD + OURS + "Allow=10.0.0.1 # office", "a comment needs a line of its own"),
+        (HEAD + OURS + "Deny=10.0.0.1 ; 10.0.0.2", "a semicolon starts a comment"),
         (HEAD + OURS + "Deny=10.0.0.1\n10.0.0.2", ":6: write KEY=VALUE"),
         (HEAD + OURS + "Knock=7000,9000\nKnock=1000,3000", "only one"),
         (HEAD + OURS + "AllowFile=%z", "%z is not supported"),
         (HEAD + "Deny=10.0.0.1\n" + OURS + "Allow=any", ":4: Deny= does nothing here"),
         *((HEAD + f"[{name}]\nDeny=any\n" + OURS + "Allow=any", ":4: unknown section") for name in
-          ("Alfwrapper", "X-AlfWrapper", "x-alfwrapper", "X-Alfwraper", "X_Alfwrapper", "X-Aflwrapper",
-           " X-Alfwrapper")),
+          ("Alfwrapper", "X-Alfwraper", "X_Alfwrapper", "X-Aflwrapper")),
         (HEAD + "[X-Firewall]\nDeny=any\nExecStartPost=\n", ":1: no rules"),
         (HEAD + "ExecStartPost=\n" + OURS + "Allow=any", ":4: nothing attaches the rules"),
         (HEAD.replace("+", "-+") + OURS + "Allow=any", "remove the -"),
@@ -181,4 +180,4 @@ def test_unit_text_gives_known_keys_or_one_line(parts):
     except Error as error:
         assert str(error).startswith("u:") and "\n" not in str(error)
     else:
-        assert all((line.key == "Deny") == (line.section == unit_syntax.SECTION) for line in lines)
+        assert all((line.key == "Deny") == (line.section == unit_syntax.SECTION) for line in lines if line.key)

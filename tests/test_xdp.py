@@ -114,7 +114,7 @@ def test_100_reloads_leak_nothing_and_lose_nothing(lab, wire, mode):
     try:
         for number in range(100):
             lab.write("list", "".join(f"10.2.{n >> 7}.{n << 1 & 255}\n" for n in range(number % 3 * 900)) + "10.1.0.3")
-            lab.ok("reload", "veth0")
+            lab.ok("reload", "veth0", "--force")
     finally:
         finished.set()
         thread.join()
@@ -192,7 +192,7 @@ def test_own_ssh_connection_is_not_cut_unless_forced(lab, wire):
 
 
 def test_ipv6_frame_cannot_choose_the_ipv4_rules(lab, wire):
-    lab.ok("xdp", "attach", "veth0", "--deny", "::/0")
+    lab.ok("xdp", "attach", "veth0", "--deny", "::/0", "--allow", "0.0.0.0/0")
     assert not wire.passes(ETHER / ip("::ffff:10.1.0.16") / UDP(dport=80))
     assert wire.passes(ETHER / ip("10.1.0.16") / UDP(dport=80))
     assert lab.drops("veth0")["malformed"] == 1

@@ -42,18 +42,18 @@ class _Reader(FileReader):
         if self.stamps.get(os.path.abspath(path)) != stamp_of(path):
             raise _unreloaded(path)
 
-    def read_list(self, path: str, limit: int, listing: int, **how: Any) -> AddressList:
+    def read_list(self, path: str, limit: int, denies: bool, **how: Any) -> AddressList:
         identity = list_identity(path, how)
         try:
             self._require_unchanged(path)
-            return super().read_list(path, limit, listing, **how)
+            return super().read_list(path, limit, denies, **how)
         except Error:
             if repr(identity) not in self._known.lists:
                 raise
         return self.use_copy(identity, self._known.lists[repr(identity)], self._known.reading.sizes.get(identity[0]))
 
-    def read_set(self, name: str, listing: int, definition: Definition | None = None) -> AddressSet:
-        found = super().read_set(name, listing, None if name in self._updated else self._known.reading.definition(name))
+    def read_set(self, name: str, denies: bool, definition: Definition | None = None) -> AddressSet:
+        found = super().read_set(name, denies, None if name in self._updated else self._known.reading.definition(name))
         if name in self._updated:
             lists = {identity[0] for identity in self.used}
             self._renewed = {*self._renewed, *map(os.path.abspath, found.files)} - lists

@@ -12,9 +12,9 @@ from ..addresses.ports import UDP, Ports
 from ..bpf.image import TableImage, TableReader, sequence_id
 from ..bpf.kernel_filter import KernelFilter
 from ..errors import Error
-from ..rules.files import Reading
 from ..rules.model import Policy
 from ..rules.ranges import LATER_RULE
+from ..rules.reading import Reading
 from ..rules.table import KEEPER_KINDS, RULES
 from ..rules.verdict import RuleFacts
 from ..systemd.origin import Origin

@@ -13,7 +13,6 @@ from ..errors import Error
 from ..files import ownership
 from ..files.text import decode
 from . import strangers
-from .model import DENY, Policy, Setting
 
 if TYPE_CHECKING:
     from ..addresses.lists import AddressList
@@ -52,8 +51,8 @@ def list_identity(path: str, how: dict[str, Any]) -> tuple[str, str, str]:
     return os.path.abspath(path), how.get("select", ""), how.get("match", "")
 
 
-def require_verdict(source: str, verdict: str, listing: int) -> None:
-    if verdict and (verdict == "deny") != (listing == DENY):
+def require_verdict(source: str, verdict: str, denies: bool) -> None:
+    if verdict and (verdict == "deny") != denies:
         rule = "a deny rule" if verdict == "deny" else "an allow rule"
         raise Error(
             f"{source}: its rows are marked to {verdict} these addresses; use it in {rule}, or remove the marks"
@@ -87,43 +86,6 @@ def _ends_whole(path: str) -> bool:
     return True
 
 
-class Reading(NamedTuple):
-    """Rules as they were read. With it they can be built again after their files have changed."""
-
-    settings: list[Setting]
-    sets: dict[str, tuple[str, str]]  # By name: the path and the text of its file.
-    sizes: dict[str, Size]  # By a list's path.
-    purpose: str  # See FileReader.
-    slots: list[int]
-
-    @classmethod
-    def of(cls, policy: Policy) -> Reading:
-        settings = [each._replace(folder=os.path.abspath(each.folder)) for each in policy.settings]
-        sets = {name: (each.definition.path, each.definition.text) for name, each in policy.address_sets.items()}
-        return cls(settings, sets, policy.files.sizes, policy.files.purpose, sorted(policy.slots or ()))
-
-    @classmethod
-    def from_json(
-        cls, settings: Any = (), sets: Any = (), sizes: Any = (), purpose: Any = "", slots: Any = ()
-    ) -> Reading:
-        """Raises TypeError or ValueError."""
-        return cls(
-            [Setting(*map(str, each)) for each in settings],
-            {name: (str(path), str(text)) for name, (path, text) in dict(sets).items()},
-            {
-                path: Size(int(entries), bool(ends), bool(denies))
-                for path, (entries, ends, denies) in dict(sizes).items()
-            },
-            str(purpose),
-            list(map(int, slots)),
-        )
-
-    def definition(self, name: str) -> Definition | None:
-        from ..addresses.sets.definition import parse_definition
-
-        return parse_definition(name, *self.sets[name]) if name in self.sets else None
-
-
 class FileReader:
     """Reads each file as it is now, and fails if it is broken.
 
@@ -144,7 +106,7 @@ class FileReader:
         if os.path.abspath(path) not in self.stamps and not is_stream(path):
             self.stamps[os.path.abspath(path)] = stamp_of(path)
 
-    def read_list(self, path: str, limit: int, listing: int, **how: Any) -> AddressList:
+    def read_list(self, path: str, limit: int, denies: bool, **how: Any) -> AddressList:
         from ..addresses import lists
 
         self.stamp(path)
@@ -154,14 +116,14 @@ class FileReader:
         except lists.EmptyList as empty:
             # A failed download leaves a blank file, and a feed whose format has changed leaves nothing to select.
             is_revoked = empty.has_commented_address or (identity[0] in self._loaded and not empty.is_blank)
-            if listing == DENY or any(identity[1:]) or not is_revoked:
+            if denies or any(identity[1:]) or not is_revoked:
                 raise
             entries = lists.AddressList(path, limit)
             entries.warn("no address is left in it, so it lets nobody in", 0, 0)
-        require_verdict(path, entries.verdict, listing)
-        if listing != DENY and (prefix := strangers.covering(entries.codes)):
+        require_verdict(path, entries.verdict, denies)
+        if not denies and (prefix := strangers.covering(entries.codes)):
             raise Error(f"{entries.place(entries.line_of(prefix) or 0)}: {strangers.in_a_list(prefix)}")
-        self.sizes[identity[0]] = Size(len(entries), _ends_whole(path), listing == DENY)
+        self.sizes[identity[0]] = Size(len(entries), _ends_whole(path), denies)
         self.used[identity] = entries
         return entries
 
@@ -177,10 +139,10 @@ class FileReader:
         self.replaced.add(identity)
         return entries
 
-    def read_set(self, name: str, listing: int, definition: Definition | None = None) -> AddressSet:
+    def read_set(self, name: str, denies: bool, definition: Definition | None = None) -> AddressSet:
         from ..addresses.sets import read_set
 
-        return read_set(name, MAX_ENTRIES, partial(self.read_list, listing=listing), definition)
+        return read_set(name, MAX_ENTRIES, partial(self.read_list, denies=denies), definition)
 
     def read_key(self, path: str) -> Key | None:
         """None leaves the key out."""

@@ -79,8 +79,8 @@ def _outgoing(before: Outline, after: Outline, policy: Policy) -> Iterator[str]:
 def _incoming(old: Stance, new: Stance, part: Policy, where: str, is_said: bool) -> Iterator[str]:
     said = [version for version in BITS if is_said and part.says_everyone(version)]
     if set(new.open_to) - {*old.open_to, *said}:
-        fix = "use --force" if part.says_everyone(4) or part.says_everyone(6) else "write Allow=any, or use --force"
-        yield f"these rules would open {where} to everyone; keep the rule that closed it, or if that is meant, {fix}"
+        fix = "" if part.says_everyone(4) or part.says_everyone(6) else "write Allow=any, "
+        yield f"these rules would open {where} to everyone; keep the rule that closed it, {fix}or use --force"
     for key in (key for key in old.conditions if key not in new.conditions and not said):
         yield f"these rules would open {where} to what {key}= kept out; keep that rule, or use --force"
     if part.dry_run and not said:

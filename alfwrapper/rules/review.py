@@ -65,7 +65,7 @@ def _unreachable_resolvers(policy: Policy) -> Iterator[str]:
             continue
     servers = servers or [prefixes.parse_address("127.0.0.1")]  # The C library's default.
     if not any(verdict.outgoing(policy, server, 65536 + 53).passes for server in servers):
-        yield f"these rules leave the service no way to this machine's DNS resolver; {_way_to(policy, servers)}"
+        yield f"these rules leave the service no way to reach this machine's DNS resolver; {_way_to(policy, servers)}"
 
 
 def _lost_trust(policy: Policy) -> Iterator[str]:

@@ -25,11 +25,11 @@ def path_of(setting: Setting) -> str:
 
 def _address_set(policy: Policy, name: str, listing: int) -> AddressSet:
     if name not in policy.address_sets:
-        found = policy.address_sets[name] = policy.files.read_set(name, listing)
+        found = policy.address_sets[name] = policy.files.read_set(name, listing == DENY)
         policy.warnings += found.warnings
         policy.descriptions += found.description
     for verdict, source in policy.address_sets[name].verdicts.items():
-        require_verdict(f"@{name}: {source}", verdict, listing)
+        require_verdict(f"@{name}: {source}", verdict, listing == DENY)
     return policy.address_sets[name]
 
 
@@ -87,7 +87,7 @@ def _destinations(listing: int) -> Apply:
 def _address_file(listing: int) -> Apply:
     def apply(policy: Policy, setting: Setting) -> str:
         path = path_of(setting)
-        found = policy.files.read_list(path, prefixes.MAX_ENTRIES, listing)
+        found = policy.files.read_list(path, prefixes.MAX_ENTRIES, listing == DENY)
         policy.warnings += found.warnings
         policy.descriptions.append(f"{path}: {found.description}")
         policy.addresses.append(

@@ -147,7 +147,7 @@ class Protected(ABC):
         """The text of the new rules, with the permanent ones that they do not replace."""
         # So that an error quotes the flag, and not a line that was never written. judge() sees the rules as a whole.
         added = read_fetching(lambda: origin.read(earlier=origin.settings())).settings
-        return drop_ins.rule_sections(added, self.permanent[self.paths[0]], self.paths[0], unit)
+        return drop_ins.rule_sections(added, self.permanent[self.paths[0]], self.paths[0], unit.rule_lines())
 
     def apply(self, texts: Texts) -> None:
         """Write these drop-ins, and bring the running system in line. Paths that are left out are removed."""

@@ -71,10 +71,10 @@ def _dry_directions(lines: Iterable[Line | Setting]) -> set[str]:
     return {_IN, _OUT} if value in values.YES else {value} & {_IN, _OUT}
 
 
-def rule_sections(added: list[Setting], earlier: str | None, path: str, unit: Unit) -> str:
+def rule_sections(added: list[Setting], earlier: str | None, path: str, in_unit: Iterable[Line] = ()) -> str:
     """The rules of the earlier drop-in at `path`, with those replaced that `added` has too.
 
-    A dry run holds only for the rules that it is given with.
+    A dry run holds only for the rules that it is given with, and not for the other direction's `in_unit`.
     """
     plain, old = (
         unit_syntax.SECTION,
@@ -89,7 +89,7 @@ def rule_sections(added: list[Setting], earlier: str | None, path: str, unit: Un
     given = {direction for section, direction in replaced if section == plain}
     dry = _dry_directions(each for each in added if not each.ports) & given
     dry |= _dry_directions(line for line in old if line.section == plain) - given
-    others = [line[:2] for line in unit.rule_lines() if os.path.basename(line.path) != os.path.basename(path)]
+    others = [line[:2] for line in in_unit if os.path.basename(line.path) != os.path.basename(path)]
     present = {_scope(*line[:2])[1] for line in (*lines, *others) if line[0] == plain and line[1] != "DryRun"}
     if dry := dry & present:
         lines.append((plain, "DryRun", "yes" if dry == present else dry.pop()))

@@ -16,9 +16,9 @@ from zlib import crc32
 
 from ...errors import Error, warn
 from ...files import storage
-from ...rules.files import Reading
 from ...rules.model import Policy
 from ...rules.opening import Outline
+from ...rules.reading import Reading
 from ...systemd import names
 from ...systemd.origin import TRIAL_FOLDER
 

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from ...addresses.ports import Ports
 from ...errors import Error, warn
 from ...rules import opening, review
-from ...rules.files import FileReader, Reading, list_identity
+from ...rules.files import FileReader, list_identity
 from ...rules.model import Policy, Setting
+from ...rules.reading import Reading
 from ...systemd.origin import Origin
 from .copies import DAMAGE, Copies, Rules
 
@@ -30,10 +31,10 @@ class _ForgivingReader(FileReader):
         super().__init__(self._last.sizes, purpose)
         self._copies, self._distrust = copies, distrust
 
-    def read_list(self, path: str, limit: int, listing: int, **how: Any) -> AddressList:
+    def read_list(self, path: str, limit: int, denies: bool, **how: Any) -> AddressList:
         identity = list_identity(path, how)
         try:
-            entries = super().read_list(path, limit, listing, **how)
+            entries = super().read_list(path, limit, denies, **how)
             self.sizes[identity[0]].require_not_cut(path, self._last.sizes.get(identity[0]))
             if not self._distrust:
                 return entries
@@ -50,15 +51,15 @@ class _ForgivingReader(FileReader):
             self.problems.append(f"started with the last good copy of a list, from {when}: {cause}")
         return entries
 
-    def read_set(self, name: str, listing: int, definition: Definition | None = None) -> AddressSet:
+    def read_set(self, name: str, denies: bool, definition: Definition | None = None) -> AddressSet:
         try:
             if not self._distrust:
-                return super().read_set(name, listing)
+                return super().read_set(name, denies)
         except Error as error:
             if name not in self._last.sets:
                 raise
             self.problems.append(f"started with the last good copy of @{name}: {error}")
-        return super().read_set(name, listing, self._last.definition(name))
+        return super().read_set(name, denies, self._last.definition(name))
 
     def read_key(self, path: str) -> Key | None:
         try:
