@@ -88,6 +88,8 @@ def judge(unit: Unit) -> Policy:
 
 def check_opening(unit: Unit, policy: Policy) -> None:
     """Against the rules in the unit's present files, which hold even while nothing of it runs."""
+    if not unit.has_our_section:
+        return  # Any copy of earlier rules is from a drop-in that was deleted by hand.
     try:
         with collected_warnings():
             earlier = last_good.read(Origin([], unit=unit.name, unit_files=tuple(unit.paths)), unit.name)
