@@ -12,7 +12,9 @@ ODD_CELLS = [
     *("deny", "!x", "a except b", "deny all", "#", "a # b", "a // b", "//", '"', '"a', "'", "a,deny", "a;b", "a\tb"),
     *("255.255.255.0", "10.0.0.1", "10.0.0.0/8", "10.0.0.9/8", "10.0.0.1-10.0.0.9", "10.0.0.1-", "10.0.0.1/", "::1"),
     *("::ffff:10.0.0.1", "10.0.0.1-10.0.0.2-10.0.0.3", "25.12.2026", "a\nb", "10.0.0.1 x", "fileserver", "\x1a"),
+    *("revoked", "x # revoked", "# blocked", "allowed", "blocked today", "until 2020-01-01", "NO", "0;", "~~a~~", "a:"),
 ]
+EXTRA_NAMES = ["note", "city", "count", "status", "ipv6", "exclude", "end", "mask", "expires", "enabled"]
 
 
 def networks(rng, count):
@@ -81,8 +83,8 @@ def odd_table(rng):
             (["ip", "cidr"], ["{}.0", "24"]),
         ]
     )
-    extra = rng.sample(["note", "city", "count", "status", "ipv6", "exclude", "end", "mask"], rng.choice([0, 1, 1, 2]))
-    fill = rng.choices(["DE", "DE", "1", "3", ""], k=len(extra))
+    extra = rng.sample(EXTRA_NAMES, rng.choice([0, 1, 1, 2]))
+    fill = rng.choices(["DE", "DE", "1", "3", "", "YES", "2999-01-01"], k=len(extra))
     rows = [[cell.replace("{}", f"10.0.{index}") for cell in cells] + fill for index in range(12)]
     names = names + extra
     rng.choice(rows)[rng.randrange(len(names))] = rng.choice(ODD_CELLS)

@@ -4,12 +4,13 @@ import json
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from test_lists import listed, refusal
 
-from alfwrapper.addresses.lists import parse_list, read_list
+from alfwrapper.addresses.lists import matches, parse_list, read_list
 from alfwrapper.addresses.prefixes import parse_prefix
 from alfwrapper.addresses.sets import definition, read_set
 
@@ -62,12 +63,10 @@ def test_two_addresses_are_a_range_when_the_row_gives_the_matching_length():
 @pytest.mark.parametrize(
     ("text", "column"),
     [
-        (f"ip,status\n{A},active\n{B},retired\n", "'status'"),
-        (f"{A},yes\n{B},no\n", "column 2"),
         (f"{A},31\n{B},31\n203.0.113.0,24\n", "column 2"),
         (f"{A},31\n" * 5000 + "203.0.113.0,24\n", "column 2"),
     ],
-    ids=["status", "yes and no", "lengths", "late length"],
+    ids=["lengths", "late length"],
 )
 def test_an_ignored_column_that_may_matter_is_named_in_a_warning(text, column):
     (warning,) = read(text).warnings
@@ -77,12 +76,12 @@ def test_an_ignored_column_that_may_matter_is_named_in_a_warning(text, column):
 @pytest.mark.parametrize(
     ("text", "options", "description"),
     [
-        (f"{A} a b\n", {}, "text, no header; used column 1; ignored the words after the address"),
+        (f"{A} a b\n", {}, "text, no header; used column 1; ignored the note"),
         (f"# ip\tscore\n{A}\t5\n", {}, "text, separated by tabs, header in a comment; used 'ip'; ignored 'score'"),
         (f"Title\nfrom;to\n{A};{A}\n", {}, "text, separated by semicolons, header on line 2; used 'from', 'to'"),
         (SERVICES, {}, "JSON; used 'ip'; ignored 'use'"),
         (SERVICES, {"select": "v6"}, "JSON, through Select=v6; used 'ip'; ignored 'use'"),
-        (f"x={A}", {"match": "x=(.*)"}, "text, through Match=x=(.*); used the captured text"),
+        (f"x={A}", {"match": "x=(.*)"}, "text, no header, through Match=x=(.*); used column 1"),
         (json.dumps({"ip": A, "\x1b\n": 1}), {}, "JSON; used 'ip'; ignored '\\x1b\\n'"),
     ],
 )
@@ -95,7 +94,7 @@ def test_a_list_says_how_it_was_read(text, options, description):
     [
         (SERVICES, {"select": "[nets, v6][] | [?use=='CDN'].ip"}, {NET, SIX}),
         (SERVICES, {"select": "nets[1]", "match": "for the text files of the set"}, {B}),
-        (f"{A}\n", {"select": "for_the_json_files_of_the_set"}, {A}),
+        (f"{A}\n", {"select": "for_the_json_files_of_the_set", "match": "."}, {A}),
         (f'{{"a": "{A}", "b": "{B}"}}\n{{"total": 1}}\n', {"select": "a"}, {A}),
         (json.dumps([["203.0.113.0", "203.0.113.255"]]), {"select": "[*].{start: @[0], end: @[1]}"}, {NET}),
         ("ip,bits,country\n192.0.2.0,25,FR\n203.0.113.0,24,DE\n", {"match": ",DE$"}, {NET}),
@@ -119,7 +118,7 @@ def test_match_keeps_the_line_numbers():
         (SERVICES, {"select": "nets[?"}, "Select=nets[? fails"),
         (SERVICES, {"select": "abs(nets)"}, "Select=abs(nets) fails"),
         (SERVICES, {"select": "netz[].ip"}, "Select=netz[].ip lists no addresses"),
-        (SERVICES, {"select": "nets[].use"}, "lists no addresses"),
+        (SERVICES, {"select": "nets[].use"}, "'CDN': not an IP address"),
         (SERVICES, {"match": "CDN"}, "Match= is for text"),
         (SERVICES[:-9], {"select": "nets"}, "cut short"),
         (json.dumps({"error": "quota", "ip": A}), {"select": "ip"}, "error reply"),
@@ -149,23 +148,16 @@ def test_an_empty_list_needs_may_be_empty(text, options):
 
 
 OTHER_FORMS = {
-    "records": (f"Node AA\nSeen 2026-01-02 10:00:00\nExit {A} 2026-01-02\nNode BB\nExit {B} 2026-01-02\n", {A, B}),
-    "ipset": (f"create lab hash:net family inet\nadd lab {NET}\nadd lab {B}\nadd other {A}\n", {NET, B}),
-    "nft": (f"define lab = {{\n  {NET},\n  {SIX}\n}}\n", {NET, SIX}),
-    "nft on a line": (f"define lab = {{ {A}, {B} }}\n", {A, B}),
-    "p2p": (f"Some Org:203.0.113.0-203.0.113.255\nOther, Ltd:{B}-{B}\n", {NET, B}),
-    "two columns": (f"203.0.113.0,203.0.113.255,Peru\n{B},{B},Chile\n", {NET, B}),
-    "twice": ([{"network": "203.0.113.0", "mask_len": 24, "cidr": NET}], {NET}),
-    "category": ([{"ips": [NET, SIX], "category": "Allow"}, {"urls": ["example.org"]}], {NET, SIX}),
-    "tunnel": ({"a.net": {"city : A": [{"range": NET, "gre": A}], "city : B": [{"range": SIX}]}}, {NET, SIX}),
-    "two keys": ({"asked_by": A, "v4-nets": [NET], "v6": [SIX]}, {NET, SIX}),
+    "ipset": (f"create lab hash:net family inet\nadd lab {NET}\nadd lab {B}\n", {NET, B}),
+    "RouterOS": (f"/ipv6 firewall address-list\nadd address={A} list=lab\nadd address={SIX} list=lab\n", {A, SIX}),
+    "records": (f"Node AA\nExit {A}\nNode BB\nExit {B}\n", {A, B}),
 }
 
 
 @pytest.mark.parametrize("form", OTHER_FORMS)
 def test_the_lines_in_a_refusal_read_the_file(form, tmp_path, monkeypatch):
     content, expected = OTHER_FORMS[form]
-    (tmp_path / "list").write_text(content if isinstance(content, str) else json.dumps(content))
+    (tmp_path / "list").write_text(content)
     message = refusal(read_list, str(tmp_path / "list"))
     (tmp_path / "NAME.set").write_text(message.partition("/etc/alfwrapper/sets/NAME.set: ")[2].replace("  ", "\n"))
     monkeypatch.setattr(definition, "SYSTEM_FOLDER", str(tmp_path))
@@ -178,6 +170,15 @@ def test_the_lines_in_a_refusal_read_the_file(form, tmp_path, monkeypatch):
         f"add lab {NET}\nadd lab 203.0.113.9 nomatch\n",
         f"set = {{ {NET} }} # was {A}\n",
         f"{NET}\nfileserver\n",
+        f"allow:\n  - {A}\ndeny:\n  - {B}\n",
+        f"Require ip {A}\nRequire not ip {B}\n",
+        f"ip4:{A}\n-ip4:{B}\n",
+        f"add address={A} list=lab\nadd address={B} list=spammers\n",
+        f"add address={A} list=lab\nadd address={B} list=lab disabled=yes\n",
+        f"add address={A} list=blocked\nadd address={B} list=blocked\n",
+        f"host {A}\n# revoked\nhost {B}\n",
+        f"host {A}\nexcept\nhost {B}\n",
+        f"Your address is {A}\n",
         "route 192.0.2.0 255.255.255.0\n",
         "address,prefix_length\n192.0.2.0,24\nend of list\n",
         f"ip,gateway\n{A},{B}\nend of list\n",
@@ -192,9 +193,52 @@ def test_no_line_is_shown_that_would_change_the_entries_or_hide_a_typo(text):
 
 
 @pytest.mark.parametrize("row", ["203.0.113.9,{}", "{} 203.0.113.9"])
-def test_a_row_with_an_address_and_its_network_gets_a_warning(row):
-    assert "an address and its network" in " ".join(read(f"{row.format(NET)}\n" * 3).warnings)
-    assert not read(f"{row.format(SIX)}\n").warnings
+def test_a_row_with_an_address_and_its_network_is_refused(row):
+    assert "give a row only one entry" in refusal(read, row.format(NET))
+    assert listed(read(row.format(SIX))) == {"203.0.113.9", SIX}
+
+
+def test_select_does_not_leave_a_table_whole():
+    table = f"ip,site\n{A},north\n{B},south\n"
+    assert "pick its rows with Match=" in refusal(read, table, select="[?site=='north'].ip")
+    assert listed(read(table, match=",north$")) == {A}
+
+
+def test_select_picks_a_key_of_yaml():
+    assert listed(read(f"allow:\n  - {A}\ndeny:\n  - {B}\n", select="allow")) == {A}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [f"allow:\n  - {A}\ndeny:\n  - {B}\n", f"Require ip {A}\nRequire not ip {B}\n", f"{A},active\n{B},revoked\n"],
+)
+@pytest.mark.parametrize("match", [r"([\d.]{7,})", r"\d"])
+def test_a_match_for_every_address_does_not_drop_what_the_file_says_about_them(text, match):
+    assert re.search("deny|revoked", refusal(read, text, match=match))
+
+
+def test_a_match_that_covers_a_note_overrules_it():
+    assert listed(read(f"{A} # expired certificate\n", match=r"^(\S+).*")) == {A}
+
+
+SLOW_MATCHES = [("a" * 60 + "!", "(a+)+$"), ("1" * 3_000_000, r"([\d.]+)-([\d.]+)$")]
+
+
+@pytest.mark.parametrize(("row", "match"), SLOW_MATCHES, ids=["exponential", "quadratic"])
+def test_a_match_that_backtracks_is_refused_in_any_thread(row, match, monkeypatch):
+    monkeypatch.setattr(matches, "SECONDS", 0.1)
+    with ThreadPoolExecutor() as pool:
+        assert "takes too long" in pool.submit(refusal, read, row, match=match).result()
+
+
+def test_a_match_that_backtracks_is_refused_in_a_process_that_may_not_fork(monkeypatch):
+    def fork():
+        raise BlockingIOError
+
+    monkeypatch.setattr(matches, "SECONDS", 0.1)
+    monkeypatch.setattr(matches.os, "fork", fork)
+    assert "takes too long" in refusal(read, SLOW_MATCHES[0][0], match=SLOW_MATCHES[0][1])
+    assert listed(read(f"x {A}", match="x (.*)")) == {A}
 
 
 def test_select_finds_debians_jmespath_as_units_run_us():

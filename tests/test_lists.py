@@ -6,6 +6,7 @@ import gzip
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import threading
@@ -17,7 +18,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from alfwrapper.addresses.lists import bulk, objects, read_list, rows, source
+from alfwrapper.addresses.lists import bulk, documents, objects, read_list, rows, source
 from alfwrapper.addresses.lists.records import Records
 from alfwrapper.addresses.prefixes import Prefix, parse_prefix
 from alfwrapper.errors import Error
@@ -143,18 +144,18 @@ def test_a_range_becomes_the_fewest_prefixes(read):
         ("von;bis\n192.0.2.0;192.0.2.255", "may be a range"),
         ('[["192.0.2.0", "192.0.2.255"]]', "may be a range"),
         ('{"range": ["192.0.2.0", "192.0.2.255"]}', "may be one range"),
-        ('{"start": {"ip": "192.0.2.0"}, "end": {"ip": "192.0.2.255"}}', "more than a plain value"),
+        ('{"start": {"ip": "192.0.2.0"}, "end": {"ip": "192.0.2.255"}}', "'start' holds an address"),
         ("192.0.2.1-9", "not a whole range"),
         ("192.0.2.1 - 9", "not a whole range"),
         ("192.0.2.1 -", "breaks off"),
         ("start,end\n192.0.2.1,", "no end"),
         ("start,end\n,192.0.2.1", "no start"),
-        ("ip,end\n192.0.2.1,9", "not a whole address"),
+        ("ip,end\n192.0.2.1,9", "may widen"),
         ("192.0.2.9-192.0.2.1", "backwards"),
         ("192.0.2.1-2001:db8::1", "one family"),
         ("192.0.2.0 0.0.0.255", "wildcard mask"),
         ("192.0.2.0/0.0.0.255", "wildcard mask"),
-        ("ip,wildcard\n192.0.2.0,255.255.255.255", "not read"),
+        ("ip,wildcard\n192.0.2.0,255.255.255.255", "may widen"),
         ("192.0.2.0 255.0.255.0", "not a contiguous"),
         ("192.0.2.0 netmask 0xffffff00", "not a netmask"),
         ("192.0.2.0/25 255.255.255.0", "does not fit"),
@@ -181,7 +182,8 @@ def test_a_range_becomes_the_fewest_prefixes(read):
         ('{"mask": 24, "nets": ["192.0.2.0"]}', "stands apart"),
         ("2|ripencc|20260101|1|19830705|20260101|+0100\nripencc|ZZ|ipv4|192.0.2.0|256|20260101|assigned", "RIR"),
         ("192.0.2.*", "wildcards"),
-        ("192.0.2.1\t-\t9", "not a whole address"),
+        ("192.0.2.1 to 9", "not a whole range"),
+        ("192.0.2.1 through 9", "may widen"),
         ("192.0.2.0,24 office", "may be a prefix length"),
         ("192.0.2.0 ffffff00", "may widen"),
         ("ip,prefix_len_v4\n192.0.2.5,9", "may widen"),
@@ -215,16 +217,12 @@ def test_a_row_is_never_shrunk_to_its_first_address(read, content, cause):
         json.dumps({"whitelist": ["192.0.2.1"], "prefixes": [NET]}),
         json.dumps([{"cidr": NET, "action": "log"}]),
         json.dumps([{"cidr": NET, "negate": True}]),
-        json.dumps([{"type": "deny", "cidrs": [NET]}]),
-        json.dumps({NET: "allow"}),
         json.dumps([{"cidr": NET, "meta": {"action": "log"}}]),
-        json.dumps([{"cidr": NET, "tags": ["allow"]}]),
-        f"{NET},deny all",
         json.dumps([NET, "!192.0.2.1"]),
     ],
 )
-def test_a_list_with_verdicts_or_exceptions_of_its_own_is_refused(read, content):
-    assert "exceptions" in refusal(read, content)
+def test_a_list_with_both_verdicts_or_with_exceptions_is_refused(read, content):
+    assert re.search("in two files|exception|may not belong|text comes before|'except'", refusal(read, content))
 
 
 @pytest.mark.parametrize(
@@ -240,8 +238,8 @@ def test_a_typo_is_refused_with_its_line_even_in_the_first_row(read, typo, colum
     if not (column and typo == "fileserver"):  # Two plain words are a header, which earns a warning.
         assert refusal(read, f"{typo}{column}\n{NET}{column}\n").startswith("list:1: ")
     assert refusal(read, f"{NET}{column}\n\n{typo}{column}\n").startswith("list:3: ")
-    assert refusal(read, json.dumps([NET, typo], indent=1)).startswith("list:3: ")
-    assert refusal(read, json.dumps([{"ip": typo}, {"ip": NET}], indent=1)).startswith("list:3: ")
+    assert refusal(read, json.dumps([NET, typo], indent=1, ensure_ascii=False)).startswith("list:3: ")
+    assert refusal(read, json.dumps([{"ip": typo}, {"ip": NET}], indent=1, ensure_ascii=False)).startswith("list:3: ")
 
 
 @pytest.mark.parametrize(
@@ -254,9 +252,9 @@ def test_a_typo_is_refused_with_its_line_even_in_the_first_row(read, typo, colum
         ("\n<!DOCTYPE html>\n192.0.2.1\n", "list:2: this is an HTML page"),
         ("Your address 192.0.2.1 is over its quota", "text comes before"),
         ('{"error": "quota", "ip": "192.0.2.1"}', "error reply"),
-        ('{"asked_by": "10.0.0.1", "nets": ["192.0.2.1"]}', "may or may not belong"),
-        ('{"dns": ["10.0.0.1"], "web": ["192.0.2.1"]}', "may or may not belong"),
-        ('[["192.0.2.1"], ["example.org"]]', "holds no address"),
+        ('{"asked_by": "10.0.0.1", "nets": ["192.0.2.1"]}', "may not belong"),
+        ('{"dns": ["10.0.0.1"], "web": ["192.0.2.1"]}', "may not belong"),
+        ('[["192.0.2.1"], ["example.org"]]', "host names are not looked up"),
         ("0.0.0.0 ads.example.org\n", "hosts file"),
         ('[\n"192.0.2.1",\n"192.0', "list:3: the JSON is cut short"),
         ('["192.0.2.1"]\n192.0.2.2\n', "list:2: text follows the JSON"),
@@ -273,7 +271,7 @@ def test_a_typo_is_refused_with_its_line_even_in_the_first_row(read, typo, colum
         (gzip.compress(PLAIN.encode(), mtime=0)[:-3], "cut short"),
         (gzip.compress(PLAIN.encode(), mtime=0) + b"192.0.2.1", "damaged"),
         (PLAIN.encode("utf-16")[:-1], "cut short"),
-        (b"PK\x03\x04\0\0", "zip archive"),
+        (b"PK\x03\x04\0\0", "zip archive is damaged"),
         (b"\x7fELF\2\1\1\0\0", "binary data"),
         ("\x1b[2J192.0.2.1", "\\x1b[2J"),
     ],
@@ -333,7 +331,7 @@ def test_the_size_limit_counts_unpacked_bytes(read, monkeypatch):
 
 
 def test_json_with_too_many_values_is_refused_before_it_is_parsed(read, monkeypatch):
-    monkeypatch.setattr(objects, "MAX_VALUES", 100)
+    monkeypatch.setattr(documents, "MAX_VALUES", 100)
     assert "more than 100 values" in refusal(read, "[" + "[]," * 100)
 
 
@@ -379,7 +377,7 @@ def test_a_header_of_unknown_names_earns_a_warning(read):
     [
         (f"# {NET}\n\n192.0.2.0-192.0.2.255\n{NET}\n", 3),
         pytest.param("10.0.0.1\r\n\r\n::1\r\n" * 9000 + f"{NET}\n", 27001, id="long"),
-        (json.dumps({"note": NET, "list": [{"id": '"', "ip": NET}]}, indent=1), 6),
+        (json.dumps({"note": f"{NET}0", "list": [{"id": '"', "ip": NET}]}, indent=1), 6),
     ],
 )
 def test_line_of_names_the_first_line_that_gave_a_prefix(read, content, line):
@@ -392,7 +390,7 @@ def test_a_plain_list_needs_no_parser_imported(tmp_path):
     (tmp_path / "list").write_text(PLAIN)
     code = "import sys; from alfwrapper.addresses.lists import read_list; read_list(sys.argv[1]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-Sc", code, tmp_path / "list"], cwd=Path(__file__).parents[1])
-    assert not {b"jmespath", b"csv", b"gzip", b"zlib", b"ipaddress"} & set(modules.split())
+    assert not {b"jmespath", b"csv", b"gzip", b"zlib", b"ipaddress", b"yaml", b"zipfile"} & set(modules.split())
 
 
 def table(head, row, count=20_000):
@@ -427,8 +425,8 @@ def outcome(read, content):
         entries = read(content)
     except Error as error:
         return str(error)
-    found = [sorted(zip(entries.codes[version], entries._lines[version])) for version in (4, 6)]
-    return found, sorted(entries.warnings), set(entries.used), set(entries.ignored)
+    found = [sorted(zip(entries.codes[version], map(entries.to_line, entries._lines[version]))) for version in (4, 6)]
+    return found, sorted(entries.warnings), set(entries.used), set(entries.ignored), entries.verdict
 
 
 ADDRESSES = st.one_of(st.ip_addresses().map(str), st.sampled_from(["0.0.0.0", "::", "::ffff:1.2.3.4", "255.0.0.0"]))

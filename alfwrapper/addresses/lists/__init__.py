@@ -8,14 +8,22 @@ import re
 from ...errors import Error, printable
 from ..prefixes import MAX_ENTRIES
 from . import source
-from .entries import AddressList, Refusal, UnknownForm
-from .matches import read_matches
+from .entries import AddressList, Refusal
 from .rows import Rows
 
 __all__ = ["AddressList", "EmptyList", "parse_list", "read_list"]
 
 # A bracket also opens an IPv6 address, as in [2001:db8::]/32.
 JSON = re.compile(r'\s*(?:\{|\[\s*(?:["{\[\]]|\Z))')
+# In YAML, each line is a key, an item, a comment or indented. A list with no key's value needs no YAML parser.
+KEY = r"""["']?[^\W\d][\w ./-]*["']?:"""
+NOT_YAML = re.compile(rf"(?m)^(?![\s#\]}}]|$|-(?: |$)|---|\.\.\.|%YAML|{KEY}(?: |$))")
+YAML_VALUE = re.compile(rf"(?m)^ *(?:- +)?(?:{KEY} +(?!\[\]$)[^\s#]|\{{|\[[\"'\d])")
+# A server's reply often names the client's address, and no other.
+MESSAGE = re.compile(
+    r"(?i)\b(?:is|are|was|has|have|you|your|please|sorry|error|forbidden|unauthori[sz]ed|too many|try again|exceeded"
+    r"|rate.limit\w*|access denied)\b"
+)
 
 
 class EmptyList(Error):
@@ -46,29 +54,44 @@ def _read(data: bytes | None, name: str, limit: int, select: str, match: str, ma
     gc.disable()  # It would scan the millions of parsed JSON values again and again, and they form no cycles.
     try:
         text = source.decode(source.read_bytes(name) if data is None else data)
-        if JSON.match(text):
-            from .objects import read_json
-
-            if match and not select:
-                raise Refusal("this is JSON, and Match= is for text; add Select=, or Select=@ for the whole file")
-            read_json(text, entries, select)
-        elif match:
-            read_matches(text, entries, match)
-        else:
-            Rows(text, entries).read()
+        _read_text(text, entries, select, match)
         if not entries and not may_be_empty:
             cause = f"{entries.selection or 'the file'} lists no addresses" if text else "the file is empty"
             raise EmptyList(printable(f"{name}: {cause}; check it, or use it in a set with MayBeEmpty=yes"), text)
     except Refusal as refusal:
         message = str(refusal)
-        if isinstance(refusal, UnknownForm) and not entries.selection:
-            from .advice import advise
+        if not (entries.selection or JSON.match(text)):
+            from .matches import advice
 
-            message = advise(message, text, bool(JSON.match(text)), name if data is None else "")
-        raise Error(printable(f"{entries.place(refusal.line)}: {message}")) from None
+            message += advice(text, name if data is None else "")
+        raise Error(printable(f"{entries.place(entries.to_line(refusal.line))}: {message}")) from None
     except MemoryError:
         raise Error(printable(f"{name}: there is not enough memory to read this list; use a shorter one")) from None
     finally:
         if was_collecting:
             gc.enable()
     return entries
+
+
+def _read_text(text: str, entries: AddressList, select: str, match: str) -> None:
+    start, is_json = text[:20_000].rpartition("\n")[0] if text[20_000:] else text, JSON.match(text)
+    is_yaml = not (is_json or match or NOT_YAML.search(start)) and (select or YAML_VALUE.search(start))
+    if is_json or (is_yaml and re.search(rf"(?m)^(?: *- |{KEY})", start)):
+        from .objects import read_objects
+
+        if match and not select:
+            raise Refusal("this is JSON, and Match= is for text; add Select=, or Select=@ for the whole file")
+        read_objects(text, entries, select, not is_json)
+    elif match:
+        from .matches import read_matches
+
+        read_matches(text, entries, match)
+    else:
+        Rows(entries).read(text)
+        if select and entries:
+            raise Refusal("Select= is for JSON and YAML, and would leave this file whole; pick its rows with Match=")
+    if len(entries) == 1 and not (is_json or entries.selection):
+        for line, row in enumerate(start.split("\n"), 1):
+            if not row.lstrip().startswith(";") and MESSAGE.search(re.split("#|//", row)[0]):
+                fix = "check where the file came from, or put a # before a note of your own"
+                raise Refusal(f"this reads like a message that mentions an address, not like a list; {fix}", line)

@@ -24,10 +24,6 @@ class Refusal(Exception):
         return self
 
 
-class UnknownForm(Refusal):
-    """The file may be sound, in a form that Select= or Match= can read."""
-
-
 def shown(text: str) -> str:
     """Foreign text, short enough for a message."""
     return f"'{text}'" if len(text) <= 80 else f"'{text[:77]}...'"
@@ -46,7 +42,7 @@ class AddressList:
         self.selection = ""  # The Select= or Match= line that was applied.
         self.used: dict[str, None] = {}  # The names of columns or keys, in order.
         self.ignored: dict[str, None] = {}
-        self.to_line: Callable[[int], int] = int  # The JSON reader counts values, and finds their lines on demand.
+        self.to_line: Callable[[int], int] = int  # For JSON and YAML, lines are looked up on demand.
         self._lines = {4: array("I"), 6: array("I")}
         self._name = name
         self._limit = limit

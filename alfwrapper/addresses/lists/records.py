@@ -1,4 +1,4 @@
-"""The meaning of one record: a row of text, or an object of JSON."""
+"""The meaning of one record: a row of text, or an object of JSON or YAML."""
 
 from __future__ import annotations
 
@@ -6,49 +6,19 @@ import re
 from collections.abc import Iterable, Iterator
 
 from ..prefixes import BITS, cover
-from .columns import Cell, side_of
-from .entries import HOST_BITS, AddressList, Refusal, UnknownForm, shown
-from .values import (
-    MASK_LIKE,
-    Value,
-    between,
-    is_host_and_network,
-    looks_like_address,
-    parse_value,
-    split_words,
-    with_length,
-)
+from .entries import HOST_BITS, AddressList, Refusal, shown
+from .values import MASK_LIKE, Value, between, is_address, looks_like_address, parse_value, split_words, with_length
+from .words import Cell, Marks, marks_of, marks_under
 
-VERDICT = re.compile(
-    r"^!|\b(?:except|excl|exclud\w+|nomatch|unless)\b|^(?:\w+[=:] ?)?(?:allow(?:ed)?|deny|denied|permit(?:ted)?|accept"
-    r"|drop|reject|(?:un)?block(?:ed)?|pass|dunno|ignore|exempt|disabled|inactive|expired"
-    r"|(?:white|black|allow|deny)list(?:ed)?)(?: (?:all|any|in|out|from)\b.*)?$",
-    re.I,
-)
-NEGATION = re.compile(r"(?i)not|but|minus|without")
-NUMBER = re.compile(r"[(\[]?([0-9]{1,39})(?:\.0+)?[)\]]?(?: \D.*)?")
-# A note that says how far the address reaches: +255, len=24, 256 hosts.
+NUMBER = re.compile(r"[(\[]?([0-9]{1,39})(?:\.0+)?[)\]]?( \D.*)?")
+# A note that says how far the address reaches, or that starts to: +255, len=24, 256 hosts, /24, "to 9".
 EXTENT = re.compile(
-    r"(?i)[+.]\d+$|f{4}[0-9a-f]{4}$|.*\b(?:\w{0,9}(?:len|length|mask)|cidr|prefix|subnet|size)[=: ]+/?\d"
-    r"|\d+ ?(?:bits|hosts|addresses|ips)\b|.*(?<![\w/])/\d{1,3}\b"
+    r"(?i)[+.]\d+$|(?:\dx)?f{4}[0-9a-f]{4}$|.*\b(?:\w{0,9}(?:len|length|mask)|cidr|prefix|subnet|size)[=: ]+/?\d"
+    r"|\d+ ?(?:bits|hosts|addresses|ips)\b|.*(?<![\w/])/\d{1,3}\b|(?:[-~\u2013]|\.\.|to|through|thru) ?\.?\d{1,3}$"
 )
-DANGLING = {"-", "/", "..", "to", "through", "thru", "~", "\u2013"}
-YES, NO = {"true", "yes", "1"}, {"false", "no", "0", "none", "-"}
-USUAL_LENGTHS = {4: range(16, 31), 6: (48, 56, 64)}
+BREAKS = ("-", "/", "..", "to", "~", "\u2013")  # What is left of a range or prefix that breaks off.
 SETTLED = 100  # The lead at which a column of numbers counts as scores for the rest of the file.
-NAME_IT = "write prefixes like 192.0.2.0/24, or add a header such as address,prefix_length or address,score"
-
-
-def own_verdict(what: str, kind: type[Refusal] = Refusal) -> Refusal:
-    fix = "put what to allow and what to deny in two files, or in two sets that use Select= or Match="
-    return kind(f"{what}: a list cannot hold verdicts or exceptions of its own; {fix}")
-
-
-def is_verdict(cell: Cell) -> bool:
-    """Whether the cell's value, or its name and value together, may take an address out of the list."""
-    if cell.role == "verdict":
-        return not (cell.text.lower() in YES and cell.name.lower().endswith(("enabled'", "active'")))
-    return cell.text.lower() not in NO if cell.role == "exception" else bool(VERDICT.search(cell.text))
+SPLIT_IT = "put what to allow and what to deny in two files"
 
 
 def is_length(cell: Cell) -> bool:
@@ -58,145 +28,150 @@ def is_length(cell: Cell) -> bool:
     return cell.role == "length"
 
 
+def may_widen(cell: Cell) -> bool:
+    if cell.role in ("note", "comment"):
+        return cell.role == "note" and bool(MASK_LIKE.fullmatch(cell.text)) and cell.text[0] != "0"
+    return cell.text not in ("", "1") if cell.role == "extent" else bool(EXTENT.match(cell.text))
+
+
 class Records:
     def __init__(self, entries: AddressList) -> None:
         self.entries = entries
-        self.within = ""  # The nearest JSON key around the record that takes a side.
         self.lead: dict[str, int] = {}  # For a column of numbers: rows that fit no block, less those that fit one.
-        self.harmless: dict[tuple[str, bool], set[str]] = {}  # Values that the fast path has checked, by column.
-        self._suspects: dict[str, tuple[int, int]] = {}  # The first line and number that fit a block.
-        self._first_side: str | None = None
+        self.checked: dict[tuple[Cell, bool, bool], set[str]] = {}  # The values that the fast path found harmless.
+        self._suspects: dict[str, int] = {}  # The first line that fits a block.
+        self._judged: bool | None = None  # Whether the rows so far had a verdict.
+        self._answers: set[Cell] = set()
 
-    def read(self, cells: Iterable[Cell], line: int) -> list[Cell]:
+    def read(self, cells: Iterable[Cell], line: int, above: Marks) -> list[Cell]:
         """Add the record's addresses, and return the cells that held them."""
         found: list[Cell] = []
         lengths: list[Cell] = []
-        others: list[Cell] = []
-        for cell in _words(cells):
-            is_mask = bool(found and cell.role in ("unknown", "address") and MASK_LIKE.fullmatch(cell.text))
-            if is_mask and others and "/" in cell.text:  # In a note, "/3" counts only if it fits the address.
-                is_mask = not with_length(parse_value(found[0].text), cell.text).masked
-            is_address = cell.role != "note" and looks_like_address(cell.text)
-            (lengths if is_mask or is_length(cell) else found if is_address else others).append(cell)
-            if cell.role == "note" and looks_like_address(cell.text) and re.fullmatch(r"[0-9a-fA-F:./-]+", cell.text):
+        notes: list[Cell] = []
+        for cell, is_entry in _parts(cells):
+            is_mask = found and cell.role in ("unknown", "address") and MASK_LIKE.fullmatch(cell.text)
+            (lengths if is_mask or is_length(cell) else found if is_entry else notes).append(cell)
+            if cell.role == "note" and is_address(cell.text) and " " not in cell.text:
                 self.entries.warn(f"an address was skipped, because {cell.name} holds notes", line)
         if not found:
             return []
-        for cell in others + found:
-            in_prose = cell.name.startswith("word") and cell is not others[0]
-            if is_verdict(cell) or (not in_prose and NEGATION.fullmatch(cell.text)):
-                raise own_verdict(cell.name if cell.role in ("exception", "verdict") else shown(cell.text))
-        self.account(found, lengths, others)
-        values = _values(found, lengths, others)
-        if len(values) == 2 and is_host_and_network(*sorted(values, key=lambda value: not value.bare)):
-            self.entries.warn("this row has an address and its network, and both count; use Match= to pick one", line)
-        for value in values:
-            if value.bare:
-                self._check_alone(value, others, line)
+        self.account(found, lengths, notes, {**above, **marks_of(notes)})
+        notes = [cell for cell in notes if cell.text and cell.role != "comment"]
+        for value in _values(found, lengths, notes):
+            for cell in notes if value.bare else ():
+                self._check_beside(value, cell, line)
             if value.masked:
                 self.entries.warn(HOST_BITS, line)
             codes = [prefix.code for prefix in cover(value.version, value.first, value.last)]
             self.entries.extend(value.version, codes, [line] * len(codes))
         return found
 
-    def account(self, found: list[Cell], lengths: list[Cell], others: list[Cell]) -> None:
-        """Record which columns were used and which ignored."""
+    def account(self, found: list[Cell], lengths: list[Cell], notes: list[Cell], marks: Marks) -> None:
+        """Take a record's marks, and record which columns were used and which ignored."""
+        for cell in found:
+            marks = {**marks, **({"off": cell} if cell.role == "exception" else marks_under(cell.name))}
+        for cell in (cell for cell in notes if cell.role == "unknown" and cell.text in ("YES", "NO")):
+            self._answers.add(cell)
+            if {cell._replace(text="YES"), no := cell._replace(text="NO")} <= self._answers:
+                marks = {**marks, "off": no}
+        for mark, cell in sorted(marks.items(), key=lambda item: item[0] != "off"):
+            said, verdict = f"{cell.name or 'the list'} says {shown(cell.text)}", mark.rstrip("?")
+            # To skip the row would open a deny list, and to read it would open an allow list.
+            if mark == "off":
+                fix = "delete an entry that has ended, move an exception to the opposite rule, or reword the note"
+                raise Refusal(f"{said}, so the entry may not count; {fix}")
+            if mark == "date":
+                raise Refusal(f"{said}, which may be in the past; write the date like 2030-01-31")
+            if self.entries.verdict not in ("", verdict):
+                raise Refusal(f"{said}, but other entries are to {self.entries.verdict}; {SPLIT_IT}")
+            self.entries.verdict = verdict
+        judged = "allow" in marks or "deny" in marks
+        if self._judged not in (None, judged):
+            raise Refusal(f"some entries say '{self.entries.verdict}', and others have no verdict; {SPLIT_IT}")
+        self._judged = judged
         self.entries.used.update({cell.name: None for cell in found + lengths})
-        for name in (cell.name if side_of(cell.name) else self.within for cell in found):
-            self._first_side = name if self._first_side is None else self._first_side
-            if side_of(name) != side_of(self._first_side):  # A whole file may be a whitelist, but not a part of it.
-                raise own_verdict(name or self._first_side)
-        for cell in others:
-            name = "the words after the address" if cell.name.startswith("word") else cell.name
-            self.entries.ignored[name] = None
-            is_status = name.lower().endswith(("status'", "'state'")) if "'" in name else cell.text in ("no", "false")
-            if is_status and not self.entries.selection:
-                self.entries.warn(f"ignored {name}, so every row counts; pick rows with Select= or Match=", 0, 0)
+        self.entries.ignored.update({cell.name: None for cell in notes if cell.text and cell.role != "comment"})
+
+    def _check_beside(self, address: Value, cell: Cell, line: int) -> None:
+        """An unexplained cell never widens an address. Refuse the file if its author may have meant it to."""
+        if may_widen(cell) or (cell.role == "end" and cell.text.isdigit()):
+            raise Refusal(f"{shown(cell.text)} in {cell.name} may widen the address; write a prefix or a whole range")
+        if cell.role == "note" or self.lead.get(cell.name, 0) >= SETTLED or not (digits := NUMBER.fullmatch(cell.text)):
+            return
+        bits, start, number = BITS[address.version], address.first, int(digits[1])
+        usual = not digits[2] and number in (range(16, 31) if bits == 32 else (48, 56, 64))
+        as_length = 4 <= number < bits and start % (1 << bits - number) == 0
+        as_count = number > 1 and (start % 256 == 0 or (number >= 8 and start % number == number & number - 1 == 0))
+        if usual or as_length or as_count or 0 < number - start < 1 << 24 < start:
+            self._suspects.setdefault(cell.name, line)
+            self.lead[cell.name] = self.lead.get(cell.name, 0) - 1
+        elif number not in (bits, 1):  # These suit both readings.
+            self.lead[cell.name] = self.lead.get(cell.name, 0) + 1
 
     def finish(self) -> None:
+        fix = "write prefixes like 192.0.2.0/24, or add a header such as address,prefix_length or address,score"
         for name, lead in self.lead.items():
-            line, number = self._suspects.get(name, (0, 0))
-            if line and lead <= 0:
-                raise Refusal(f"the {number} in {name} may be a prefix length or a count of addresses; {NAME_IT}", line)
+            if (line := self._suspects.get(name, 0)) and lead <= 0:
+                raise Refusal(f"the number in {name} may be a prefix length or a count of addresses; {fix}", line)
             if (line and lead < SETTLED) or (lead >= SETTLED and "'" not in name):
-                self.entries.warn(f"ignored {name}, which may hold prefix lengths; {NAME_IT}", line, 0)
-
-    def _check_alone(self, address: Value, others: list[Cell], line: int) -> None:
-        """An unexplained cell never widens an address. Refuse the file if its author may have meant it to."""
-        for before, (name, role, text, _) in zip([Cell(""), *others], others):
-            extent = text != "1" if role == "extent" else EXTENT.match(text)
-            if (MASK_LIKE.fullmatch(text) and text[0] != "0") if role == "note" else extent:
-                raise Refusal(f"{shown(text)} in {name} may widen the address, and is not read; write a prefix")
-            if role == "note" or not (digits := NUMBER.fullmatch(text)):
-                continue
-            if len(text) <= 3 and (role == "end" or (before.text in DANGLING and before.name[0] != "'")):
-                raise Refusal(f"{name} is not a whole address; write the end of the range in full")
-            if self.lead.setdefault(name, 0) < SETTLED:
-                if _fits_a_block(address, number := int(digits[1])):
-                    self._suspects.setdefault(name, (line, number))
-                    self.lead[name] -= 1
-                elif number not in (BITS[address.version], 1):  # These suit both readings.
-                    self.lead[name] += 1
+                self.entries.warn(f"ignored {name}, which may hold prefix lengths; {fix}", line, 0)
 
 
-def _fits_a_block(address: Value, number: int) -> bool:
-    bits, start = BITS[address.version], address.first
-    as_length = number in USUAL_LENGTHS[address.version] or (4 <= number < bits and start % (1 << bits - number) == 0)
-    as_count = number > 1 and (start % 256 == 0 or (number >= 8 and start % number == number & number - 1 == 0))
-    return as_length or as_count or 0 < number - start < 1 << 24 < start
-
-
-def _words(cells: Iterable[Cell]) -> Iterator[Cell]:
-    """Drop empty cells, but not a missing length, and split those that hold an address and more."""
+def _parts(cells: Iterable[Cell]) -> Iterator[tuple[Cell, bool]]:
+    """Split each cell into its addresses and the note after them. Also say whether a part is an address."""
     for cell in cells:
-        if cell.role != "note" and looks_like_address(cell.text):
-            words = split_words(cell.text)
-            if not looks_like_address(next((word for word in words if not word.isdigit()), cell.text)):
-                misplaced = UnknownForm(f"{shown(cell.text)}: text comes before the address; put the address first")
-                raise own_verdict(shown(cell.text)) if any(map(VERDICT.search, words)) else misplaced
-            if words[-1] in DANGLING:
-                raise Refusal(f"{shown(cell.text)} breaks off; complete the range or prefix")
-            for index, word in enumerate(words, 1):
-                own = looks_like_address(word)
-                yield Cell(cell.name, cell.role, word) if own else Cell(f"word {index} of {cell.name}", text=word)
-        elif cell.text or cell.role == "length":
-            yield cell
+        may_hold = cell.role not in ("note", "comment", "expiry", "extent") and looks_like_address(cell.text)
+        words = split_words(cell.text) if may_hold else []
+        own = [word for word in words if is_address(word) or MASK_LIKE.fullmatch(word)]
+        if not any(map(is_address, own)):
+            yield cell, False
+            continue
+        if not all(word.isdigit() for word in words[: words.index(own[0])]):  # `uniq -c` puts a count first.
+            raise Refusal(f"{shown(cell.text)}: text comes before the address; list only the addresses that count")
+        if words[-1] in BREAKS:
+            raise Refusal(f"{shown(cell.text)} breaks off; complete the range or prefix")
+        # In a note, "/3" is no length. It stays there, and is refused if it could widen the address.
+        own = [word for index, word in enumerate(own) if "/" not in word[:2] or words[index] == word]
+        yield from ((cell._replace(text=word), True) for word in own)
+        taken = {*own, *(("mask", "netmask") if own[1:] else ())}
+        if note := " ".join(word for word in words if word not in taken):
+            yield Cell("the note", text=note), False
 
 
-def _values(found: list[Cell], lengths: list[Cell], others: list[Cell]) -> list[Value]:
+def _values(found: list[Cell], lengths: list[Cell], notes: list[Cell]) -> list[Value]:
     values, roles = [parse_value(cell.text) for cell in found], [cell.role for cell in found]
-    if roles[1:] and "extent" in roles:
-        raise Refusal(f"{found[roles.index('extent')].name} is not read; write a prefix, like 192.0.2.0/24")
-    values = _combined(found, values, others) if roles[1:] else values
+    if values[1:]:
+        values = _combined(found, values, notes)
     for cell in filter(lambda cell: cell.text, lengths):
         if values[1:]:
-            raise UnknownForm("a mask or length stands beside several addresses; write one prefix per row")
+            raise Refusal("a mask or length stands beside several addresses; write one prefix per row")
         values = [with_length(values[0], cell.text)]
     if lengths and values[0].bare:
         raise Refusal(f"{lengths[0].name} is empty; fill it in, with 32 or 128 for one address")
-    if roles == ["end"] or (roles == ["start"] and (values[0].bare or any(cell.role == "end" for cell in others))):
+    if roles == ["end"] or (roles == ["start"] and (values[0].bare or any(cell.role == "end" for cell in notes))):
         raise Refusal(f"the range has no {'start' if roles == ['end'] else 'end'}; give both ends as whole addresses")
     return values
 
 
-def _combined(found: list[Cell], values: list[Value], others: list[Cell]) -> list[Value]:
+def _combined(found: list[Cell], values: list[Value], notes: list[Cell]) -> list[Value]:
     """Several addresses in one record: a range, or separate entries."""
     by_role, names = {cell.role: value for cell, value in zip(found, values)}, {cell.name for cell in found}
-    (first, second), versions = values[:2], {value.version for value in values}
+    first, second = sorted(values[:2], key=lambda value: not value.bare)
+    is_pair = len(values) == 2 and first.version == second.version and first.bare
     if "end" in by_role and len(by_role) == len(found) and by_role.keys() <= {"start", "end", "address"}:
         whole = between(by_role.get("start") or by_role["address"], by_role["end"])
         if len(found) == 2 or whole[:3] == by_role["address"][:3]:
             return [whole]
-    elif len(values) == 2 and first.bare and second.bare and len(versions) == 1:
+    elif by_role.keys() == {"address"}:
+        one_cell = len(names) == 1 and all(cell.name != "the note" for cell in notes)
+        if one_cell or (len(values) == len(names) == 2 and first.version != second.version):
+            return values
+    elif by_role.keys() == {"unknown"} and is_pair and second.bare:
         # Without names, the row itself must confirm the range, with the matching length.
         lengths = [str(prefix.length) for prefix in cover(first.version, first.first, second.first)]
-        if by_role.keys() == {"unknown"} and others and lengths == [others[0].text]:
+        if notes and lengths == notes[0].text.split()[:1]:
             return [between(first, second)]
-    elif by_role.keys() == {"unknown"} and not others:
+    elif by_role.keys() == {"unknown"} and not notes and not (is_pair and second.first < first.first <= second.last):
         return values
-    elif by_role.keys() == {"address"}:
-        one_cell = len(names) == 1 and not any(cell.name.startswith("word") for cell in others)
-        if one_cell or len(versions) == len(names) == 2:
-            return values
-    cause = f"{shown(found[0].text)} and {shown(found[1].text)} may be a range or separate entries"
-    raise UnknownForm(f"{cause}; join a range with a dash, and give other entries a row each")
+    cause = f"{shown(found[0].text)} and {shown(found[1].text)} may be a range, two entries, or an entry and a note"
+    raise Refusal(f"{cause}; join a range with a dash, and give a row only one entry")

@@ -7,8 +7,8 @@ from contextlib import suppress
 from socket import inet_pton
 from typing import NamedTuple
 
-from ..prefixes import BITS, FAMILY, Prefix, parse_prefix
-from .entries import Refusal, UnknownForm, shown
+from ..prefixes import BITS, FAMILY, Prefix, parse_prefix, parse_prefixes
+from .entries import Refusal, shown
 
 # Text that holds an address, even a misspelled one. Dates, times and MAC addresses don't match.
 ADDRESS_LIKE = re.compile(
@@ -47,6 +47,11 @@ def looks_like_address(text: str) -> bool:
     return ("." in text or ":" in text) and bool(ADDRESS_LIKE.search(text))
 
 
+def is_address(word: str) -> bool:
+    """Unlike a host name or URL that has an address in it."""
+    return looks_like_address(word) and not re.search(r"://|\.[a-zA-Z]{2,}\.?$", word.rstrip("xX"))
+
+
 def split_words(text: str) -> list[str]:
     if " " in text:
         text = SPACED_SLASH.sub("/", SPACED_RANGE.sub("-", " ".join(text.split())))
@@ -54,6 +59,7 @@ def split_words(text: str) -> list[str]:
 
 
 def parse_value(text: str) -> Value:
+    text = text.removesuffix(":") if "." in text or "/" in text else text  # As in "192.0.2.7: the office".
     ends = DASH.split(text, maxsplit=1)
     if len(ends) == 1 or not looks_like_address(ends[0]):
         return _single(text)
@@ -73,24 +79,25 @@ def between(start: Value, end: Value) -> Value:
 def with_length(value: Value, text: str) -> Value:
     """Apply a length or netmask from another column. A prefix or range must agree with it."""
     length = _length(text.strip("(/)").removesuffix(".0") if text.count(".") < 2 else text, value.version)
-    prefix = Prefix(value.version, value.first, length).widened(length)
-    if not value.bare and (prefix.network, prefix.last) != (value.first, value.last):
+    whole = _single(f"{Prefix(value.version, value.first, BITS[value.version])}/{length}")
+    if not value.bare and whole[:3] != value[:3]:
         raise Refusal(f"{shown(text)} does not fit the prefix or range beside it; correct one, or remove the column")
-    return Value(value.version, prefix.network, prefix.last, False, value.masked or prefix.network != value.first)
+    return whole._replace(masked=value.masked or whole.masked)
 
 
 def not_an_address(text: str, otherwise: str = "") -> Refusal:
     cause = next((cause for pattern, cause in MISTAKES if re.fullmatch(pattern, text[:200], re.I)), otherwise)
-    # One word is a mistyped entry, which Match= would only hide.
-    kind = Refusal if cause or re.fullmatch(r"[\w.,/]+|[0-9a-fA-F:/]+", text) else UnknownForm
-    return kind(f"{shown(text)}: {cause or 'not an IP address or prefix; write it like 192.0.2.0/24, or after a #'}")
+    return Refusal(f"{shown(text)}: {cause or 'not an IP address or prefix; write it like 192.0.2.0/24'}")
 
 
 def _single(text: str) -> Value:
     address, slash, length = ("".join(found.groups("")) if (found := BRACKETS.fullmatch(text)) else text).partition("/")
     try:
         is_netmask = "." in length and ":" not in address
-        prefix, masked = parse_prefix(f"{address}{slash}{_length(length, 4) if is_netmask else length}")
+        plain = f"{address}{slash}{_length(length, 4) if is_netmask else length}"
+        prefix, masked = parse_prefix(plain)
+        if masked:
+            parse_prefixes(plain, lambda _warning: None)  # It refuses a length that looks cut short.
     except ValueError as error:
         raise not_an_address(text, str(error)) from None
     return Value(prefix.version, prefix.network, prefix.last, not slash, masked)
@@ -107,8 +114,3 @@ def _length(text: str, version: int) -> int:
         if hosts.bit_length() <= bits and hosts & hosts - 1 == 0:
             return bits + 1 - hosts.bit_length()
     raise Refusal(f"{shown(text)} {cause}; write a prefix, like 192.0.2.0/24")
-
-
-def is_host_and_network(host: Value, other: Value) -> bool:
-    """An address that the network starts with may be that network, written without its length."""
-    return host.bare and host.version == other.version and other.first < host.first <= other.last
