@@ -21,8 +21,8 @@ NOT_YAML = re.compile(rf"(?m)^(?![\s#\]}}]|$|-(?: |$)|---|\.\.\.|%YAML|{KEY}(?: 
 YAML_VALUE = re.compile(rf"(?m)^ *(?:- +)?(?:{KEY} +(?!\[\]$)[^\s#]|\{{|\[[\"'\d])")
 # A server's reply often names the client's address, and no other.
 MESSAGE = re.compile(
-    r"(?i)\b(?:is|are|was|has|have|you|your|please|sorry|error|forbidden|unauthori[sz]ed|too many|try again|exceeded"
-    r"|rate.limit\w*|access denied)\b"
+    r"(?i:\b(?:you|your|please|sorry|error|forbidden|unauthori[sz]ed|too many|try again|exceeded|rate.limit\w*)\b)"
+    r"|(?i:access denied)|^\W*[\da-f]*[.:][\da-f.:]+,? (?:(?:is|was|has|does|did|can|cannot)\b|[a-z]+ \w+ .*[.!]$)"
 )
 
 

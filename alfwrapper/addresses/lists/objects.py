@@ -109,7 +109,8 @@ class Walk:
                 if isinstance(item, tuple) or (isinstance(item, list) and {tuple, list} & set(map(type, item))):
                     kinds.add(self.visit(item, key, marks))
                 elif item not in (None, "", []):  # An array within an array is a row of a table with no header.
-                    cells = [*_cells(Cell("the row" if isinstance(item, list) else key.name), item)]
+                    row = enumerate(item, 1) if isinstance(item, list) else [(0, item)]
+                    cells = [Cell(f"item {i}" if i else key.name, text=_text(each)) for i, each in row]
                     if not self._read(cells, marks):
                         raise not_an_address(cells[0].text)
                 if {"record", "wrapped"} <= kinds:
@@ -144,10 +145,8 @@ class Walk:
         if nested or keyed:  # An object's plain values speak for all the addresses in it.
             marks = {**marks, **marks_of(cell for cell in cells if cell not in found[:9])}
         for name, value in keyed:
-            if isinstance(value, tuple):
-                self._object(value, [Cell("the keys", "address", name)], marks)
-            else:
-                self._read([Cell("the keys", text=name), *_cells(Cell("the values"), value or _text(value))], marks)
+            inside = value if isinstance(value, tuple) else (("value", value or _text(value)),)
+            self._object(inside, [Cell("the keys", "address", name)], marks)
         has_own, kinds = bool(keyed) or any(key.role == "address" for key, _ in nested), {}
         for key, value in nested:
             is_array = isinstance(value, list)

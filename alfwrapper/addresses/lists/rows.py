@@ -27,12 +27,13 @@ OTHER_FORMATS = {
     r"\S+\s+0;\s*(?:#|$)|[-*+] \[ \]": "this row switches its address off; delete it",
 }
 OTHER_FORMAT = re.compile("|".join(f"({pattern})" for pattern in OTHER_FORMATS))
-BLANK = re.compile(r'[-=+\s,;|"\x1a]*|[|: ]*-[-|: ]*|\.\.\.|<!--.*-->|```\w*|sep=.')
+BLANK = re.compile(r'[-=+\s,;|"\x1a]*|[|: ]*-[-|: ]*|\.\.\.|<!--.*-->|```.*|sep=.')
 BULLET = r"(?:[-*+\u2022]|\d{1,4}[.)]) +(?:\[x\] )?"
-KEY = re.compile(r"(?![\da-f:]*\d[\da-f:]*$)[^,;\t|]*:(?: \[\])?|\[[\w -]+\]")  # Also a section of an INI file.
+KEY = re.compile(r"(?!\d+:$)[^,;\t|]*:(?: \[\])?|\[[\w -]+\]")  # Also a section of an INI file.
 # What nginx, Apache and SPF put before an address.
 KEYWORD = re.compile(rf"(?i)(?:({VERDICT})(?:\s+from)?|(require)(\s+not)?\s+ip)(?:\s+(?=[\da-f]*[.:])|$)|ip[46]:")
-TOTAL = re.compile(r"(?i)\W*(?:grand |sub)?(?:totals?|sum|summe|gesamt)\b")
+TOTAL = re.compile(r"(?i)[\W\d]*(?:grand |sub)?(?:totals?|sum|summe|gesamt)\b[^,;\t|]*[\W\d]*")
+MARKDOWN = re.compile(rf"(?m)^ *(?:```|(?:{BULLET}|\|)[^,;\t\n]*?(?:\d\.\d|:\w*:))")
 
 
 class Rows:
@@ -47,7 +48,7 @@ class Rows:
         entries.form = "text, no header"
 
     def read(self, text: str) -> None:
-        self.is_markdown, start = bool(re.search(rf"(?m)^ *(?:{BULLET}|\||```).*[\d`]", text[:20_000])), 0
+        self.is_markdown, start = bool(MARKDOWN.search(text, 0, 20_000)), 0
         while start < len(text):
             # Blocks start small, because a column of numbers is read row by row until it counts as scores.
             end = text.find("\n", start + min(start, BLOCK)) % (len(text) + 1)
@@ -75,8 +76,9 @@ class Rows:
         # Two stray quotes must not make one cell of the rows between them.
         if self.open_row and (looks_like_address(line.partition('"')[0]) or self.open_row.count("\n") > 100):
             raise Refusal(OPEN_QUOTE)
-        if self.is_markdown and "|" not in row:  # A table ends at any other line.
+        if (self.is_markdown and "|" not in row) or row.startswith("```"):  # A table ends at any other line.
             self.header = self.title = header = None
+            self.is_markdown ^= row.startswith("```")  # A block of code is a plain list.
         if BLANK.fullmatch(row):
             return
         is_cell = header and header.delimiter == ";" and 0 not in header.address_columns
@@ -88,7 +90,7 @@ class Rows:
             self.comments = [row, *self.comments[:19]]
             is_heading = BRIEF.fullmatch(row[:200]) or (self.is_markdown and row[-1] != ".")
             self._open_heading(min(6, len(row) - len(row.lstrip("#"))) or 1, row if is_heading else "_")
-        elif not self.header and (other := OTHER_FORMAT.match(row)):
+        elif not (header and header.address_columns) and (other := OTHER_FORMAT.match(row)):
             raise Refusal(list(OTHER_FORMATS.values())[(other.lastindex or 1) - 1])
         elif row.count('"') % 2 and re.search(r'(?:^|[,;\t|]) *"(?:[^"]|"")*$', uncommented(row)):
             self.open_row += line + "\n"
@@ -127,7 +129,7 @@ class Rows:
         """A row with no address is a total, a heading, a header or a title above one."""
         text, item = uncommented(row).strip(), self.is_markdown and re.match(rf" *{BULLET}", row)
         is_repeated = self.header and self.header.split(row) == self.header.names  # Files were joined end to end.
-        if is_repeated or (self.records.entries and TOTAL.match(text)):
+        if is_repeated or (self.records.entries and TOTAL.fullmatch(text[:200])):
             return
         if KEY.fullmatch(text):
             return self._open_heading(8 + len(row) - len(row.lstrip()) + bool(item), text)
@@ -139,7 +141,7 @@ class Rows:
         above, own = self.title[1] if self.title else self.header, Header(row)
         if above and above.names[1:] and above.address_columns and not own.address_columns:
             raise not_an_address(next((c.text for c in above.cells(row) if c.text and c.role == "address"), text))
-        if self.header or (self.records.entries and not self.is_markdown):
+        if self.header or (self.records.entries and not self.is_markdown) or (self.title and self.line > 1000):
             raise not_an_address(text)
         if len(list(filter(None, own.names))) == 1 or own.delimiter == " ":
             self.headings[0] = {**self.headings.get(0, {}), **marks_under(text, True)}

@@ -107,10 +107,15 @@ def columns_of(block: str, header: Header | None, count: int) -> tuple[list[Cell
             return [], []
         return [Cell("column 1"), Cell("the note")], list(zip(*map(str.partition, columns[0], repeat(" "))))[::2]
     if delimiter in block or '"' in block:
-        try:
-            columns = list(zip_longest(*read_csv(columns[0], delimiter, strict=True), fillvalue=""))
-        except Refusal:
-            return [], []
+        # Each line break becomes a cell, so that it shows whether all rows are equally wide.
+        cells = [] if '"' in block else f"{block}\n".replace("\n", f"{delimiter}\n{delimiter}").split(delimiter)[:-1]
+        width = len(cells) // count
+        columns = [cells[index::width] for index in range(width - 1)]
+        if not cells or cells[width - 1 :: width] != ["\n"] * count:
+            try:
+                columns = list(zip_longest(*read_csv(block.split("\n"), delimiter, strict=True), fillvalue=""))
+            except Refusal:
+                return [], []
         if "'" in block or f" {delimiter}" in block or f"{delimiter} " in block:
             columns = [list(map(str.strip, column, repeat(" '"))) for column in columns]
     heads = header.heads if header else [Cell(f"column {i}") for i in range(1, len(columns) + 1)]

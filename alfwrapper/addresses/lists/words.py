@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Iterable
+from datetime import datetime
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -27,19 +28,22 @@ SIDES = {
     "deny": r"denied|blocked|banned|rejected|(?:black|block|deny|ban)[ _-]?list(?:ed)?",
 }
 VERDICT = "|".join([*SIDES.values(), *VERBS.values()])
+SAID = re.compile(rf"(?:\w+[=:] ?)?({VERDICT})(?: (?:all|any|in|out|from)\b.*)?")
+# Within a note, a "block" or a "pass" is no verdict.
+MENTION = re.compile(rf"(?<![\w./-])({SIDES['allow']}|{SIDES['deny']}|allow|permit|deny|reject|drop$)\b")
 ON = r"active|actif|aktiv|activo|attivo|ativo|actief|enabled?|valid|approved|authori[sz]ed|current|in[ _]use"
-YES = re.compile(rf"{ON}|yes|y|true|1|x|on|ok|success|online|up|live|allocated|assigned|oui|ja|s[ií]|wahr|vrai")
+YES = re.compile(rf"{ON}|yes|y|true|1|200|x|on|ok|success|online|up|live|allocated|assigned|oui|ja|s[ií]|wahr|vrai")
 NO = re.compile(r"no|false|off|non|nein|nee|nej|não|falsch|faux")
 OFF = re.compile(
     r"(?<![^\W_])(?<!\w\.)(?:revoked|inactive|disabled(?!=(?:no|false))|expired|deactivated|suspended|withdrawn"
     rf"|inaktiv|inactif|(?:not|never|no longer|don't) (?:yet |be )?(?:{ON}|{VERDICT})|(?:{ON})[=:] ?(?:{NO.pattern}|0))"
-    r"(?![^\W_]|[\w-]*\.\w)"
+    r"(?![^\W_]|[\w-]{0,60}\.\w)"
 )
-# These mark a row only if they stand alone, since "the old office" is an ordinary note.
-OFF_ALONE = "old|former|retired|removed|deleted|obsolete|cancell?ed|terminated|pending|absent|invalid|unused|ignored?"
+# These mark a row only if they stand alone, since "moved from the former office" is an ordinary note.
+OFF_ALONE = re.compile("former|retired|removed?|deleted?|obsolete|cancell?ed|pending|absent|ignored?|skip|bypass")
 EXCEPTION = re.compile(r"^!|~~|\b(?:except\w*|excl|exclud\w+|nomatch|exempt|dunno|unblock\w*)\b|^(?:not|but)$")
 EXPIRY = re.compile(r"\b(?:expir\w+|exp|until|till|ends|valid (?:to|through|thru))\b\D{0,12}(\d.{0,30})", re.I)
-BRIEF = re.compile(r"\W*(?:[^\W\d]+\b\W*){1,3}")  # A comment this short is a heading.
+BRIEF = re.compile(r"\W*(?:[^\W\d]+\b[^\w,;|\t]*){1,3}")  # A comment this short is a heading.
 # Tried in this order, on the name in lower case with _ between its words. An "extent" is not read.
 ROLES = {
     "expiry": r"(?:.*_)?(?:expir(?:es?|y|ation)|until|valid_(?:to|thru|through)|not_after|end_date)(?!_in\b)(?:_.*)?",
@@ -74,7 +78,7 @@ def role_of(name: str) -> str:
 def heading_mark(name: str) -> str:
     """What a heading, a key or a column's name says about the addresses under it."""
     plain = _plain(name)
-    if OFF.search(plain) or EXCEPTION.search(plain) or re.fullmatch(rf"(?:{OFF_ALONE})(?: \w+s)?", plain):
+    if OFF.search(plain) or EXCEPTION.search(plain) or OFF_ALONE.fullmatch(re.sub(r" \w+s$", "", plain)):
         return "off"
     words = {"allow": "allow|permit|trusted", "deny": "deny"}  # A "block" is also a network, and a "drop" a place.
     sides = [side for side in SIDES if re.search(rf"\b(?:{SIDES[side]}|{words[side]})|^(?:{VERBS[side]})$", plain)]
@@ -99,16 +103,15 @@ def mark_of(cell: Cell) -> str:
         return heading_mark(cell.name) if YES.fullmatch(text) else "off" if text or not heading_mark(cell.name) else ""
     if role == "expiry" or (role == "end" and re.search(r"\d[./-]\d+[./-]\d", text)):
         return "" if text in ("", "0", "-", "none", "null", "never", "n/a", "permanent") else _date_mark(cell.text)
-    if OFF.search(text) or re.fullmatch(OFF_ALONE, text) or (role != "comment" and EXCEPTION.search(text)):
+    if OFF.search(text) or OFF_ALONE.fullmatch(text) or (role != "comment" and EXCEPTION.search(text)):
         return "off"
     expiry = EXPIRY.search(cell.text)
     if expiry and re.search(r"20\d\d|\d[./-]\d+[./-]\d", expiry[1]) and (mark := _date_mark(expiry[1])):
         return mark
-    for side, verbs in VERBS.items():
-        if re.fullmatch(rf"(?:\w+[=:] ?)?(?:{SIDES[side]}|{verbs})(?: (?:all|any|in|out|from)\b.*)?", text):
-            return f"{side}?" if role == "comment" else side
-        if role != "comment" and re.match(rf"(?:(?i:{SIDES[side]})|{verbs.upper()})\b", cell.text):
-            return f"{side}?"
+    if said := SAID.fullmatch(text):
+        return heading_mark(said[1]) + ("?" if role == "comment" else "")
+    if said := MENTION.search(text) if cell.name == "the note" else MENTION.match(text):
+        return heading_mark(said[1]) + "?"
     if role in ("verdict", "status"):
         return "" if not text or (role == "status" and YES.fullmatch(text)) else "off"
     return "off" if role == "unknown" and NO.fullmatch(text) and cell.text != "NO" else ""  # NO is Norway.
@@ -116,8 +119,6 @@ def mark_of(cell: Cell) -> str:
 
 def _date_mark(text: str) -> str:
     """A date without a time lasts through its day. Only the year is taken from a date that is not in ISO 8601 form."""
-    from datetime import datetime
-
     if re.fullmatch(r"[0-9]{10}(?:[0-9]{3})?", text):
         return "off" if int(text[:10]) < time.time() else ""
     if found := re.match(r"(\d{4}-\d\d-\d\d)(?:[T ](\d\d:\d\d)[\d:.]*(Z|[+-]\d\d:\d\d)?)?", text.replace("/", "-")):
