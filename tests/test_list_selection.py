@@ -123,6 +123,8 @@ def test_match_keeps_the_line_numbers():
         (SERVICES[:-9], {"select": "nets"}, "cut short"),
         (json.dumps({"error": "quota", "ip": A}), {"select": "ip"}, "error reply"),
         (json.dumps({"message": "try later"}), {}, "lists no addresses"),
+        ("message: try later\n", {}, "lists no addresses"),
+        ("Error: try later\n", {"match": r"^(\S+).*"}, "'Error:': not an IP address"),
         (f"<!DOCTYPE html>\n{A}\n", {"match": r"([\d.]{7,})"}, "HTML page"),
         (f"{A}\n", {"match": "("}, "not a regular expression"),
         (f"{A}\n", {"match": "(.)(.)(.)"}, "more than two groups"),

@@ -184,6 +184,8 @@ def test_a_range_becomes_the_fewest_prefixes(read):
         ("192.0.2.*", "wildcards"),
         ("192.0.2.1 to 9", "not a whole range"),
         ("192.0.2.1 through 9", "may widen"),
+        ("192.0.2.0 24 2026-01-02", "may be a prefix length"),
+        ("192.0.2.1;lab;/24", "may widen"),
         ("192.0.2.0,24 office", "may be a prefix length"),
         ("192.0.2.0 ffffff00", "may widen"),
         ("ip,prefix_len_v4\n192.0.2.5,9", "may widen"),

@@ -87,6 +87,7 @@ def test_an_ordinary_file_is_read(text):
 def test_a_list_has_the_verdict_that_its_rows_or_their_heading_carry(text, verdict):
     entries = read(text)
     assert (listed(entries), entries.verdict) == ({A, B}, verdict)
+    assert (" says '" in entries.verdict_cause) == bool(verdict)
 
 
 @pytest.mark.parametrize(
@@ -248,7 +249,17 @@ def test_bad_yaml_is_refused_with_its_cause(text, cause):
     assert cause in refusal(read, text)
 
 
-@pytest.mark.parametrize("text", [f"#{A}\n", f";{A}\n", f"sites:\n#  - {A}\n", f"ip,note\n# {A},lab\n"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"#{A}\n",
+        f";{A}\n",
+        f"sites:\n#  - {A}\n",
+        f"version: 2\nsites:\n#  - ip: {A}\n",
+        f"ip,hosts\n# {A},1\nTotal,1\n",
+        f"# Sites\n\nAsk the help desk first.\n\n<!-- - {A} -->\n",
+    ],
+)
 def test_a_list_whose_last_address_is_commented_out_is_empty(text):
     with pytest.raises(EmptyList) as caught:
         read(text)

@@ -10,11 +10,13 @@ from ..prefixes import MAX_ENTRIES
 from . import source
 from .entries import AddressList, Refusal
 from .rows import Rows
+from .values import looks_like_address
 
 __all__ = ["AddressList", "EmptyList", "parse_list", "read_list"]
 
 # A bracket also opens an IPv6 address, as in [2001:db8::]/32.
 JSON = re.compile(r'\s*(?:\{|\[\s*(?:["{\[\]]|\Z))')
+COMMENT = re.compile(r"(?m)^ *(?:#|//|<!--).*")
 # In YAML, each line is a key, an item, a comment or indented. A list with no key's value needs no YAML parser.
 KEY = r"""["']?[^\W\d][\w ./-]*["']?:"""
 NOT_YAML = re.compile(rf"(?m)^(?![\s#\]}}]|$|-(?: |$)|---|\.\.\.|%YAML|{KEY}(?: |$))")
@@ -59,12 +61,15 @@ def _read(data: bytes | None, name: str, limit: int, select: str, match: str, ma
             cause = f"{entries.selection or 'the file'} lists no addresses" if text else "the file is empty"
             raise EmptyList(printable(f"{name}: {cause}; check it, or use it in a set with MayBeEmpty=yes"), text)
     except Refusal as refusal:
-        message = str(refusal)
+        message = f"{entries.place(entries.to_line(refusal.line))}: {refusal}"
         if not (entries.selection or JSON.match(text)):
             from .matches import advice
 
+            # Once the last address is commented out, the titles and totals around it no longer look like a list.
+            if not entries and not looks_like_address(COMMENT.sub("", text)) and looks_like_address(text):
+                raise EmptyList(printable(message), text) from None
             message += advice(text, name if data is None else "")
-        raise Error(printable(f"{entries.place(entries.to_line(refusal.line))}: {message}")) from None
+        raise Error(printable(message)) from None
     except MemoryError:
         raise Error(printable(f"{name}: there is not enough memory to read this list; use a shorter one")) from None
     finally:

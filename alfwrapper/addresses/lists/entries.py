@@ -39,6 +39,7 @@ class AddressList:
         self.codes: dict[int, list[int]] = {4: [], 6: []}
         self.form = "text"
         self.verdict = ""  # "allow" or "deny", if the rows carry one. Only such a rule may then use the list.
+        self.verdict_cause = ""  # For messages: the first words that gave it.
         self.selection = ""  # The Select= or Match= line that was applied.
         self.used: dict[str, None] = {}  # The names of columns or keys, in order.
         self.ignored: dict[str, None] = {}

@@ -57,8 +57,8 @@ def _search(pattern: re.Pattern[str], rows: list[str]) -> Kept:
             rest = (row[: matches[0].start()] + " " + row[matches[-1].end() :]).strip(" \t,;|#")[:1000]
             for found in matches if pattern.groups else ():
                 entry = "-".join([group.strip() for group in found.groups() if group is not None])
-                entry = f"{rest} {entry}" if KEYWORD.fullmatch(rest) else f"{entry} # {rest}" if rest else entry
-                kept.append((line, entry))
+                comment = f" # {rest}" if rest or entry.endswith((":", "]")) else ""  # It must not pass for a key.
+                kept.append((line, f"{rest} {entry}" if KEYWORD.fullmatch(rest) else entry + comment))
             kept += [] if pattern.groups else [(line, row)]
     signal.setitimer(signal.ITIMER_VIRTUAL, 0)
     return kept

@@ -38,7 +38,8 @@ def read_objects(text: str, entries: AddressList, select: str, is_yaml: bool) ->
     except Refusal as refusal:
         raise refusal.at(walk.count) from None
     # A reply that has only a message must not pass for an empty list.
-    if not entries and (root if select else not is_yaml and not re.search(r"\[\s*\]|\{\s*\}", text)):
+    nothing = r'\[\]|\{\}|""' if is_yaml else r"\[\s*\]|\{\s*\}"
+    if not entries and (root if select else not re.search(nothing, source)):
         raise Refusal(f"{entries.selection or 'the file'} lists no addresses, and gives no empty array; check it")
 
 
@@ -108,7 +109,7 @@ class Walk:
             for item in chunk:
                 if isinstance(item, tuple) or (isinstance(item, list) and {tuple, list} & set(map(type, item))):
                     kinds.add(self.visit(item, key, marks))
-                elif item not in (None, "", []):  # An array within an array is a row of a table with no header.
+                elif item != [] and _text(item):  # An array within an array is a row of a table with no header.
                     row = enumerate(item, 1) if isinstance(item, list) else [(0, item)]
                     cells = [Cell(f"item {i}" if i else key.name, text=_text(each)) for i, each in row]
                     if not self._read(cells, marks):

@@ -10,7 +10,7 @@ from .entries import HOST_BITS, AddressList, Refusal, shown
 from .values import MASK_LIKE, Value, between, is_address, looks_like_address, parse_value, split_words, with_length
 from .words import Cell, Marks, marks_of, marks_under
 
-NUMBER = re.compile(r"[(\[]?([0-9]{1,39})(?:\.0+)?[)\]]?( \D.*)?")
+NUMBER = re.compile(r"[(\[]?([0-9]{1,39})(?:\.0+)?[)\]]?( .*)?")
 # A note that says how far the address reaches, or that starts to: +255, len=24, 256 hosts, /24, "to 9".
 EXTENT = re.compile(
     r"(?i)[+.]\d+$|(?:\dx)?f{4}[0-9a-f]{4}$|.*\b(?:\w{0,9}(?:len|length|mask)|cidr|prefix|subnet|size)[=: ]+/?\d"
@@ -53,7 +53,9 @@ class Records:
         lengths: list[Cell] = []
         notes: list[Cell] = []
         for cell, is_entry in _parts(cells):
-            is_mask = found and cell.role in ("unknown", "address") and MASK_LIKE.fullmatch(cell.text)
+            # After a note, "/3" is no length.
+            may_be_mask = found and cell.role in ("unknown", "address") and not (notes and "/" in cell.text)
+            is_mask = may_be_mask and MASK_LIKE.fullmatch(cell.text)
             (lengths if is_mask or is_length(cell) else found if is_entry else notes).append(cell)
             if cell.role == "note" and is_address(cell.text) and " " not in cell.text:
                 self.entries.warn(f"an address was skipped, because {cell.name} holds notes", line)
@@ -88,7 +90,7 @@ class Records:
                 raise Refusal(f"{said}, which may be in the past; write the date like 2030-01-31")
             if self.entries.verdict not in ("", verdict):
                 raise Refusal(f"{said}, but other entries are to {self.entries.verdict}; {SPLIT_IT}")
-            self.entries.verdict = verdict
+            self.entries.verdict, self.entries.verdict_cause = verdict, self.entries.verdict_cause or said
         judged = "allow" in marks or "deny" in marks
         if self._judged not in (None, judged):
             raise Refusal(f"some entries say '{self.entries.verdict}', and others have no verdict; {SPLIT_IT}")
@@ -134,8 +136,7 @@ def _parts(cells: Iterable[Cell]) -> Iterator[tuple[Cell, bool]]:
             raise Refusal(f"{shown(cell.text)}: text comes before the address; list only the addresses that count")
         if words[-1] in BREAKS:
             raise Refusal(f"{shown(cell.text)} breaks off; complete the range or prefix")
-        # In a note, "/3" is no length. It stays there, and is refused if it could widen the address.
-        own = [word for index, word in enumerate(own) if "/" not in word[:2] or words[index] == word]
+        own = [word for index, word in enumerate(own) if "/" not in word[:2] or words[index] == word]  # Not "room /3".
         yield from ((cell._replace(text=word), True) for word in own)
         taken = {*own, *(("mask", "netmask") if own[1:] else ())}
         if note := " ".join(word for word in words if word not in taken):

@@ -83,10 +83,8 @@ class Rows:
             return
         is_cell = header and header.delimiter == ";" and 0 not in header.address_columns
         if row.startswith(("#", "//")) or (row[0] == ";" and not is_cell):
-            if row[0] == ";" and row[1] != " " and not header and looks_like_address(row):
-                self.semicolon_line = self.semicolon_line or (
-                    self.line if self.records.entries or ";" in row[1:] else 0
-                )
+            if not header and re.match(r";\S" if self.records.entries else r";\S.*;", row) and looks_like_address(row):
+                self.semicolon_line = self.semicolon_line or self.line
             self.comments = [row, *self.comments[:19]]
             is_heading = BRIEF.fullmatch(row[:200]) or (self.is_markdown and row[-1] != ".")
             self._open_heading(min(6, len(row) - len(row.lstrip("#"))) or 1, row if is_heading else "_")
