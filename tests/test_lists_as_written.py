@@ -41,7 +41,7 @@ def read(text, **options):
         f"# Sites\n\n```text\n{A}\n{B}\n```\n",
         f"## Sites\n\n| site | address |\n|:--|--:|\n| north | `{A}` |\n\n## Labs\n\n| ip |\n|---|\n| {B} |\n",
         f"site | address\n--- | ---\nnorth | {A}\nsouth | {B}\n",
-        f"ip,hosts\n{A},1\n{B},1\nTotal,2\n",
+        f"ip,hosts,note\n{A},1,\n{B},1,\nTotal,2,checked\n",
         f"hosts;ip\n1.0;{A}\n1;{B}\n2;Total\n",
         f"site,ip\n<b>north</b>,{A}\n1. south,{B}\n",
         f"# ip,expired\n{A},no\n{B},no\n",

@@ -32,7 +32,7 @@ BULLET = r"(?:[-*+\u2022]|\d{1,4}[.)]) +(?:\[x\] )?"
 KEY = re.compile(r"(?!\d+:$)[^,;\t|]*:(?: \[\])?|\[[\w -]+\]")  # Also a section of an INI file.
 # What nginx, Apache and SPF put before an address.
 KEYWORD = re.compile(rf"(?i)(?:({VERDICT})(?:\s+from)?|(require)(\s+not)?\s+ip)(?:\s+(?=[\da-f]*[.:])|$)|ip[46]:")
-TOTAL = re.compile(r"(?i)[\W\d]*(?:grand |sub)?(?:totals?|sum|summe|gesamt)\b[^,;\t|]*[\W\d]*")
+TOTAL = re.compile(r"(?i)[\W\d]*(?:grand |sub)?(?:totals?|sum|summe|gesamt)\b")
 MARKDOWN = re.compile(rf"(?m)^ *(?:```|(?:{BULLET}|\|)[^,;\t\n]*?(?:\d\.\d|:\w*:))")
 
 
@@ -127,7 +127,7 @@ class Rows:
         """A row with no address is a total, a heading, a header or a title above one."""
         text, item = uncommented(row).strip(), self.is_markdown and re.match(rf" *{BULLET}", row)
         is_repeated = self.header and self.header.split(row) == self.header.names  # Files were joined end to end.
-        if is_repeated or (self.records.entries and TOTAL.fullmatch(text[:200])):
+        if is_repeated or (self.records.entries and TOTAL.match(text)):
             return
         if KEY.fullmatch(text):
             return self._open_heading(8 + len(row) - len(row.lstrip()) + bool(item), text)
