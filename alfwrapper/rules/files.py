@@ -51,12 +51,12 @@ def list_identity(path: str, how: dict[str, Any]) -> tuple[str, str, str]:
     return os.path.abspath(path), how.get("select", ""), how.get("match", "")
 
 
-def require_verdict(source: str, verdict: str, denies: bool) -> None:
+def require_verdict(source: str, verdict: str, denies: bool, cause: str = "") -> None:
+    """One note can give a list its verdict, so to advise the opposite rule could open a port."""
     if verdict and (verdict == "deny") != denies:
-        rule = "a deny rule" if verdict == "deny" else "an allow rule"
-        raise Error(
-            f"{source}: its rows are marked to {verdict} these addresses; use it in {rule}, or remove the marks"
-        )
+        rule = "a deny rule" if denies else "an allow rule"
+        fix = "check that this is the right list, and delete the rows that do not belong in it"
+        raise Error(f"{source}: {cause or f'its rows say to {verdict}'}, but this is {rule}; {fix}")
 
 
 class Size(NamedTuple):
@@ -120,7 +120,7 @@ class FileReader:
                 raise
             entries = lists.AddressList(path, limit)
             entries.warn("no address is left in it, so it lets nobody in", 0, 0)
-        require_verdict(path, entries.verdict, denies)
+        require_verdict(path, entries.verdict, denies, entries.verdict_cause)
         if not denies and (prefix := strangers.covering(entries.codes)):
             raise Error(f"{entries.place(entries.line_of(prefix) or 0)}: {strangers.in_a_list(prefix)}")
         self.sizes[identity[0]] = Size(len(entries), _ends_whole(path), denies)
