@@ -255,6 +255,16 @@ def test_commenting_out_the_last_allowed_address_revokes_it(lab, etc, rule, how)
     assert dropped("127.0.0.3") and is_closed()
 
 
+def test_last_good_copy_does_not_bring_back_a_row_that_is_marked_revoked(lab):
+    rows = f"address,status\n{FRIEND},active\n127.0.0.3,{{}}\n"
+    service = start(lab, "--allow-file", lab.write("list", rows.format("active")))
+    lab.write("list", rows.format("revoked"))
+    assert "list:3" in lab.fails("reload", "web")
+    service.stop()
+    start(lab, "--allow-file", lab.folder / "list")
+    assert is_closed() and dropped("127.0.0.3")
+
+
 def test_deleting_a_key_and_reloading_revokes_it_and_its_grants(lab):
     lost, kept = lab.key("lost"), lab.key("kept")
     stolen = lab.write("stolen.key", lost.read_text(), 0o600)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import re
+from contextlib import suppress
 
 from ...errors import Error, printable
 from ..prefixes import MAX_ENTRIES
@@ -12,7 +13,7 @@ from .entries import AddressList, Refusal
 from .rows import Rows
 from .values import looks_like_address
 
-__all__ = ["AddressList", "EmptyList", "parse_list", "read_list"]
+__all__ = ["AddressList", "EmptyList", "marked_in", "parse_list", "read_list"]
 
 # A bracket also opens an IPv6 address, as in [2001:db8::]/32.
 JSON = re.compile(r'\s*(?:\{|\[\s*(?:["{\[\]]|\Z))')
@@ -49,6 +50,15 @@ def parse_list(
 ) -> AddressList:
     """Like read_list(), for downloaded bytes. Messages call them `name`."""
     return _read(data, name, limit, select, match, may_be_empty)
+
+
+def marked_in(path: str, *, select: str = "", match: str = "", **_: object) -> dict[int, set[int]]:
+    """The codes that a file marks as revoked or expired, by IP version, as far as it can be read."""
+    entries = AddressList(path)
+    entries.marked = {4: set(), 6: set()}
+    with suppress(Error, Refusal):
+        _read_text(source.decode(source.read_bytes(path)), entries, select, match)
+    return entries.marked
 
 
 def _read(data: bytes | None, name: str, limit: int, select: str, match: str, may_be_empty: bool) -> AddressList:

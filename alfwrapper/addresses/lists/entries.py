@@ -24,6 +24,10 @@ class Refusal(Exception):
         return self
 
 
+class Marked(Refusal):
+    """A row says that its entry does not count."""
+
+
 def shown(text: str) -> str:
     """Foreign text, short enough for a message."""
     return f"'{text}'" if len(text) <= 80 else f"'{text[:77]}...'"
@@ -37,6 +41,7 @@ class AddressList:
 
     def __init__(self, name: str, limit: int = MAX_ENTRIES) -> None:
         self.codes: dict[int, list[int]] = {4: [], 6: []}
+        self.marked: dict[int, set[int]] | None = None  # If given, it collects such rows, and they are not refused.
         self.form = "text"
         self.verdict = ""  # "allow" or "deny", if the rows carry one. Only such a rule may then use the list.
         self.verdict_cause = ""  # For messages: the first words that gave it.

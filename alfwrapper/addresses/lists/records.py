@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from ..prefixes import BITS, cover
-from .entries import HOST_BITS, AddressList, Refusal, shown
+from .entries import HOST_BITS, AddressList, Marked, Refusal, shown
 from .values import MASK_LIKE, Value, between, is_address, looks_like_address, parse_value, split_words, with_length
 from .words import Cell, Marks, marks_of, marks_under
 
@@ -61,7 +61,14 @@ class Records:
                 self.entries.warn(f"an address was skipped, because {cell.name} holds notes", line)
         if not found:
             return []
-        self.account(found, lengths, notes, {**above, **marks_of(notes)})
+        try:
+            self.account(found, lengths, notes, {**above, **marks_of(notes)})
+        except Marked:
+            if self.entries.marked is None:
+                raise
+            for value in _values(found, lengths, notes):
+                self.entries.marked[value.version].update(prefix.code for prefix in cover(*value[:3]))
+            return found
         notes = [cell for cell in notes if cell.text and cell.role != "comment"]
         for value in _values(found, lengths, notes):
             for cell in notes if value.bare else ():
@@ -85,7 +92,7 @@ class Records:
             # To skip the row would open a deny list, and to read it would open an allow list.
             if mark == "off":
                 fix = "delete an entry that has ended, move an exception to the opposite rule, or reword the note"
-                raise Refusal(f"{said}, so the entry may not count; {fix}")
+                raise Marked(f"{said}, so the entry may not count; {fix}")
             if mark == "date":
                 raise Refusal(f"{said}, which may be in the past; write the date like 2030-01-31")
             if self.entries.verdict not in ("", verdict):

@@ -43,6 +43,12 @@ class _ForgivingReader(FileReader):
             cause = error
         try:
             codes, stamp, saved = self._copies.of_list(identity)
+            # A file that an earlier release read, and that is unchanged, may only seem to have marks.
+            if not denies and (identity[0] in self._last.sizes or stamp != self.stamps.get(identity[0])):
+                from ...addresses.lists import marked_in
+
+                marked = marked_in(path, **how)
+                codes = {key: [code for code in each if code not in marked[int(key)]] for key, each in codes.items()}
             entries = self.use_copy(identity, codes, self._last.sizes.get(identity[0]))
         except DAMAGE:
             raise cause from None
