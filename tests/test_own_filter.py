@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
+from as_unit import in_service
 from lab import PORT, client, connect, dropped, echoes, eventually, served, sh, tap
 
 from alfwrapper.bpf.compiler.cache import Cache
@@ -290,10 +291,33 @@ def test_check_takes_ports_and_says_how_lists_were_read(lab):
     assert lines[0].startswith("[80:tcp] DenyFile=") and lines[1].startswith(f"{lab.folder}/bad.txt: ")
 
 
-def test_missing_return_fails_the_check_and_is_a_warning_at_the_start(lab):
-    body = "int filter(struct __sk_buff *skb)\n{\n    if (skb->len > 1)\n        return -1;\n}\n"
-    lab.write("own.c", body)
-    assert "own.c:5: a function can end without a result" in lab.fails("check", "--filter", "own.c")
-    assert "own.c:5: a function can end without a result" in lab.serve("--filter", "own.c").said()
-    lab.write("own.c", body.replace("}\n", "    return 0;\n}\n"))
-    lab.ok("check", "--filter", "own.c")
+# Each passes packets from even ports, and has no result for the others. The number is the line of the fault.
+EVEN = "alf_source_port(skb) % 2 == 0"
+WITHOUT_RESULT = {
+    "filter": (4, f"int filter(struct __sk_buff *skb) {{\n\tif ({EVEN}) return ALF_PASS;\n/* é */}}\n"),
+    "helper": (
+        3,
+        "BPF_HASH(seen, u32, u32);\n"
+        f"ALF_INLINE int is_bad(struct __sk_buff *skb) {{ seen.increment(1); if ({EVEN}) return 0; }}\n"
+        "int filter(struct __sk_buff *skb) { return is_bad(skb) ? ALF_DROP : ALF_PASS; }\n",
+    ),
+    "macro": (2, f"#define F(name) int name(struct __sk_buff *skb) {{ if ({EVEN}) return ALF_PASS; }}\nF(filter)\n"),
+}
+
+
+@pytest.mark.parametrize(("line", "text"), WITHOUT_RESULT.values(), ids=WITHOUT_RESULT)
+def test_path_without_a_return_is_refused_and_in_a_unit_it_drops(lab, last_release, line, text):
+    lab.write("own.c", f'#include "alfwrapper.h"\n{text}')
+    words, fault = ("run", "--listen", PORT, "--filter", "own.c", "--", "true"), f"own.c:{line}: a function can end"
+    lab.ok(*words, env={"PYTHONPATH": str(last_release)})  # It leaves its compilation in the cache.
+    assert fault in lab.fails(*words) and fault in lab.fails("check", "--filter", "own.c")
+    service = lab.serve("--filter", "own.c", before=in_service(lab))
+    assert fault in service.said() and fault in lab.status()["problems"][0]
+    for source_port in (7001, 7002):
+        tap("127.0.0.2", udp=True, source_port=source_port, data=b"%d" % source_port)
+    assert eventually(service.seen) == [("127.0.0.2", b"7002")] and lab.drops() == {"filter": 1}
+
+
+def test_filter_without_a_result_type_is_refused(lab):
+    lab.write("own.c", "\nvoid filter(struct __sk_buff *skb) {}\n")
+    assert "own.c:2: the filter has no result" in lab.fails("run", "--listen", PORT, "--filter", "own.c", "--", "id")

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from hashlib import blake2b
 
-from ..errors import Error, NeedsRestart, warn
+from ..errors import CompileError, Error, NeedsRestart, warn
 from ..kernel import bpf, privileges, sockets
 from ..rules.model import Policy
+from ..systemd import own_unit
 from . import c_values, own_maps, set_entries
 from .compiler import Compiled, Table, compile_filter
 from .compiler.source import Source, locate
@@ -55,9 +56,11 @@ class OwnFilter:
         path = source.path
         self.digest = digest(policy)
         self.compiled = {variant: compile_filter(path, {"ALF_TCP": int(variant == "tcp")}) for variant in variants}
-        # Only a warning, because a filter that an earlier version started must still start.
         for fault in dict.fromkeys(fault for compiled in self.compiled.values() for fault in compiled.faults()):
-            warn(fault)
+            if not (own_unit.name() or own_unit.socket_name()):  # A unit may have run with it before an upgrade.
+                raise CompileError(fault)
+            policy.files.problems.append(problem := f"{fault}; until then, packets that get there are dropped")
+            warn(problem)
         tables: dict[str, Table] = {}
         for compiled in self.compiled.values():
             for name, table in compiled.tables.items():

@@ -29,10 +29,9 @@ class Compiled(NamedTuple):
     missing_returns: list[int]  # Lines of the joined source.
 
     def faults(self) -> list[str]:
-        fix = "so it may pass any packet; end it with a return, such as `return ALF_DROP;`"
-        return [
-            f"{self.source().place(line)}: a function can end without a result, {fix}" for line in self.missing_returns
-        ]
+        """The code drops each packet that takes such a path."""
+        fault = "a function can end without a result; end it with a return, such as `return ALF_DROP;`"
+        return [f"{self.source().place(line)}: {fault}" for line in self.missing_returns]
 
     def patched(self, fds: dict[str, int]) -> bytes:
         code = bytearray(self.code)

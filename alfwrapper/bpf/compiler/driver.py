@@ -15,7 +15,9 @@ from . import child
 from .source import Source
 
 _TIMEOUT = 300
-_MISSING_RETURN = r"^/virtual/main\.c:(\d+):\d+: warning: .*\[-Wreturn-type\]$"
+_MISSING_RETURN = "[-Wreturn-type]\n"
+# Functions are inlined, so this drops the packet from any of them. A helper's own 0 might mean "not blocked".
+_DROP = b'asm volatile("r0 = 0; exit"); __builtin_unreachable();'
 # What the dynamic loader, Python, LLVM and the C++ library say when memory runs out.
 _OUT_OF_MEMORY = re.compile(
     "failed to map segment|cannot map zero-fill|cannot allocate|MemoryError|out of memory|bad_alloc", re.IGNORECASE
@@ -62,16 +64,31 @@ def _errors(source: Source, output: str) -> list[str]:
     return [f"{source.place(int(line))}:{column}: {cause}" for line, column, cause in errors[:4]]
 
 
-def _with_missing_returns(source: Source, result: bytes) -> bytes:
-    """Adds the lines at which a function can end without a result, which may then be ALF_PASS."""
-    lines = re.findall(_MISSING_RETURN, _run(source.numbered())[1], re.MULTILINE)
-    return json.dumps({**json.loads(result), "missing_returns": list(map(int, lines))}).encode()
+def _with_missing_returns(source: Source) -> bytes:
+    """Where a function can end without a result, the compiler may choose ALF_PASS. This makes such a path drop."""
+    lines, braces, is_missing = source.text.encode().split(b"\n"), [], False
+    # BCC compiles several times, and only the first has our columns.
+    output = _run(source.numbered())[1].partition(" generated.\n")[0]
+    for line, column, text in re.findall(r"^/virtual/main\.c:(\d+):(\d+): (.*\n)", output, re.MULTILINE):
+        if text.startswith("warning") and (is_missing := text.endswith(_MISSING_RETURN)):
+            braces.append((int(line), int(column)))
+        elif is_missing and text.startswith("note: expanded from macro"):
+            braces[-1] = int(line), int(column)
+    for line, column in sorted(set(braces), reverse=True):
+        lines[line - 1] = lines[line - 1][: column - 1] + _DROP + lines[line - 1][column - 1 :]
+    status, output, result = _run(b"\n".join(lines).decode())
+    if status or _MISSING_RETURN in output:
+        raise CompileError(f"{source.path}: a function can end without a result; end each with a return")
+    return json.dumps({**json.loads(result), "missing_returns": sorted({line for line, _ in braces})}).encode()
 
 
 def run_bcc(source: Source) -> bytes:
+    if void := re.search(r"(?m)^[ \t]*void\s+filter\s*\(", source.text):
+        place = source.place(source.text.count("\n", 0, void.start()) + 1)
+        raise CompileError(f"{place}: the filter has no result; declare it `int`, and return ALF_PASS or ALF_DROP")
     status, output, result = _run(source.text)
     if status == 0:
-        return _with_missing_returns(source, result) if re.search(_MISSING_RETURN, output, re.MULTILINE) else result
+        return _with_missing_returns(source) if _MISSING_RETURN in output else result
     if status == -signal.SIGKILL or (_OUT_OF_MEMORY.search(output) and not _errors(source, output)):
         fix = "raise MemoryMax= or `ulimit -v`, or free some memory"
         raise Error(f"{source.path}: the compiler ran out of memory; {fix}")
