@@ -18,6 +18,7 @@ from lab import PORT, PYTHON, connect, dropped, echoes, eventually, served, sh
 from alfwrapper.addresses.prefixes import Prefix, parse_prefix
 from alfwrapper.bpf import layouts
 from alfwrapper.bpf.kernel_filter import now
+from alfwrapper.control import carried_bans
 from alfwrapper.control.entries import change_entries
 from alfwrapper.enforce import live, running
 from alfwrapper.enforce.stored import ledger
@@ -69,18 +70,74 @@ def test_entry_lasts_until_every_tag_has_released_it(lab):
 def test_status_shows_tags_and_a_plain_forget_removes_them_all(lab):
     lab.serve("--allow", "any")
     lab.ok("deny", "web", BANNED, "--tag", "b", "--keep")
-    lab.ok("deny", "web", BANNED, OTHER, "--tag", "a")
+    lab.ok("deny", "web", BANNED, OTHER, "--tag", "a", "--no-keep")
     lab.ok("reload", "web")
     assert [(row["tags"], row["keep"]) for row in lab.status()["live"]] == [(["a", "b"], True), (["a"], False)]
     lab.ok("forget", "web", BANNED)
     assert served(BANNED) and dropped(OTHER)
 
 
+def test_deny_is_kept_by_default_and_allow_is_not(lab):
+    service = lab.serve("--allow", "127.0.0.0/24")
+    assert lab.run("deny", "web", BANNED).stderr == ""
+    lab.ok("deny", "web", OTHER, "--no-keep")
+    lab.ok("allow", "web", "127.0.1.1")
+    assert "not allowed with" in lab.fails("deny", "web", INNOCENT, "--keep", "--no-keep")
+    restart(lab, service, "--allow", "127.0.0.0/24")
+    assert dropped(BANNED) and served(OTHER) and dropped("127.0.1.1") and served(INNOCENT)
+
+
+def test_banned_client_that_was_queued_before_the_filter_is_not_served(lab):
+    service = lab.serve("--allow", "any")
+    lab.ok("deny", "web", BANNED)
+    service.stop()
+    with socket.create_server(("127.0.0.1", PORT)) as listener, connect(BANNED), connect(INNOCENT) as waiting:
+        service = lab.start("run", "--name", "web", "--allow", "any", "--", sockets=[listener])
+        assert echoes(waiting) and service.peers() == {INNOCENT}
+
+
+def test_ban_that_is_not_kept_outlasts_only_a_restart_that_we_make(lab):
+    service = lab.serve("--allow", "any")
+    lab.ok("deny", "web", BANNED, OTHER, "--no-keep", "--tag", "jail", "--for", "5h")
+    lab.ok("deny", "web", OTHER, "--tag", "jail", "--for", "2h")
+    with carried_bans.across_restart("web"):
+        service = restart(lab, service)
+        assert dropped(BANNED) and served(INNOCENT)
+    assert hours_left(lab) == {BANNED: 5, OTHER: 5}
+    assert [(row["tags"], row["keep"]) for row in lab.status()["live"]] == [(["jail"], False), (["jail"], True)]
+    restart(lab, service)
+    assert hours_left(lab) == {OTHER: 2} and served(BANNED)
+
+
+def test_forget_all_releases_one_tag_also_while_stopped(lab):
+    service = lab.serve("--allow", "any")
+    lab.ok("deny", "web", BANNED, OTHER, "--tag", "a")
+    lab.ok("deny", "web", OTHER, "--tag", "b")
+    lab.ok("deny", "web", "127.0.0.4")
+    for words in (("--all",), ("--all", "--tag", "a", BANNED), ("--tag", "a")):
+        lab.fails("forget", "web", *words)
+    lab.ok("forget", "web", "--all", "--tag", "a")
+    assert served(BANNED) and dropped(OTHER)
+    service.stop()
+    lab.ok("forget", "web", "--all", "--tag", "b")
+    lab.serve("--allow", "any")
+    assert served(OTHER) and dropped("127.0.0.4")
+
+
+def test_entries_of_a_namespace_that_ended_with_an_earlier_boot_are_removed(lab):
+    lab.serve("--allow", "any")
+    lab.ok("deny", "web", BANNED)
+    edit_store("UPDATE filters SET namespace = 'unnamed earlier 1'")
+    lab.ok("deny", "web", OTHER, INNOCENT)
+    with contextlib.closing(sqlite3.connect(STORE)) as store:
+        assert store.execute("SELECT count(*), count(DISTINCT filter) FROM claims").fetchall() == [(2, 1)]
+
+
 def test_kept_entries_return_with_their_tags_and_times(lab):
     service = lab.serve("--allow", "127.0.0.0/24")
     lab.ok("deny", "web", BANNED, "--keep", "--tag", "long", "--for", "9h")
     lab.ok("deny", "web", BANNED, "--keep", "--tag", "short", "--for", "3h")
-    lab.ok("deny", "web", BANNED, OTHER)
+    lab.ok("deny", "web", BANNED, OTHER, "--no-keep")
     lab.ok("allow", "web", "2001:db8::/64", "--keep")
     service = restart(lab, service, "--allow", "127.0.0.0/24")
     assert dropped(BANNED) and served(OTHER) and served("2001:db8::1")
@@ -108,8 +165,8 @@ def test_kept_entries_of_a_stopped_filter_can_be_changed(lab):
     service.stop()
     done = lab.run("forget", "web", BANNED, "--tag", "jail")
     assert done.returncode == 0 and "web is not running" in done.stderr
-    lab.ok("deny", "web", OTHER, "--keep", "--kill")
-    assert "no such filter" in lab.fails("deny", "web", INNOCENT)
+    lab.ok("deny", "web", OTHER, "--kill")
+    assert "no such filter" in lab.fails("deny", "web", INNOCENT, "--no-keep")
     assert "no such filter" in lab.fails("deny", "wbe", INNOCENT, "--keep")
     assert "lock out" in lab.fails("deny", "web", INNOCENT, "--keep", env={"SSH_CONNECTION": f"{INNOCENT} 1 ::1 22"})
     lab.serve("--allow", "any")
@@ -124,6 +181,7 @@ def test_kept_entries_go_to_no_other_name_namespace_or_user(lab):
     lab.serve("--allow", "any", port=8082, user=1234, caps=["bpf"])
     assert served(BANNED, 8081) and served(BANNED, 8082)
     assert "run this as that user" in lab.fails("deny", "1234/web", BANNED, "--keep")
+    assert "cannot be kept" in lab.run("deny", "1234/web", OTHER).stderr and dropped(OTHER, 8082)
     with lab.namespace().entered():
         lab.serve("--allow", "any")
         assert served(BANNED)
@@ -180,6 +238,8 @@ def test_full_disk_refuses_to_keep_but_lets_a_ban_be_lifted(lab):
     lab.ok("deny", "web", BANNED, "--keep")
     sh(f"cat /dev/zero >{STORE.parent}/filler 2>/dev/null || true")
     assert "free space" in lab.fails("deny", "web", OTHER, "--keep") and served(OTHER) and dropped(BANNED)
+    done = lab.run("deny", "web", OTHER)
+    assert done.returncode == 0 and "in force, but cannot be kept" in done.stderr and dropped(OTHER)
     assert "a kept entry may return" in lab.run("forget", "web", BANNED).stderr and served(BANNED)
 
 
@@ -219,15 +279,22 @@ def test_bans_are_given_and_lifted_when_nothing_can_be_written(lab, folder, limi
     assert dropped(BANNED) and served(OTHER) and hours_left(lab) == {BANNED: 1}
 
 
-def test_ban_that_could_not_be_recorded_is_not_lifted_with_anothers_tag(lab):
+@pytest.mark.parametrize(
+    ("first", "second", "left"),
+    [(("--for", "1h"), ("--for", "10min"), 1), ((), ("--for", "2h"), 2), ((), (), None)],
+    ids=["under a timed ban", "under a permanent ban", "both permanent"],
+)
+def test_ban_that_could_not_be_recorded_is_not_lifted_with_anothers_tag(lab, first, second, left):
     lab.serve("--allow", "any")
     sh(f"mount -t tmpfs -o size=256k,mode=755 tmpfs {STORE.parent}")
     lab.callback(sh, f"umount {STORE.parent}")
-    lab.ok("deny", "web", BANNED, OTHER, "--tag", "one", "--for", "1h")
+    lab.ok("deny", "web", BANNED, OTHER, "--tag", "one", *first)
     sh(f"cat /dev/zero >{STORE.parent}/filler 2>/dev/null || true")
-    assert "without its tag" in lab.run("deny", "web", BANNED, "--tag", "two", "--for", "10min").stderr
+    assert "without its tag" in lab.run("deny", "web", BANNED, "--tag", "two", *second).stderr
+    lab.ok("forget", "web", BANNED, "--tag", "three")
+    assert hours_left(lab)[BANNED] == (1 if first else None)
     lab.ok("forget", "web", BANNED, OTHER, "--tag", "one")
-    assert dropped(BANNED) and served(OTHER)
+    assert dropped(BANNED) and served(OTHER) and hours_left(lab) == {BANNED: left}
 
 
 def test_tags_and_kept_entries_of_the_last_release_open_whole(lab, last_release):
@@ -458,11 +525,16 @@ class Fail2ban:
         lab.write("f2b/action.d/alfwrapper.conf", action.read_text().replace("/usr/bin/alfwrapper", str(command)))
         lab.write("f2b/filter.d/login.conf", "[Definition]\nfailregex = failed from <ADDR>\ndatepattern = {NONE}\n")
         paths = f"socket = {here}/f2b.sock\npidfile = {here}/f2b.pid\nlogtarget = {lab.write('f2b.log', '')}"
-        lab.write("f2b/fail2ban.conf", f"[Definition]\n{paths}\nloglevel = INFO\ndbfile = None\nsyslogsocket = auto\n")
+        lab.write(
+            "f2b/fail2ban.conf",
+            f"[Definition]\n{paths}\nloglevel = INFO\ndbfile = {here}/f2b.db\nsyslogsocket = auto\n",
+        )
         common = f"enabled = true\nfilter = login\nlogpath = {lab.write('auth.log', '')}\nbackend = polling\n"
         common += "maxretry = 1\nusedns = no\nignoreself = false\naction = alfwrapper[target=web]\n"
         lab.write("f2b/jail.conf", "".join(f"[{name}]\n{common}bantime = {time}\n" for name, time in jails.items()))
-        lab.popen(["fail2ban-server", "-c", here / "f2b", "-f", "start"], os.environ, stdout=subprocess.DEVNULL)
+        self.process = lab.popen(
+            ["fail2ban-server", "-c", here / "f2b", "-f", "start"], os.environ, stdout=subprocess.DEVNULL
+        )
         eventually(lambda: self.log().count("' started") == len(jails), 60)
 
     def log(self):
@@ -472,8 +544,11 @@ class Fail2ban:
         with (self._folder / "auth.log").open("a") as file:
             file.write(f"failed from {source}\n")
 
+    def tell(self, command):
+        return sh(f"fail2ban-client -c {self._folder}/f2b {command}")
+
     def unban(self, jail, source):
-        sh(f"fail2ban-client -c {self._folder}/f2b set {jail} unbanip {source}")
+        self.tell(f"set {jail} unbanip {source}")
 
 
 def test_fail2ban_keeps_the_long_ban_through_the_short_ones_end_and_a_restart(lab):
@@ -488,7 +563,7 @@ def test_fail2ban_keeps_the_long_ban_through_the_short_ones_end_and_a_restart(la
     eventually(lambda: tags() == ["fail2ban-long"], 60)
     assert dropped(BANNED) and served(INNOCENT)
     service = restart(lab, service)
-    assert dropped(BANNED) and served(INNOCENT) and hours_left(lab) == {BANNED: 5}
+    assert dropped(BANNED) and served(INNOCENT) and hours_left(lab) == {BANNED: None}
     service.stop()
     server.unban("long", BANNED)
     lab.serve("--allow", "any")
@@ -501,7 +576,43 @@ def test_fail2ban_bans_and_logs_an_error_when_the_ban_cannot_be_kept(lab):
     server = Fail2ban(lab, lab.product / "units/fail2ban/alfwrapper.conf", login="1h")
     server.notice(BANNED)
     eventually(lambda: "move the file away" in server.log(), 60)
-    assert dropped(BANNED) and served(INNOCENT)
+    assert dropped(BANNED) and served(INNOCENT) and hours_left(lab) == {BANNED: 1}
+
+
+@pytest.mark.parametrize("extension", [f"set login banip {BANNED}", "unban 192.0.2.1"], ids=["again", "longer bantime"])
+def test_ban_that_fail2ban_extends_in_silence_lasts_until_fail2ban_lifts_it(lab, extension):
+    lab.serve("--allow", "any")
+    server = Fail2ban(lab, lab.product / "units/fail2ban/alfwrapper.conf", login="1h")
+    server.tell(f"set login banip {BANNED}")
+    server.tell("set login bantime 9h")
+    server.tell(extension)
+    assert "+ 3240" in server.tell("get login banip --with-time")
+    assert hours_left(lab) == {BANNED: None} and dropped(BANNED) and served(INNOCENT)
+    server.tell("stop")
+    eventually(lambda: not hours_left(lab))
+    assert served(BANNED) and "ERROR" not in server.log()
+
+
+def test_fail2ban_that_crashed_restores_the_bans_that_are_due_and_no_others(lab):
+    def banned_in_its_database():
+        with contextlib.closing(sqlite3.connect(lab.folder / "f2b.db")) as store, store:
+            store.execute("UPDATE bips SET timeofban = 1 WHERE ip = ?", (OTHER,))
+            return store.execute("SELECT count(*) FROM bips").fetchone()[0]
+
+    action = lab.product / "units/fail2ban/alfwrapper.conf"
+    lab.serve("--allow", "any")
+    lab.ok("deny", "web", "127.0.0.4")
+    server = Fail2ban(lab, action, login="1h")
+    server.tell(f"set login banip {BANNED} {OTHER}")
+    eventually(lambda: banned_in_its_database() == 2)
+    server.process.kill()
+    server.process.wait()
+    banned_in_its_database()
+    (lab.folder / "f2b.sock").unlink()
+    assert dropped(OTHER)
+    server = Fail2ban(lab, action, login="1h")
+    eventually(lambda: hours_left(lab).keys() == {BANNED, "127.0.0.4"}, 60)
+    assert dropped(BANNED) and served(OTHER) and "ERROR" not in server.log()
 
 
 def test_action_file_of_the_first_release_still_bans_and_unbans(lab, first_release):

@@ -57,7 +57,9 @@ class Firewall:
         found = SocketTarget.find(loaded, Survey()) if targets else []
         return RunningFilter(backend or Loader(loaded.owner), loaded, found or [SocketTarget([])])
 
-    def _change(self, addresses: Addresses, listing: int, seconds: float | None) -> None:
+    def _change(
+        self, addresses: Addresses, listing: int, seconds: float | None = None, keep: bool | None = None
+    ) -> None:
         with quietly():
             prefixes = []
             for text in texts("address", addresses):
@@ -66,24 +68,24 @@ class Firewall:
                 except ValueError as error:
                     raise Error(f"{text[:200]!r}: {error}") from None
             duration, target = _nanoseconds(seconds), self._running(targets=False)
-            outcome = entries.change_entries([target], prefixes, listing, duration, force=True)
+            outcome = entries.change_entries([target], prefixes, listing, duration, keep=keep, force=True)
             for warning in outcome.warnings:
                 warn(warning)
 
-    def allow(self, addresses: Addresses, *, seconds: float | None = None) -> None:
-        """Let addresses or prefixes in, for so many seconds or until the socket is closed."""
-        self._change(addresses, ALLOW, seconds)
+    def allow(self, addresses: Addresses, *, seconds: float | None = None, keep: bool = False) -> None:
+        """Let addresses or prefixes in, for so many seconds. Without `keep`, that ends when the socket is closed."""
+        self._change(addresses, ALLOW, seconds, keep)
 
-    def deny(self, addresses: Addresses, *, seconds: float | None = None) -> None:
-        """Keep addresses or prefixes out, for so many seconds or until the socket is closed.
+    def deny(self, addresses: Addresses, *, seconds: float | None = None, keep: bool = True) -> None:
+        """Keep addresses or prefixes out, for so many seconds or until forget(). With `keep`, also after a restart.
 
         Open TCP connections continue, so close those yourself.
         """
-        self._change(addresses, DENY, seconds)
+        self._change(addresses, DENY, seconds, None if keep else False)
 
     def forget(self, addresses: Addresses) -> None:
         """Remove what allow(), deny() or a knock added for these addresses or prefixes."""
-        self._change(addresses, NOT_LISTED, None)
+        self._change(addresses, NOT_LISTED)
 
     def status(self) -> dict[str, Any]:
         """This filter's object in `alfwrapper status --json`."""

@@ -17,7 +17,7 @@ USAGE = "%(prog)s NAME (PREFIX... | --from FILE) [--port PORTS] [--tag TAG]"
 
 
 def add(parser: argparse.ArgumentParser, tag_help: str) -> None:
-    parser.set_defaults(time=None, keep=False, timed_deny=False, kill=False, force=False)
+    parser.set_defaults(time=None, keep=None, all=False, timed_deny=False, kill=False, force=False)
     shared.add_filter_name(parser)
     parser.add_argument("prefixes", nargs="*", metavar="PREFIX", help="addresses, prefixes, or words such as private")
     parser.add_argument(
@@ -36,7 +36,6 @@ def add_with_lifetime(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--for", dest="time", type=shared.typed(values.duration), metavar="TIME", help="how long it lasts (no limit)"
     )
-    parser.add_argument("--keep", action="store_true", help="keep it through a restart and a reboot")
 
 
 def _listed(path: str) -> list[Prefix]:
@@ -52,7 +51,11 @@ def _listed(path: str) -> list[Prefix]:
     return [from_code(version, code) for version, codes in entries.codes.items() for code in codes]
 
 
-def _subjects(options: argparse.Namespace) -> list[Subject]:
+def _subjects(options: argparse.Namespace) -> list[Subject] | None:
+    if options.all:
+        if options.prefixes or options.files or options.port or not options.tag:
+            raise Error("--all releases every entry of one tag; give --tag TAG, and no prefix or port")
+        return None
     if not (options.prefixes or options.files or options.port):
         raise Error("give a prefix, --from FILE, or for XDP a --port")
     text = " ".join(options.prefixes)

@@ -17,6 +17,7 @@ from ..enforce.stored import claims, database, kept
 from ..enforce.stored.claims import Add, Claim, Claims, Edit, Release
 from ..enforce.stored.database import Database
 from ..enforce.stored.ledger import Ledger
+from ..enforce.stored.ledger import read as read_claims
 from ..enforce.targets.base import RunningFilter
 from ..errors import Error
 from ..rules.model import ALLOW, DENY, NOT_LISTED, TRUST
@@ -58,17 +59,37 @@ def _trusted(target: RunningFilter, denied: list[Prefix]) -> Iterable[str]:
 class _Change(Step):
     """One step serves all the filters, because they share a transaction. Without filters, it changes kept entries."""
 
-    def __init__(self, subjects: Collection[Subject], edit: Edit, resources: ExitStack) -> None:
-        self._subjects, self._edit, self._resources = subjects, edit, resources
-        self.addresses = [each for each in subjects if isinstance(each, Prefix)]
-        self.is_kept = isinstance(edit, Add) and edit.claim.is_kept
+    def __init__(self, subjects: Collection[Subject] | None, edit: Edit, must_keep: bool, resources: ExitStack) -> None:
+        self._subjects, self._edit, self._must_keep, self._resources = subjects or (), edit, must_keep, resources
+        self._is_for_all = subjects is None
         self.filters: Sequence[RunningFilter] = []
         self.owners: list[kept.Identity] = []  # Whose kept entries it changes.
         self.warnings: list[str] = []
         self._is_unrecorded = False  # The database has other claims, and will not have this change.
 
+    @property
+    def addresses(self) -> list[Prefix]:
+        return [each for each in self._subjects if isinstance(each, Prefix)]
+
+    @property
+    def is_kept(self) -> bool:
+        return isinstance(self._edit, Add) and self._edit.claim.is_kept
+
+    def _go_on_without_keeping(self, cause: str) -> None:
+        if self._must_keep or not self.filters:
+            raise Error(f"nothing was changed, because kept entries cannot be stored: {cause}")
+        if isinstance(self._edit, Add) and self.is_kept:
+            self._edit = Add(self._edit.claim._replace(is_kept=False))
+            self.warnings.append(f"the ban is in force, but cannot be kept through a restart: {cause}")
+
     def _plan(self, store: Database, is_on_disk: bool) -> None:
         self._store, self._kept_before = store, dict[kept.Identity, Claims]()
+        if self._is_for_all:
+            found = [read_claims(each.loaded, store if is_on_disk else None) for each in self.filters]
+            found += [kept.read(store, owner) for owner in self.owners]
+            self._subjects = {
+                each for some in found for each in some if self._edit.apply(each, some[each]) != some[each]
+            }
         self._ledgers = [Ledger(store, each.loaded, is_on_disk) for each in self.filters]
         self.altered = {each for ledger in self._ledgers for each in ledger.plan(self._subjects, self._edit)}
         for owner in self.owners if is_on_disk and (self.is_kept or isinstance(self._edit, Release)) else ():
@@ -83,8 +104,7 @@ class _Change(Step):
 
     def _go_on_without_disk(self, error: database.Unusable) -> None:
         """A full disk or a damaged file must not keep an admin from giving or lifting a ban."""
-        if self.is_kept or not self.filters:
-            raise Error(f"nothing was changed, because kept entries cannot be stored: {error}")
+        self._go_on_without_keeping(str(error))
         with suppress(Error):
             self._is_unrecorded = database.exists()
         if isinstance(self._edit, Release) and self._is_unrecorded:
@@ -98,7 +118,7 @@ class _Change(Step):
                 cause = f"{each.name} filters a {each.target.type}, and only XDP has port rules"
                 raise Error(f"--port: {cause}; give a prefix")
             if self.is_kept and not each.is_own:
-                raise Error(f"--keep: {each.name} starts with its owner's kept entries only; run this as that user")
+                self._go_on_without_keeping(f"{each.name} starts with its owner's entries only; run this as that user")
         try:
             self._plan(self._resources.enter_context(database.on_disk(writing=True)), is_on_disk=True)
         except database.Unusable as error:
@@ -126,9 +146,8 @@ class _Change(Step):
             self._go_on_without_disk(error)
         finally:
             self._resources.close()
-        if self._is_unrecorded and isinstance(self._edit, Add) and self._edit.claim.listing == DENY:
-            for ledger in self._ledgers:
-                ledger.show_unrecorded_bans(self._subjects)
+        for ledger in self._ledgers if self._is_unrecorded else ():
+            ledger.show_unrecorded_bans(self._edit)
 
     @contextmanager
     def swap(self) -> Iterator[None]:
@@ -167,22 +186,24 @@ def _stopped_filter(name: str) -> list[kept.Identity]:
 
 def change_entries(
     filters: Sequence[RunningFilter] | str,
-    subjects: Iterable[Subject],
+    subjects: Iterable[Subject] | None,
     listing: int,
     duration_ns: int | None = None,
     *,
     tag: str = "",
-    keep: bool = False,
+    keep: bool | None = None,
     only_timed_denies: bool = False,
     kill: bool = False,
     force: bool = False,
 ) -> Outcome:
     """Change these filters, or those of this name. If none has the name, change what it will start with.
 
-    `listing` is ALLOW, DENY, or NOT_LISTED to forget.
+    `listing` is ALLOW, DENY, or NOT_LISTED to forget, and then `subjects` may be None for all.
+    Without `keep`, a deny is kept if it can be, and an allow is not.
     """
     until = claims.PERMANENT if duration_ns is None else now() + duration_ns
-    edit: Edit = Release(tag, only_timed_denies) if listing == NOT_LISTED else Add(Claim(listing, tag, keep, until))
+    claim = Claim(listing, tag, listing == DENY if keep is None else keep, until)
+    edit: Edit = Release(tag, only_timed_denies) if listing == NOT_LISTED else Add(claim)
 
     def must_kill() -> bool:
         return kill and listing == DENY and not all(each.target.judges_every_packet for each in change.filters)
@@ -205,7 +226,7 @@ def change_entries(
         yield change
 
     with ExitStack() as resources:
-        change = _Change(dict.fromkeys(subjects), edit, resources)
+        change = _Change(None if subjects is None else dict.fromkeys(subjects), edit, bool(keep), resources)
         apply(find, Caution.FORCED if force else Caution.TYPED, _PATIENCE)
     for each in change.filters if listing == DENY else ():
         change.warnings += _first_few(_trusted(each, change.addresses))

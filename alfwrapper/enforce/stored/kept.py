@@ -1,4 +1,4 @@
-"""Entries made with --keep: which filter gets them, their rows in the database, and putting them back.
+"""Entries that outlast a restart: which filter gets them, their rows in the database, and putting them back.
 
 The rows have wall-clock times, because the filters' clock starts again at each boot.
 """
@@ -109,6 +109,10 @@ def write(store: Database, owner: Identity, changed: Claims) -> None:
     columns = "filter, target, listing, tag"
     expired = f"SELECT {columns} FROM claims WHERE expires <= ? LIMIT ?"
     store.rows(f"DELETE FROM claims WHERE ({columns}) IN ({expired})", wall, _SWEEP + len(changed))
+    # A namespace without a name ends with the boot, so no filter can ask for its entries again.
+    gone = "SELECT id FROM filters WHERE namespace LIKE 'unnamed _% %' AND namespace NOT LIKE ?"
+    for table, column in (("claims", "filter"), ("names", "filter"), ("filters", "id")):
+        store.rows(f"DELETE FROM {table} WHERE {column} IN ({gone})", f"unnamed {database.boot_id()}%")
 
 
 def count(store: Database, owner: Identity) -> int:

@@ -24,7 +24,7 @@ from ...rules.model import ALLOW, DENY
 from .. import live
 from ..live import Entries, Entry, Subject
 from . import database, kept
-from .claims import PERMANENT, Claim, Claims, Edit, entry_of, pack, unexpired, unpack
+from .claims import PERMANENT, Add, Claim, Claims, Edit, entry_of, pack, unexpired, unpack
 from .database import Database
 
 _WRITING = 1 << 57
@@ -88,6 +88,8 @@ def _explain(entry: Entry, candidates: list[Claim], is_restored: bool = False) -
         else:
             longest = Claim(listing, "", False, until)
         found += {**claims, longest[:3]: longest}.values()
+    if PERMANENT < entry.deny_until < layouts.FOREVER:  # See show_unrecorded_bans().
+        found = Add(Claim(DENY, "", False, entry.deny_until - PERMANENT)).apply(0, found)
     return found
 
 
@@ -201,6 +203,7 @@ class Ledger:
                 before[each] = unexpired(_explain(entry, recorded.get(each, [])), time)
         after = {each: edit.apply(each, before.get(each, [])) for each in subjects}
         self._replace(before, after)
+        self._after = after
         self.changes.update((each, entry_of(claims)) for each, claims in after.items())
         self._sweep(_SWEEP)
         timed = [each for each, claims in after.items() if claims and all(c.until != PERMANENT for c in claims)]
@@ -223,14 +226,22 @@ class Ledger:
         update = "UPDATE ledgers SET stamp = ?, prefixes = ? WHERE id = ?"
         self._store.rows(update, self._stamp ^ _WRITING, self._prefixes, self._id)
 
-    def show_unrecorded_bans(self, subjects: Collection[Subject]) -> None:
+    def show_unrecorded_bans(self, edit: Edit) -> None:
         """A ban that no ledger will know of must not hide behind a longer one, whose release would then lift it.
 
-        So it outlasts that one by a moment, and the next ledger takes it for a ban without a tag.
+        So it outlasts that one by a moment, and the next ledger takes it for a ban without a tag. Nothing outlasts a
+        permanent ban, but every time above PERMANENT means the same to the filter, so there its end is added to that.
         """
-        kernel = live.View(self.loaded)
-        for each in subjects:
-            if (entry := self.changes[each]) == kernel.get(each) and entry.deny_until < PERMANENT:
+        kernel, ban = (
+            live.View(self.loaded),
+            edit.claim if isinstance(edit, Add) and edit.claim.listing == DENY else None,
+        )
+        for each, claims in self._after.items():
+            entry, untagged = self.changes[each], [c for c in claims if c[:3] == (DENY, "", False)]
+            if entry.deny_until > PERMANENT:
+                if ends := [claim.until for claim in (ban, *untagged) if claim]:
+                    self.changes[each] = entry._replace(deny_until=PERMANENT + max(ends))
+            elif ban and entry == kernel.get(each):
                 self.changes[each] = entry._replace(deny_until=entry.deny_until + _CLOCK_SLACK)
 
     @contextmanager
