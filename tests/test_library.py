@@ -81,6 +81,31 @@ def test_rules_and_live_entries_hold(lab, kind, is_open, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_bans_return_to_the_next_socket_of_that_name(lab):
+    for is_first in (True, False):
+        with open_up(socket.socket(type=socket.SOCK_DGRAM)) as sock:
+            firewall = alfwrapper.attach(sock, allow="127.0.0.0/24", name="kept")
+            if is_first:
+                firewall.deny("127.0.0.3", seconds=600)
+                firewall.deny("127.0.0.4", keep=False)
+                firewall.allow("127.0.1.1")
+                firewall.allow("127.0.1.2", keep=True)
+            sources = ("127.0.0.3", "127.0.0.4", "127.0.1.1", "127.0.1.2")
+            assert [arrives(sock, source) for source in sources] == [False, not is_first, is_first, True]
+
+
+def test_section_that_misses_the_socket_is_refused(lab):
+    rules = lab.write("rules", "[X-Alfwrapper 80]\nAllow=127.0.0.2\n[X-Alfwrapper 443]\nAllow=any\n")
+    with socket.socket() as sock:
+        with pytest.raises(alfwrapper.Error, match=r"call bind\(\) first"):
+            alfwrapper.attach(sock, rules=rules)
+        with pytest.raises(alfwrapper.Error, match="rules for port 80, but the sockets have only 8080:tcp"):
+            alfwrapper.attach(open_up(sock, 8080), rules=rules)
+    with open_up(socket.socket(), 80) as sock:
+        alfwrapper.attach(sock, rules=rules)
+        assert arrives(sock, "127.0.0.2") and not arrives(sock, "127.0.0.3")
+
+
 def test_knocks_are_heard_when_the_socket_listens_later(lab):
     sock = lab.enter_context(socket.socket())
     firewall = alfwrapper.attach(sock, knock=[7000, 9000, 8000], knock_key=lab.key(), knock_open=60, interface="lo")

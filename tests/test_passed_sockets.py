@@ -98,6 +98,40 @@ def test_guard_starts_the_program_on_filtered_sockets_only(lab, listener, datagr
     assert served("127.0.0.2") and dropped("127.0.0.3")
 
 
+@pytest.mark.parametrize("way", [{}, {"user": 4321}], ids=["root", "no privilege"])
+def test_guard_takes_a_dry_run_for_a_filter_only_when_told_to(lab, listener, datagrams, way):
+    rules = ("--port", f"{PORT}:tcp", "--allow", "::1", "--dry-run", "--port", f"{PORT}:udp", "--allow", "::1")
+    lab.ok("run", *rules, "--", "true", sockets=[listener, datagrams])
+    lab.ok("run", "--", "true", sockets=[datagrams], **way)
+    for sock in (listener, accepted(lab, listener, "127.0.0.3")):
+        assert "only a dry run" in lab.fails("run", "--", "id", sockets=[sock], **way)
+        lab.ok("run", "--dry-run", "--", "true", sockets=[sock], **way)
+        lab.ok("run", "--", "true", sockets=[sock], env={"ALFWRAPPER_DRY_RUN": "yes"}, **way)
+    with socket.create_server(("127.0.0.1", 80)) as bare:
+        assert "has no filter" in lab.fails("run", "--dry-run", "--", "id", sockets=[bare], **way)
+
+
+def test_guard_sees_a_dry_run_begin_and_end_with_a_reload(lab, listener):
+    rules = lab.write("rules", "Allow=::1")
+    lab.ok("run", "--name", "web", "--rules", rules, "--", "true", sockets=[listener])
+    for text, status in (("Allow=::1\nDryRun=yes", 2), ("Allow=::1", 0)):
+        lab.write("rules", text)
+        lab.ok("reload", "web", "--force")
+        assert lab.run("run", "--", "true", sockets=[listener]).returncode == status
+
+
+def test_dry_run_of_the_last_release_is_recognised_by_its_own_service(lab, listener, last_release):
+    words, how = ("run", "--allow", "::1", "--dry-run", "--", "true"), {"sockets": [listener], **WAYS["CAP_BPF"]}
+    lab.ok(*words, env={"PYTHONPATH": str(last_release)}, **how)
+    lab.ok(*words, **how)
+
+
+def test_rules_for_a_port_that_no_passed_socket_has_are_refused(lab, listener):
+    assert "rules for port 4243" in lab.fails("run", "--port", 4243, "--allow", "::1", "--", "id", sockets=[listener])
+    lab.start("run", "--port", PORT, "--allow", "::1", "--", sockets=[listener])
+    assert served("::1") and dropped("127.0.0.3")
+
+
 def test_names_and_unix_sockets_pass_untouched(lab, listener):
     local = lab.enter_context(socket.socket(socket.AF_UNIX))
     script = "import os, socket; print(os.environ['LISTEN_FDNAMES'], socket.socket(fileno=3).family.name)"

@@ -5,6 +5,7 @@ import socket
 import subprocess
 
 import pytest
+from as_unit import in_service
 from lab import NOBODY, PORT, PYTHON, as_user, connect, dropped, echoes, eventually, served, sh
 
 
@@ -102,6 +103,9 @@ BAD = [
     ("--allow any --set a,1,2", "does nothing without"),
     ("--deny-port 23", "only XDP"),
     ("--allow any --inetd --listen udp:53", "TCP connections only"),
+    ("--port 4243 --allow ::1", "rules for port 4243, but the sockets have only 4242:tcp"),
+    ("--port 4242:udp --allow ::1", "rules for port 4242:udp"),
+    ("--listen 443 --port 4242,4433 --allow ::1", "rules for port 4433"),
     ("--allow any 10.0.0.1", "end the rules with --"),
     ("--alow any", "end the rules|unrecognized"),
 ]
@@ -111,6 +115,14 @@ BAD = [
 def test_bad_input_gets_one_line_and_no_program(lab, words, cause):
     said = lab.fails("run", "--listen", PORT, *words.split(), "--", "echo", "started")
     assert any(part in said for part in cause.split("|"))
+
+
+def test_unit_that_has_started_before_is_not_stopped_by_rules_for_another_port(lab, last_release):
+    words, unit = ("run", "--listen", PORT, "--port", f"{PORT},80", "--allow", "::1", "--", "true"), in_service(lab)
+    assert "rules for port 80" in lab.fails(*words, before=unit)
+    lab.ok(*words, before=unit, env={"PYTHONPATH": str(last_release)})
+    lab.serve(*words[3:-2], before=unit)
+    assert served("::1") and dropped("127.0.0.3") and "rules for port 80" in lab.status()["problems"][0]
 
 
 def test_wrong_program_and_busy_port_are_named(lab):

@@ -10,6 +10,7 @@ from typing import Union
 from weakref import WeakValueDictionary
 
 from ..addresses import values
+from ..control import sections
 from ..control.apply import Caution
 from ..control.new_rules import set_rules
 from ..enforce import keeper
@@ -93,6 +94,14 @@ def _require_filterable(sock: socket.socket) -> None:
         raise Error("this socket is a TCP connection, which is past its handshake; give the listening socket")
 
 
+def _require_own_section(job: Job, where: sockets.Endpoint) -> None:
+    """One rules file may serve several sockets, so other ports are in order if this socket has a section too."""
+    if where.port and not job.policy.section(where.slot).ports:
+        sections.require_matched(job, [where.slot])
+    elif not where.port and job.policy.sections and not (job.policy.drops_strangers or last_good.has_started(job.unit)):
+        raise Error("rules: there are sections for ports, and this socket has no port yet; call bind() first")
+
+
 def _claim(name: str, sock: socket.socket) -> None:
     """Other commands see a name as taken only once its socket listens, so this process remembers its own."""
     holder = _named.get(name)
@@ -139,6 +148,7 @@ def attach(
     with quietly(), plain_copy(sock.fileno(), sock.type) as copy:
         _require_filterable(copy)
         called, job = _name(name), _job(keywords)
+        _require_own_section(job, sockets.endpoint(copy))
         if name is not None:
             _claim(name, sock)
         is_listening = not sockets.is_connection(copy) if sockets.is_tcp(copy) else copy.getsockname()[1] != 0

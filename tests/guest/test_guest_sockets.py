@@ -2,7 +2,7 @@
 
 import pytest
 from guest_knocks import KEY, make_key
-from guest_scene import ALLOWED, HOOK, INSIDE, PORT, SERVED, SERVER, WITNESS
+from guest_scene import ALLOWED, COMPANION, DENIED, HOOK, INSIDE, PORT, SERVED, SERVER, UNITS, WITNESS
 
 pytestmark = pytest.mark.only_on("debian12")
 
@@ -34,6 +34,45 @@ def test_connections_come_back_from_the_descriptor_store(scene, rules_in):
     """)
     assert lines.splitlines() == [SERVED, "kept"]
     scene.assert_filtered()
+
+
+KEEPS_ITS_LISTENER = f"""
+    import os, socket
+    from systemd import daemon
+    listener = socket.socket(fileno=3) if "LISTEN_FDS" in os.environ else socket.create_server(("", {PORT}))
+    daemon.notify("FDSTORE=1\\nFDNAME=http\\nREADY=1", fds=[listener.fileno()])
+    while True:
+        connection, address = listener.accept()
+        with connection:
+            connection.sendall(f"hello, {{address[0]}}\\n".encode())
+"""
+
+
+def test_listener_from_the_descriptor_store_gets_the_current_rules(scene):
+    scene.file("/run/keeps.py", KEEPS_ITS_LISTENER)
+    service = "[Service]\nType=notify\nFileDescriptorStoreMax=1\nExecStart=/usr/bin/python3 /run/keeps.py\n"
+    scene.unit("web.service", f"{COMPANION}{service}[X-Alfwrapper]\nAllow={DENIED}\n")
+    scene.run(f"""
+        systemctl daemon-reload; systemctl start web.service
+        sed -i s/{DENIED}/{ALLOWED},127.0.0.3/ {UNITS}/web.service
+        systemctl daemon-reload; systemctl restart web.service
+        alfwrapper deny web 127.0.0.3 --no-keep
+    """)
+    assert scene.ask(ALLOWED, DENIED, "127.0.0.3") == [SERVED, "dropped", "dropped"]
+    assert [(each["addresses"], each["problems"]) for each in scene.status().values()] == [
+        ([f"tcp:0.0.0.0:{PORT}"], [])
+    ]
+
+
+def test_protect_lets_run_take_its_dry_run_and_loses_no_ban(scene):
+    scene.web(rules="", hook="", service="DynamicUser=yes", log="/dev/null")
+    scene.afterwards("alfwrapper protect --undo web.socket")
+    scene.run(f"alfwrapper protect web.socket --allow {ALLOWED} --dry-run", timeout=300)
+    assert scene.ask(DENIED) == [f"hello, {DENIED}"]
+    scene.run(f"alfwrapper deny web {DENIED} --no-keep; alfwrapper protect web.socket --allow localhost", timeout=300)
+    scene.assert_filtered()
+    assert [row["keep"] for row in scene.status()["web"]["live"]] == [False]
+    assert scene.show("web.service", "Environment") == ""
 
 
 def test_packets_through_a_vrf_count_as_arriving_on_the_vrf(scene):

@@ -27,9 +27,13 @@ class Inheritance(NamedTuple):
     def is_all_tcp(self) -> bool:
         return all(map(sockets.is_tcp, self.served)) and len(self.served) + len(self.stored) >= len(self.fds)
 
+    @property
+    def is_from_socket_unit(self) -> bool:
+        return any(name.endswith(".socket") for name in self.names)
+
     def has_stored(self, wanted: list[Listen]) -> bool:
         """Whether the listeners are those of --listen, which the program stored during its last run."""
-        if not self.names or any(name.endswith(".socket") for name in self.names):
+        if not self.names or self.is_from_socket_unit:
             return False
         present = {(where.slot, where.packed) for where in map(sockets.endpoint, self.listeners)}
         return present == {(each.endpoint.slot, each.endpoint.packed) for each in wanted}

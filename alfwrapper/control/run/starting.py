@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import os
 import socket
-from collections.abc import Iterable, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from functools import cached_property
 from typing import NamedTuple, NoReturn
 
 from ...addresses.listen import Listen
 from ...bpf import backends
+from ...bpf.image import TableImage
+from ...bpf.loader import Backend
 from ...enforce.stored import last_good
-from ...enforce.targets import cgroup
+from ...enforce.targets import cgroup, left_behind, marks
 from ...enforce.targets.base import Job, Name, Site
 from ...enforce.targets.socket_filter import Sockets
-from ...errors import Error, say, warn
+from ...errors import CompileError, Error, say, warn
 from ...kernel import listening, privileges, sockets
 from ...kernel.leaf import Leaf
 from ...rules.table import RULES
 from ...systemd import own_unit
 from ...systemd.origin import Origin
+from .. import sections
 from ..apply import Caution, apply
 from ..guard_and_detach import Guard
 from ..new_rules import set_rules
@@ -34,6 +38,52 @@ class Request(NamedTuple):
     name: str | None = None
     user: str | None = None
     inetd: bool = False
+    takes_dry_run: bool = False  # Without rules: a passed socket's filter may be one.
+
+
+def _left_behind(request: Request) -> set[int]:
+    """The cookies of the listeners that the program opened by itself in an earlier run."""
+    name = Name.of(request.name, unit := own_unit.name(), request.program[0])
+    return {entry.cookie for each in left_behind.of_last_run(unit, "", name.text) for entry in each.listeners}
+
+
+class _NewSockets(Sockets):
+    """They are marked, because the program may store them, or pass them to another `run`."""
+
+    def prepare(self, job: Job, image: TableImage) -> Backend | None:
+        mark = marks.Mark(job.policy, image)
+        for sock, where in zip(self.sockets, self._addresses):
+            mark.put_on(sock, where.slot)
+        backend = super().prepare(job, image)
+        # A listener that is shut down no longer keeps its address, but a twin that is bound and never listens does.
+        streams = [where for where in self._addresses if where.tcp]
+        self.twins = [listening.create(where, list(self._addresses)) for where in streams]
+        listening.reserve(self.twins, streams)
+        return backend
+
+    def finish(self, job: Job) -> None:
+        super().finish(job)
+        for twin in self.twins:
+            twin.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+
+
+class _GuardIfPossible(Guard):
+    @contextmanager
+    def swap(self) -> Iterator[None]:
+        self.is_on = False
+        try:
+            with super().swap():
+                self.is_on = True
+        except CompileError:
+            raise
+        except (Error, OSError):
+            pass
+        yield
+
+
+def _is_shared(sock: socket.socket) -> bool:
+    options = (socket.SO_REUSEPORT,) if sockets.is_tcp(sock) else (socket.SO_REUSEPORT, socket.SO_REUSEADDR)
+    return any(sock.getsockopt(socket.SOL_SOCKET, option) for option in options)
 
 
 class _Filtering:
@@ -80,9 +130,25 @@ class _Filtering:
         return cgroup.Cgroup(self._own_cgroup().path, name, slots, self._own_cgroup().enter)
 
     def _guard(self, on: list[socket.socket], site: Site | None, addresses: Sequence[sockets.Endpoint] = ()) -> Guard:
-        ports = ", ".join(map(str, sorted({where.port for where in addresses or map(sockets.endpoint, on)})))
-        failure = "" if site and self.job.policy.outgoing else f"if the program binds port {ports}"
-        return Guard(on, lambda: self._own_cgroup().path, failure, site, addresses, lambda: self._own_cgroup().enter())
+        """Outgoing rules need it. Otherwise _hold() can stand in for it."""
+        kind = Guard if site and self.job.policy.outgoing else _GuardIfPossible
+        return kind(on, lambda: self._own_cgroup().path, "", site, addresses, lambda: self._own_cgroup().enter())
+
+    def _hold(self, guard: Guard, held: list[socket.socket], are_passed: bool) -> None:
+        """Without a guard, the addresses are kept taken. systemd does that for those that it passes."""
+        if not isinstance(guard, _GuardIfPossible) or guard.is_on or self._request.inetd:
+            return
+        for sock in filter(_is_shared, held):
+            from ...systemd import companion
+
+            if self._unit and os.path.exists(companion.link_for(self._unit)):
+                break  # The companion has put the guard on the service's cgroup.
+            fix = "give the service its companion, alfwrapper@.service (see alfwrapper.rules(5))"
+            warn(f"{sockets.endpoint(sock)} can be shared, so the program could bind it again unfiltered; {fix}")
+        if not (are_passed and self._unit):
+            from . import holder
+
+            holder.start(held)
 
     def _refuse_outgoing_beside_udp(self, addresses: Iterable[sockets.Endpoint]) -> None:
         for where in (where for where in addresses if not where.tcp):
@@ -92,6 +158,7 @@ class _Filtering:
     def new_sockets(self) -> list[socket.socket]:
         """They open last, so that no client is kept waiting while the rest is prepared."""
         addresses, policy = [each.endpoint for each in self._request.listen], self.job.policy
+        sections.require_matched(self.job, [where.slot for where in addresses])
         # A UDP socket that was created outside the cgroup could send anywhere.
         if policy.outgoing and not policy.filter and not all(where.tcp for where in addresses):
             set_rules(self.job, [self._cgroup(self.name, {where.slot for where in addresses})], Caution.STARTING)
@@ -101,8 +168,11 @@ class _Filtering:
             return created
         self._refuse_outgoing_beside_udp(addresses)
         created = [listening.create(where, addresses) for where in addresses]
-        site = Sockets(created, self.name, addresses, self._path)
-        set_rules(self.job, [site], Caution.STARTING, self._guard(created, site, addresses))
+        site = _NewSockets(created, self.name, addresses, self._path)
+        set_rules(self.job, [site], Caution.STARTING, guard := self._guard(created, site, addresses))
+        self._hold(guard, [*site.twins, *(sock for sock in created if not sockets.is_tcp(sock))], are_passed=False)
+        for twin in site.twins:
+            twin.close()
         return created
 
     def passed_sockets(self, passed: list[socket.socket]) -> None:
@@ -117,8 +187,10 @@ class _Filtering:
         for connection in filter(sockets.is_connection, passed):
             adoption.admit(policy, connection)
         if listeners:
+            sections.require_matched(self.job, [sockets.endpoint(sock).slot for sock in listeners])
             site = adoption.OpenSockets(listeners, self.name, self._path)
-            set_rules(self.job, [site], Caution.STARTING, self._guard(listeners, site))
+            set_rules(self.job, [site], Caution.STARTING, guard := self._guard(listeners, site))
+            self._hold(guard, listeners, are_passed=True)
         elif policy.outgoing:
             set_rules(self.job, [self._cgroup(Name(self.name.text), set())], Caution.STARTING)
         else:
@@ -126,14 +198,23 @@ class _Filtering:
 
     def filtered_sockets(self, passed: list[socket.socket]) -> None:
         """Without rules of its own, it only guards them."""
+        from ...enforce.targets import adoption
+
         for sock in (sock for sock in passed if not sockets.is_filtered(sock)):
             fix = "add ExecStartPost=+alfwrapper attach --unit %n to the socket unit, or give rules here"
             raise Error(f"{sockets.endpoint(sock)} has no filter, so the program is not started; {fix}")
+        for sock in () if self._request.takes_dry_run else adoption.dry_runs(passed):
+            fix = "remove DryRun= and restart the socket, or write `alfwrapper run --dry-run --` if that is meant"
+            raise Error(f"{sockets.endpoint(sock)} has only a dry run, so the program is not started; {fix}")
         if listeners := [sock for sock in passed if not sockets.is_connection(sock)]:
-            apply(lambda: [self._guard(listeners, None)], Caution.STARTING)
+            guard = self._guard(listeners, None)
+            apply(lambda: [guard], Caution.STARTING)
+            self._hold(guard, listeners, are_passed=True)
 
     def whole_program(self, stored: list[socket.socket]) -> None:
-        """`stored` are listeners from its last run. They belong to that run's cgroup, so they need a socket filter."""
+        """`stored` are listeners from its last run. Those that no filter on that run's cgroup covers need their own."""
+        covered = _left_behind(self._request) if stored else set()
+        stored = [sock for sock in stored if sockets.cookie(sock) not in covered or sockets.is_locked(sock)]
         self._refuse_outgoing_beside_udp(map(sockets.endpoint, stored))
         name = Name(f"{self.name.text[:56]}-stored")
         sites = [self._cgroup(self.name)]
@@ -166,7 +247,10 @@ def start(request: Request) -> NoReturn:
     passed = inheritance.read(own_unit.name(), has_listen=bool(request.listen))
     served = passed.served
     opens_sockets = bool(request.listen) and not passed.has_stored(request.listen)
-    takes_sockets = bool(served) and not (passed.is_all_stored and has_rules and not request.listen)
+    takes_sockets = bool(served)
+    if has_rules and not request.listen and served and not passed.is_from_socket_unit:
+        # A program may store a listener under any name.
+        takes_sockets = not (passed.is_all_stored or set(map(sockets.cookie, served)) <= _left_behind(request))
     if opens_sockets and passed.listeners:
         raise Error("sockets were passed too; leave out --listen to filter those")
     if not (opens_sockets or takes_sockets) and (request.inetd or not has_rules):

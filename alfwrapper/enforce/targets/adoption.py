@@ -17,19 +17,9 @@ from ...rules import verdict
 from ...rules.model import Policy
 from ...systemd.checks import is_late_for_a_connection
 from .. import metadata
-from . import queues
+from . import marks, queues
 from .base import Job, Name, RunningFilter, Survey
 from .socket_filter import Sockets, SocketTarget, attach_and_lock, require_attachable
-
-
-def _mark(policy: Policy, image: TableImage) -> int:
-    """Tells the same rules again, for a process that may not look at programs."""
-    mark = int.from_bytes(image.digest()[:4], "big")
-    if policy.filter:
-        from ...bpf.own_filter import digest
-
-        mark ^= int(digest(policy), 16)
-    return mark & 0x3FFFFFFF | 1 << 30
 
 
 def filters_on(given: list[socket.socket]) -> Iterator[RunningFilter]:
@@ -38,6 +28,17 @@ def filters_on(given: list[socket.socket]) -> Iterator[RunningFilter]:
     for loaded in backend.every() if backend else ():
         if backend and loaded.owner == os.geteuid() and loaded.is_readable and cookies & set(loaded.label.cookies):
             yield RunningFilter(backend, loaded, SocketTarget.find(loaded, survey))
+
+
+def dry_runs(given: list[socket.socket]) -> Iterator[socket.socket]:
+    """A reload leaves a socket's mark as it was, so the mark counts only where the filter cannot be seen."""
+    listeners = [sock for sock in given if not sockets.is_connection(sock)]
+    found = filters_on(listeners) if listeners else ()
+    known = {cookie: metadata.read(each.loaded) for each in found for cookie in each.loaded.label.cookies}
+    for sock in given:
+        rules = known.get(sockets.cookie(sock))
+        if rules.section(sockets.endpoint(sock).slot).facts.dry_run if rules else marks.says_dry_run(sock):
+            yield sock
 
 
 def _belongs_to(each: RunningFilter, sock: socket.socket, on_any_port: bool) -> bool:
@@ -77,7 +78,7 @@ class OpenSockets(Sockets):
         self._joining: dict[socket.socket, KernelFilter] = {}
 
     def prepare(self, job: Job, image: TableImage) -> Backend | None:
-        self._mark = _mark(job.policy, image)
+        self._mark = marks.Mark(job.policy, image)
         return super().prepare(job, image)
 
     def _is_covered_by_these(self, each: RunningFilter) -> bool:
@@ -107,8 +108,10 @@ class OpenSockets(Sockets):
 
     def _require_same_rules(self, policy: Policy, sock: socket.socket) -> None:
         where = sockets.endpoint(sock)
-        if sockets.mark(sock) != self._mark or not sockets.is_filtered(sock):
-            raise NeedsRestart(f"{where} is locked with other rules; restart its socket unit to change them")
+        if not self._mark.is_on(sock) or not sockets.is_filtered(sock):
+            raise NeedsRestart(
+                f"{where} is locked with other rules; restart its socket unit, or stop the service first"
+            )
         if policy.uses(lambda rule: rule.keeper):
             raise Error(f"{where} has lost its keeper; restart its socket unit, or attach from its ExecStartPost=")
 
@@ -125,12 +128,12 @@ class OpenSockets(Sockets):
 
     def finish(self, job: Job) -> None:
         """The mark comes last, so a start that dies halfway leaves the queue to the next one."""
-        unclear = [sock for sock in self.given if sock not in self._locked or sockets.mark(sock) != self._mark]
+        unclear = [sock for sock in self.given if sock not in self._locked or not self._mark.is_on(sock)]
         if unclear:
             sockets.wait_for_packets_in_flight()
         for sock in unclear:
-            queues.clear(sock, job.policy, was_locked=sock in self._locked)
-            sockets.set_mark(sock, self._mark)
+            queues.clear(sock, job.policy, sock in self._locked, self.loaded)
+            self._mark.put_on(sock, sockets.endpoint(sock).slot)
 
 
 def admit(policy: Policy, connection: socket.socket) -> None:
