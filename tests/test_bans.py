@@ -436,7 +436,7 @@ def test_threads_lose_no_claim(lab):
 
 
 def test_deny_of_a_trusted_address_warns_and_kill_spares_it(lab):
-    lab.serve("--trust", OTHER)
+    lab.serve("--allow", "any", "--trust", OTHER)
     with connect(BANNED) as doomed, connect(OTHER) as trusted:
         assert echoes(doomed) and echoes(trusted)
         done = lab.run("deny", "web", BANNED, OTHER, "--kill")
@@ -450,7 +450,7 @@ def test_deny_of_a_trusted_address_warns_and_kill_spares_it(lab):
 def test_kill_spares_a_trusted_interface(lab, name):
     other = lab.neighbour()
     sh("ip link property add dev veth0 altname uplink")
-    lab.serve("--trust-interface", name)
+    lab.serve("--allow", "any", "--trust-interface", name)
     with other.entered():
         trusted = connect("10.1.0.2", to="10.1.0.1")
     with trusted, connect(BANNED):
@@ -485,7 +485,7 @@ def serve_in_cgroup(lab, *rules):
 
 @pytest.mark.parametrize("protocol", [socket.IPPROTO_TCP, IPPROTO_MPTCP], ids=["tcp", "mptcp"])
 def test_kill_ends_connections_of_a_cgroup(lab, protocol):
-    server = serve_in_cgroup(lab, "--trust", OTHER)
+    server = serve_in_cgroup(lab, "--allow", "any", "--trust", OTHER)
     clients = {}
     for source in (BANNED, OTHER, INNOCENT):
         clients[source] = sock = lab.enter_context(socket.socket(socket.AF_INET, socket.SOCK_STREAM, protocol))

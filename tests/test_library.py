@@ -99,7 +99,7 @@ def test_section_that_misses_the_socket_is_refused(lab):
     with socket.socket() as sock:
         with pytest.raises(alfwrapper.Error, match=r"call bind\(\) first"):
             alfwrapper.attach(sock, rules=rules)
-        with pytest.raises(alfwrapper.Error, match="rules for port 80, but the sockets have only 8080:tcp"):
+        with pytest.raises(alfwrapper.Error, match=r"for port 80 443, but the socket is .*:8080"):
             alfwrapper.attach(open_up(sock, 8080), rules=rules)
     with open_up(socket.socket(), 80) as sock:
         alfwrapper.attach(sock, rules=rules)

@@ -34,7 +34,7 @@ def test_each_family_can_have_its_own_socket_on_one_port(lab):
 
 def test_program_gets_its_sockets_and_nothing_else(lab):
     key = lab.key()
-    rules = ("--allow", "any", "--interface", "lo", "--knock-key", key, "--knock", "7000,9000")
+    rules = ("--allow", "::1", "--interface", "lo", "--knock-key", key, "--knock", "7000,9000")
     script = "ls /proc/$$/fd; cat /proc/$$/task/*/children; echo; cat /proc/$$/status; env; echo SELF=$$"
     before = ["setpriv", "--groups=0,4", "--inh-caps=+bpf", "--ambient-caps=+bpf"]
     words = ("run", "--listen", PORT, "--listen", "udp:53", "--name", "web", "--user", "nobody", *rules)
@@ -103,9 +103,9 @@ BAD = [
     ("--allow any --set a,1,2", "does nothing without"),
     ("--deny-port 23", "only XDP"),
     ("--allow any --inetd --listen udp:53", "TCP connections only"),
-    ("--port 4243 --allow ::1", "rules for port 4243, but the sockets have only 4242:tcp"),
-    ("--port 4242:udp --allow ::1", "rules for port 4242:udp"),
-    ("--listen 443 --port 4242,4433 --allow ::1", "rules for port 4433"),
+    ("--port 4243 --allow ::1", "for port 4243, but the sockets have 4242:tcp"),
+    ("--port 4242:udp --allow ::1", "for port 4242:udp"),
+    ("--listen 443 --port 4242,4433 --allow ::1", "for port 4433"),
     ("--allow any 10.0.0.1", "end the rules with --"),
     ("--alow any", "end the rules|unrecognized"),
 ]
@@ -119,10 +119,10 @@ def test_bad_input_gets_one_line_and_no_program(lab, words, cause):
 
 def test_unit_that_has_started_before_is_not_stopped_by_rules_for_another_port(lab, last_release):
     words, unit = ("run", "--listen", PORT, "--port", f"{PORT},80", "--allow", "::1", "--", "true"), in_service(lab)
-    assert "rules for port 80" in lab.fails(*words, before=unit)
+    assert "for port 80" in lab.fails(*words, before=unit)
     lab.ok(*words, before=unit, env={"PYTHONPATH": str(last_release)})
     lab.serve(*words[3:-2], before=unit)
-    assert served("::1") and dropped("127.0.0.3") and "rules for port 80" in lab.status()["problems"][0]
+    assert served("::1") and dropped("127.0.0.3") and "for port 80" in lab.status()["problems"][0]
 
 
 def test_wrong_program_and_busy_port_are_named(lab):

@@ -140,7 +140,7 @@ def test_without_a_usable_cgroup_v2_the_program_is_not_started(lab, change, caus
     assert cause in lab.fails("run", "--allow", FRIEND, "--", "echo", "started", before=private)
     assert any(line.startswith("lacks") and "cgroup" in line for line in lab.ok("doctor", before=private).splitlines())
     done = lab.run("run", "--listen", PORT, "--allow", FRIEND, "--", "echo", "started", before=private)
-    assert done.stdout == "started\n" and f"if the program binds port {PORT} by itself" in done.stderr
+    assert (done.stdout, done.stderr) == ("started\n", "")
 
 
 def test_failed_start_leaves_no_cgroup(lab):

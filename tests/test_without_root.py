@@ -89,10 +89,7 @@ def test_all_three_ways_agree_with_explain(lab, seed):
     services[3003] = lab.serve(*rules, port=3003, name="other", user=ALICE)
     assert [service.said().count("broker loads") for service in services.values()] == [0, 0, 1]
     assert "classic BPF" in services[2002].said()
-    # CAP_BPF alone is enough for the sockets, but not to guard their port.
-    assert [line.split(",")[0] for line in services[1001].said().splitlines()] == [
-        "alfwrapper: warning: if the program binds port 1001 by itself"
-    ]
+    assert services[1001].said() == ""
     for port, service in services.items():
         for address in probes:
             if address in allowed:

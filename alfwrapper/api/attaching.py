@@ -10,7 +10,6 @@ from typing import Union
 from weakref import WeakValueDictionary
 
 from ..addresses import values
-from ..control import sections
 from ..control.apply import Caution
 from ..control.new_rules import set_rules
 from ..enforce import keeper
@@ -96,10 +95,12 @@ def _require_filterable(sock: socket.socket) -> None:
 
 def _require_own_section(job: Job, where: sockets.Endpoint) -> None:
     """One rules file may serve several sockets, so other ports are in order if this socket has a section too."""
-    if where.port and not job.policy.section(where.slot).ports:
-        sections.require_matched(job, [where.slot])
-    elif not where.port and job.policy.sections and not (job.policy.drops_strangers or last_good.has_started(job.unit)):
+    if not job.policy.sections or (job.policy.section(where.slot).ports if where.port else job.policy.drops_strangers):
+        return
+    if not where.port:
         raise Error("rules: there are sections for ports, and this socket has no port yet; call bind() first")
+    named = " ".join(str(each.ports) for each in job.policy.sections)
+    raise Error(f"rules: the sections are for port {named}, but the socket is {where}; correct the port")
 
 
 def _claim(name: str, sock: socket.socket) -> None:

@@ -38,20 +38,24 @@ def add_with_lifetime(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _listed(path: str) -> list[Prefix]:
+def _listed(path: str, listing: int) -> list[Prefix]:
     """An empty list changes nothing, so a pipeline that has found nothing succeeds."""
     from ..addresses import lists
+    from ..rules.files import require_verdict
+    from ..rules.model import DENY, NOT_LISTED
 
     if path == "-":
         entries = lists.parse_list(sys.stdin.buffer.read(), "standard input", may_be_empty=True)
     else:
         entries = lists.read_list(path, may_be_empty=True)
+    if listing != NOT_LISTED:
+        require_verdict(path, entries.verdict, listing == DENY, entries.verdict_cause)
     for warning in entries.warnings:
         warn(warning)
     return [from_code(version, code) for version, codes in entries.codes.items() for code in codes]
 
 
-def _subjects(options: argparse.Namespace) -> list[Subject] | None:
+def _subjects(options: argparse.Namespace, listing: int) -> list[Subject] | None:
     if options.all:
         if options.prefixes or options.files or options.port or not options.tag:
             raise Error("--all releases every entry of one tag; give --tag TAG, and no prefix or port")
@@ -63,14 +67,14 @@ def _subjects(options: argparse.Namespace) -> list[Subject] | None:
         prefixes = parse_prefixes(text, warn) if options.prefixes else []
     except ValueError as error:
         raise Error(f"{text[:200]}: {error}") from None
-    listed = [prefix for path in options.files for prefix in _listed(path)]
+    listed = [prefix for path in options.files for prefix in _listed(path, listing)]
     return [*prefixes, *listed, *(slot for slots in options.port for slot in slots)]
 
 
 def execute(options: argparse.Namespace, listing: int) -> None:
     how = {"tag": options.tag or "", "keep": options.keep, "only_timed_denies": options.timed_deny}
     outcome = entries.change_entries(
-        options.name, _subjects(options), listing, options.time, **how, kill=options.kill, force=options.force
+        options.name, _subjects(options, listing), listing, options.time, **how, kill=options.kill, force=options.force
     )
     for warning in outcome.warnings:
         warn(warning)

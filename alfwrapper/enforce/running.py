@@ -12,10 +12,11 @@ from ..errors import Error
 from . import metadata
 from .targets.base import RunningFilter, Site, Survey, Target
 from .targets.cgroup import CgroupTarget
+from .targets.left_behind import LeftBehind
 from .targets.socket_filter import SocketTarget
 from .targets.xdp import XdpTarget
 
-_TARGETS: tuple[type[Target], ...] = (SocketTarget, CgroupTarget, XdpTarget)
+_TARGETS: tuple[type[Target], ...] = (SocketTarget, CgroupTarget, LeftBehind, XdpTarget)
 
 
 class NoSuchFilter(Error):

@@ -19,7 +19,7 @@ from ..enforce.stored import last_good
 from ..enforce.stored.copies import Copies
 from ..errors import Error, collected_warnings, printable, warn
 from ..rules.model import Policy
-from ..systemd import checks, names, search, steering
+from ..systemd import calls, checks, names, search, steering
 from ..systemd.manager import UnitProperties, systemctl
 from ..systemd.origin import Origin
 from ..systemd.units import NoSuchUnit, Unit, folders
@@ -54,6 +54,14 @@ def _save_rules(name: str, policy: Policy) -> None:
             warn(f"{entry.rule} will also hold on the ports that have a section; exempt addresses there with Trust=")
 
 
+def _require_dry_run_taken(socket: Unit) -> None:
+    service = Unit(socket.service, user=False)
+    if not any("ALFWRAPPER_DRY_RUN=yes" in line.value for line in service.values("Service", "Environment")):
+        for line in service.values("Service", "ExecStart"):
+            if calls.parse(line).words[:2] == ("run", "--"):
+                raise Error(f"{line.place}: `run` now refuses a dry run; write `run --dry-run --`, or remove DryRun=")
+
+
 def _precompile(name: str) -> None:
     unit = Unit(name, user=False)
     checks.require_no_accepting_socket(unit)
@@ -74,6 +82,8 @@ def _precompile(name: str) -> None:
         require_trusted(policy, steering.service_user(unit))
     if unit.name.endswith(".socket"):
         socket_unit.precompile(policy, checks.addresses(unit), is_guarded=not unit.accepts)
+        if any(part.dry_run for part in policy.parts):
+            _require_dry_run_taken(unit)
     else:
         precompile(policy, ["cgroup"])
 

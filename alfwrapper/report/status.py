@@ -14,7 +14,7 @@ from ..enforce import live, metadata
 from ..enforce.keeper import record
 from ..enforce.metadata import Metadata
 from ..enforce.stored import ledger
-from ..enforce.stored.claims import Claim
+from ..enforce.stored.claims import PERMANENT, Claim
 from ..enforce.targets.base import RunningFilter
 from ..errors import Error
 from ..kernel import privileges
@@ -34,7 +34,7 @@ def counts(loaded: KernelFilter) -> dict[str, int]:
 
 
 def _left(until: int, time: int) -> float | None:
-    return None if until == layouts.FOREVER else round((until - time) / 1e9, 1)
+    return None if until > PERMANENT else round((until - time) / 1e9, 1)
 
 
 def _describe(claims: Iterable[Claim], listing: int, time: int) -> Report:

@@ -70,6 +70,6 @@ def openings(policy: Policy, gaps: list[Setting]) -> Iterator[str]:
     if not policy.outgoing_closed:
         yield from _one_family_denied(policy.outgoing, "Connect")
     for part in policy.sections if policy.slots else ():
-        if part.ports and not any(map(part.ports.covers, policy.slots or ())):
+        for word in (w for w in str(part.ports).split() if not any(map(Ports.parse(w).covers, policy.slots or ()))):
             served = " ".join(map(describe, sorted(policy.slots or ())))
-            yield f"{_first_rule(part)}: this is for port {part.ports}, but the sockets have {served}; correct the port"
+            yield f"{_first_rule(part)}: this is for port {word}, but the sockets have {served}; correct the port"

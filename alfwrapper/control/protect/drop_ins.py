@@ -20,6 +20,7 @@ NOTICE = "# Written by `alfwrapper protect`. `alfwrapper protect --undo` removes
 FORMAT = 3  # Format 1 has no such line. Up to format 2, a service has a hook in place of its companion.
 HEADER = f"{NOTICE}# Format {FORMAT}\n"
 WAS_STOPPED = "# The socket was stopped before, and --undo stops it again.\n"
+DRY_RUN = "\n[Service]\n# Without this, `alfwrapper run` would refuse the socket.\nEnvironment=ALFWRAPPER_DRY_RUN=yes\n"
 FOLDER = "/etc/systemd/system"
 
 _TIMEOUT = "10min"
@@ -131,6 +132,8 @@ def for_service(socket: Unit, service: Unit) -> str:
     if not socket.accepts:
         text += "# Started without its socket, the service could bind the port by itself, unfiltered.\n"
         text += f"Requires={socket.name}\nAfter={socket.name}\n"
+    if any(line.key == "DryRun" for line in socket.rule_lines()):
+        text += DRY_RUN
     if not socket.accepts and runs_sshd(service):
         text += "\n[Service]\n"
         text += "# On SIGHUP sshd binds the port by itself. A restart rereads its settings too, and ends no login.\n"

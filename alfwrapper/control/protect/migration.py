@@ -51,6 +51,9 @@ def migrated(text: str, path: str) -> str:
             rest = re.sub(_TIMEOUT, r"\1", rest.replace("# Format 2\n", "", 1), count=1)
         rest = re.sub(r"(?m)^\[Service\]\n(?=\s*(^\[|\Z))", "", rest.removeprefix(drop_ins.NOTICE))
         body = drop_ins.companion_section(name) + rest
+        owner = drop_ins.owner(path)
+        if owner != name and "\nDryRun=" in (storage.read(drop_ins.rules_path(owner)) or ""):
+            body += drop_ins.DRY_RUN
     return drop_ins.HEADER + body.removeprefix(drop_ins.NOTICE)
 
 

@@ -16,7 +16,7 @@ from ...systemd import checks, companion, manager, own_command, steering
 from ...systemd.manager import UnitProperties, systemctl
 from ...systemd.origin import Origin
 from ...systemd.units import Unit
-from .. import safety
+from .. import carried_bans, safety
 from ..guard_and_detach import detach
 from ..hooks import attaching
 from ..new_rules import precompile
@@ -138,9 +138,10 @@ class ProtectedService(base.Protected):
         units = [unit.name for unit in service.socket_units() if unit.active]
         say(f"restarting {', '.join([*units, self.name] if service.active else units)}, whose sockets are locked")
         dependents = manager.running_dependents([self.name, *units])
-        systemctl("stop", "--", self.name, *units)
-        self._stopped = self._stopped or [units, [self.name] if service.active else [], dependents]
-        self._start_again()
+        with carried_bans.across_restart(self.name):
+            systemctl("stop", "--", self.name, *units)
+            self._stopped = self._stopped or [units, [self.name] if service.active else [], dependents]
+            self._start_again()
 
     def _start_again(self) -> None:
         for group in filter(None, self._stopped):

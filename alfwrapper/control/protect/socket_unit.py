@@ -19,7 +19,7 @@ from ...systemd import checks, manager, own_command, steering
 from ...systemd.manager import UnitProperties, systemctl
 from ...systemd.origin import Origin
 from ...systemd.units import Unit
-from .. import new_rules, safety
+from .. import carried_bans, new_rules, safety
 from ..guard_and_detach import detach
 from ..hooks import attaching
 from . import base, drop_ins
@@ -90,6 +90,10 @@ class ProtectedSocket(base.Protected):
         detach(lambda: attaching.filters_from(self.name, UnitProperties(self._service_name).cgroup()))
 
     def _restart(self, running: _Running, is_protected: bool) -> None:
+        with carried_bans.across_restart(self.name):
+            self._stop_and_start(running, is_protected)
+
+    def _stop_and_start(self, running: _Running, is_protected: bool) -> None:
         # The service's other sockets could start it halfway, and then systemd would not start ours.
         siblings = [sibling.name for sibling in self._siblings]
         systemctl("stop", "--", *self._units, *siblings)

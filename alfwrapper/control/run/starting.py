@@ -23,7 +23,6 @@ from ...kernel.leaf import Leaf
 from ...rules.table import RULES
 from ...systemd import own_unit
 from ...systemd.origin import Origin
-from .. import sections
 from ..apply import Caution, apply
 from ..guard_and_detach import Guard
 from ..new_rules import set_rules
@@ -89,13 +88,14 @@ def _is_shared(sock: socket.socket) -> bool:
 class _Filtering:
     """The ways to filter a program. It gets a cgroup of its own, with the filter or with a guard on it."""
 
-    def __init__(self, request: Request, needs_cgroup: bool) -> None:
-        self._request, self._unit = request, own_unit.name()
+    def __init__(self, request: Request, slots: set[int] | None) -> None:
+        """`slots` are the ports of its listeners. Without them, the filter is for the whole program."""
+        self._request, self._unit, self._slots = request, own_unit.name(), slots
         self._leaf: Leaf | None = None
         self.name = Name.of(request.name, self._unit, request.program[0])
         try:  # Before the rules are read, because Leaf forks.
             backends.for_cgroup()
-            if needs_cgroup or any(key in RULES and RULES[key].is_outgoing for key, _ in request.origin.flags):
+            if slots is None or any(key in RULES and RULES[key].is_outgoing for key, _ in request.origin.flags):
                 own_unit.enter_own_scope()
             self._leaf = Leaf()
         except Error as error:
@@ -107,7 +107,8 @@ class _Filtering:
 
     @cached_property
     def job(self) -> Job:
-        policy = last_good.read(self._request.origin, self._unit, f"run {os.path.basename(self._request.program[0])}")
+        purpose = f"run {os.path.basename(self._request.program[0])}"
+        policy = last_good.read(self._request.origin, self._unit, purpose, self._slots or None)
         if self._unit and policy.filter:
             from ...bpf.own_filter import require_trusted
 
@@ -158,7 +159,6 @@ class _Filtering:
     def new_sockets(self) -> list[socket.socket]:
         """They open last, so that no client is kept waiting while the rest is prepared."""
         addresses, policy = [each.endpoint for each in self._request.listen], self.job.policy
-        sections.require_matched(self.job, [where.slot for where in addresses])
         # A UDP socket that was created outside the cgroup could send anywhere.
         if policy.outgoing and not policy.filter and not all(where.tcp for where in addresses):
             set_rules(self.job, [self._cgroup(self.name, {where.slot for where in addresses})], Caution.STARTING)
@@ -187,7 +187,6 @@ class _Filtering:
         for connection in filter(sockets.is_connection, passed):
             adoption.admit(policy, connection)
         if listeners:
-            sections.require_matched(self.job, [sockets.endpoint(sock).slot for sock in listeners])
             site = adoption.OpenSockets(listeners, self.name, self._path)
             set_rules(self.job, [site], Caution.STARTING, guard := self._guard(listeners, site))
             self._hold(guard, listeners, are_passed=True)
@@ -258,7 +257,9 @@ def start(request: Request) -> NoReturn:
     if request.inetd and not (all(each.tcp for each in request.listen) if opens_sockets else passed.is_all_tcp):
         raise Error("--inetd serves TCP connections only; leave it out, and read the sockets from LISTEN_FDS")
 
-    with closing(_Filtering(request, needs_cgroup=not (opens_sockets or takes_sockets))) as filtering:
+    addresses = [each.endpoint for each in request.listen] or map(sockets.endpoint, passed.listeners)
+    slots = {where.slot for where in addresses} if opens_sockets or takes_sockets else None
+    with closing(_Filtering(request, slots)) as filtering:
         if opens_sockets:
             served = filtering.new_sockets()
         elif not takes_sockets:

@@ -20,10 +20,11 @@ from ...bpf import backends, layouts
 from ...bpf.image import TableImage
 from ...bpf.kernel_filter import Attachment, KernelFilter, now
 from ...bpf.loader import Backend
-from ...errors import Error
+from ...errors import Error, NeedsRestart
 from ...kernel import cgroups, diag, leaf, sockets
 from ...rules.model import Place, Policy
 from .. import keeper, metadata
+from . import left_behind
 from .base import Connection, Job, Name, RunningFilter, Site, Survey, Target
 
 if TYPE_CHECKING:
@@ -85,6 +86,10 @@ class CgroupTarget(Target):
         loaded, old, new = running.loaded, metadata.read(running.loaded), metadata.of(*job)
         lacking = [kind for kind in job.policy.kinds if kind not in loaded.label.kinds]
         has_moved = self.attachment.namespace != sockets.namespace()  # PrivateNetwork= makes one for each start.
+        has_moved |= not cgroups.exists(self.cgroup, self.attachment.id)
+        if lacking and (stored := left_behind.LeftBehind.find(loaded, Survey())):
+            cause = f"{stored[0].listeners[0].endpoint} is from an earlier run, and cannot get a new kind of rule"
+            raise NeedsRestart(f"{cause}; stop the service and then start it, which empties its descriptor store")
         if lacking or has_moved or self.attachment.is_outdated:
             backend = backends.for_cgroup(job.policy)
             loaded = backend.attach_cgroup(loaded, cgroups.open_folder(self.cgroup), False, lacking)
@@ -157,6 +162,9 @@ class Cgroup(Site):
         whole = (each for each in filters_on(self._path) if not each.loaded.label.cookies)
         found = [] if _is_unused_leaf(self._path) else list(whole)
         found = [each for each in found if metadata.read(each.loaded).origin.unit == job.origin.unit]
+        for last in () if found else left_behind.of_last_run(job.unit, job.origin.unit, self.name.text):
+            here = last.loaded.attachments[0]._replace(path=self._path)
+            found = [last._replace(targets=[CgroupTarget(here, last.loaded, Survey())])]
         if found and self.name.is_chosen and self.name.text not in (each.name for each in found):
             raise Error(f"{self._path} has the filter {found[0].name}; use that name, or `detach` it first")
         self.needs_filter = not found

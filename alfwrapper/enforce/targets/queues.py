@@ -11,11 +11,13 @@ from collections import Counter
 from contextlib import closing, suppress
 
 from ...addresses import prefixes
+from ...bpf.kernel_filter import KernelFilter
 from ...kernel import diag, sockets
 from ...kernel.resetter import Resetter, backlog
 from ...knock import token
 from ...rules import ranges
 from ...rules.model import ALLOW, NOT_LISTED, TRUST, Policy, Reads
+from .. import live
 
 _SO_PEEK_OFF = 42
 
@@ -23,11 +25,14 @@ _SO_PEEK_OFF = 42
 class Admission:
     """Judges by the sender's address, which is all that is known of what is queued."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, loaded: KernelFilter | None) -> None:
         self._policy, self._ranges = policy, ranges.of(policy)
+        self._live = live.View(loaded) if loaded and live.stamp(loaded) != live.EMPTY else None
 
     def _listing(self, peer: prefixes.Prefix) -> int:
-        return self._ranges[peer.version].find(peer.network) >> 6
+        listing = self._ranges[peer.version].find(peer.network) >> 6
+        entry = live.finding(self._live, peer) if self._live and listing != TRUST else None
+        return entry.listing if entry else listing
 
     def _allows(self, peer: prefixes.Prefix) -> bool:
         policy = self._policy
@@ -111,11 +116,11 @@ def _clear_udp(sock: socket.socket, admission: Admission, interrupted: bool) -> 
             sock.recv(1, socket.MSG_DONTWAIT)
 
 
-def clear(sock: socket.socket, policy: Policy, was_locked: bool) -> None:
-    """Wait for the packets in flight first."""
+def clear(sock: socket.socket, policy: Policy, was_locked: bool, loaded: KernelFilter | None) -> None:
+    """Wait for the packets in flight first. `loaded` is a new filter, which may have started with kept entries."""
     if (section := policy.section(sockets.endpoint(sock).slot)).dry_run:
         return
     if sockets.is_tcp(sock):
-        _clear_tcp(sock, Admission(section))
+        _clear_tcp(sock, Admission(section, loaded))
     else:
-        _clear_udp(sock, Admission(section), interrupted=was_locked and not sockets.mark(sock))
+        _clear_udp(sock, Admission(section, loaded), interrupted=was_locked and not sockets.mark(sock))
