@@ -29,7 +29,7 @@ USER = 4321
 def certificate(public_copy):
     sh(
         "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=feeds "
-        "-addext subjectAltName=IP:127.0.0.1 -keyout /run/feeds.key -out /run/feeds.pem 2>/dev/null"
+        "-addext subjectAltName=IP:127.0.0.1,DNS:location.ipfire.org -keyout /run/feeds.key -out /run/feeds.pem 2>/dev/null"
     )
     return "/run/feeds.pem"
 
@@ -79,8 +79,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         pass
 
 
-def start_server(lab, certificate=None):
-    server = lab.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+def start_server(lab, certificate=None, port=0):
+    server = lab.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", port), Handler))
     if certificate:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(certificate, "/run/feeds.key")
@@ -122,7 +122,9 @@ def failed_update(lab, *words, **how):
 def let_time_pass(seconds):
     for path in STORE.glob("*/*.json"):
         state = json.loads(path.read_text())
-        path.write_text(json.dumps({**state, **{key: state[key] - seconds for key in ("attempted", "succeeded")}}))
+        state.update({key: state[key] and state[key] - seconds for key in ("attempted", "succeeded")})
+        state["leaving"] = {address: moment - seconds for address, moment in state.get("leaving", {}).items()}
+        path.write_text(json.dumps(state))
 
 
 def test_sources_add_up_and_each_entry_can_be_traced(lab, server):
@@ -155,7 +157,10 @@ def test_sources_add_up_and_each_entry_can_be_traced(lab, server):
     ("text", "cause"),
     [
         ("Address=10.0.0.0/33", ":2: Address=10.0.0.0/33: an IPv4 prefix is at most 32"),
-        ("Address=10.0.0.1 # office", "a comment needs a line of its own"),
+        ("File=a # ours \\\nSelect=a", ":2: the \\ would make the next line a part of this comment"),
+        ("Address=::1\nHeader=Key: a", ":3: Header= applies to URL="),
+        ("Address=::1\nAcceptOldData=yes", ":3: AcceptOldData= applies to Country= and ASN="),
+        ("URL=https://a.example/\nURL=https://b.example/\nHeader=Key: a", ":3: a second server would get"),
         ("Address=@other", "cannot contain another set"),
         ("Adress=10.0.0.1", ":2: unknown key Adress=; did you mean Address=?"),
         ("10.0.0.1", ":2: write KEY=VALUE"),
@@ -217,6 +222,9 @@ def cut_off_chunks(request):
         ("# nothing today\n", "no addresses"),
         ("127.0.0.2\n", "shrank from 4 entries to 1; if that is right, run `alfwrapper update --accept feed`"),
         (f"{FEED}0.0.0.0/2\n192.0.0.0/2\n", "half or more of the IPv4 internet"),
+        ("127.0.0.2\n127.0.0.3\n", "shrank from 4 entries to 2"),
+        (f"{FEED}0.0.0.0/0\n", "every IPv4 address"),
+        (f"{FEED}::/1\n8000::/1\n", "every IPv6 address"),
         (f"{FEED}2000::/3\n", "half or more of the IPv6 internet"),
         (lambda request: request.reply(200, f"{FEED}10.0.0.0/2", Content_Length=99), "cut off"),
         (lambda request: request.reply(200, f"{FEED}10.0.0.0/2", Content_Length=None), "cut off"),
@@ -347,7 +355,17 @@ LOOK_ALIKES = {
     "/www.spamhaus.org/drop/drop_v6.json": json_lines(
         {"cidr": "2001:db8::/32", "sblid": "SBL2", "rir": "arin"}, METADATA
     ),
-    "/check.torproject.org/torbulkexitlist": "192.0.2.1\n192.0.2.2\n",
+    "/onionoo.torproject.org/details": json.dumps(
+        {
+            "version": "8.0",
+            "relays": [
+                {"or_addresses": ["192.0.2.1:443", "[2001:db8::1]:9001"], "flags": ["Exit", "Running"]},
+                {"or_addresses": ["192.0.2.2:443"], "exit_addresses": ["192.0.2.3"], "flags": ["Running"]},
+                {"or_addresses": ["198.51.100.1:443", "[3fff::1]:443"], "flags": ["Guard", "Running"]},
+            ],
+            "bridges": [],
+        }
+    ),
 }
 
 
@@ -358,14 +376,14 @@ def test_shipped_set_reads_its_publishers_format(server, path):
     server.pages = LOOK_ALIKES
     (SETS / path.name).write_text(path.read_text().replace("URL=https://", f"URL={server.url}/"))
     sets.fetch_missing(path.stem)
-    expected = {"192.0.2.1", "192.0.2.2"} if path.stem == "tor-exits" else {"192.0.2.0/24", "2001:db8::/32"}
-    assert members(path.stem) == expected
+    exits = {"192.0.2.1", "192.0.2.2", "192.0.2.3", "2001:db8::1"}
+    assert members(path.stem) == (exits if path.stem == "tor-exits" else {"192.0.2.0/24", "2001:db8::/32"})
 
 
 def test_countries_and_as_numbers_agree_with_the_database(lab):
     import location
 
-    define("places", "Country=li", "ASN=AS3320")
+    define("places", "Country=li", "ASN=AS3320", "AcceptOldData=yes")
     lab.ok("update", "places")
     found, database = sets.read_set("places", 10**6), location.open()
     networks = [*database.search_networks(country_codes=["LI"]), *database.search_networks(asns=[3320])]
@@ -378,7 +396,7 @@ def test_countries_and_as_numbers_agree_with_the_database(lab):
     assert len(networks) > 100 and outsiders
     made = time.strftime("%Y-%m-%d", time.gmtime(database.created_at))
     assert f"data of {made}" in found.description[0] and "IPFire Project (CC BY-SA 4.0)" in found.description[0]
-    assert len(found.warnings) == (time.time() - database.created_at > 180 * 86400)
+    assert (found.warnings, sets.problems("places")) == ([], [])
     define("nowhere", "Country=ZZ")
     assert "no such country" in failed_update(lab, "nowhere")
 
@@ -395,6 +413,9 @@ def test_update_follows_a_feed_and_a_host_name_when_they_are_due(lab, server):
     resolve("127.0.0.8 home.example")
     server.pages["/feed"] = FEED.replace("127.0.0.2", "127.0.0.9")
     assert lab.ok("update") == ""
+    let_time_pass(600)
+    assert "web: reloaded" in lab.ok("update")
+    assert served("127.0.0.8") and served("127.0.0.7")
     let_time_pass(600)
     assert "web: reloaded" in lab.ok("update")
     assert served("127.0.0.8") and dropped("127.0.0.7") and dropped("127.0.0.9") and len(server.requests) == 1
@@ -485,8 +506,10 @@ def test_feed_cannot_open_a_closed_port(lab, server):
     lab.ok("update", "feed")
     assert served("127.0.0.1") and dropped("127.0.0.2") and dropped("127.0.0.2", 4243)
     server.pages["/feed"] = "0.0.0.0/0\n"
+    assert "every IPv4 address" in failed_update(lab, "--accept", "feed")
+    server.pages["/feed"] = "0.0.0.0/1\n128.0.0.0/2\n192.0.0.0/3\n"
     assert "half or more" in failed_update(lab, "feed")
-    assert "would open a closed port" in lab.run("update", "--accept", "feed").stderr
+    assert "was not reloaded" in failed_update(lab, "--accept", "feed")
     assert served("127.0.0.1") and dropped("127.0.0.2") and dropped("127.0.0.2", 4243)
 
 

@@ -10,7 +10,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [--accept] [SET]..."
     text = "a set to fetch now; without any, the sets that are in use and due are fetched"
     parser.add_argument("sets", nargs="*", metavar="SET", help=text)
-    text = "take the named sets' lists even if they became much smaller, or cover half of the internet"
+    text = "take the named sets' lists that were refused as too small, too large or otherwise unlike the last ones"
     parser.add_argument("--accept", action="store_true", help=text)
 
 

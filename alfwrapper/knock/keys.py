@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import binascii
 import os
+import re
 from hashlib import blake2s
 from typing import NamedTuple
 
@@ -53,11 +54,11 @@ def generate(path: str) -> Key:
 def read(path: str) -> Key:
     try:
         with open(path, "rb", opener=ownership.opener) as file:
-            mode, data = os.fstat(file.fileno()).st_mode, file.read(4096) or b""
+            mode, data = os.fstat(file.fileno()).st_mode, file.read(1 << 16) or b""
     except OSError as error:
         raise Error(f"{path}: {error.strerror}; give a key file that you can read, from `alfwrapper keygen`") from None
-    text = decode(data)
-    fields = " ".join(line for line in text.splitlines() if not line.lstrip().startswith("#")).split()
+    # Neither the format's name nor a hex digit can start a comment, or has a letter case that matters.
+    fields = " ".join(re.split("[#;]", line)[0] for line in decode(data).lower().splitlines()).split()
     if not fields or not fields[0].startswith(_FORMAT):
         raise Error(f"{path}:1: not a key file; make one with `alfwrapper keygen`")
     if fields[0] != f"{_FORMAT}1":

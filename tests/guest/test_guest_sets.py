@@ -93,7 +93,7 @@ def test_sets_are_shared_updated_by_the_timer_and_outranked_by_trust(scene):
     publish(scene, json.dumps({"bad": [TRUSTED, LISTED_LATER], "good": [STRANGER]}))
     scene.run(f"sed -i s/{OLD_HOME}/{NEW_HOME}/ /etc/hosts")
     assert run_timer(scene) == "0", scene.said()
-    assert passes(scene, "two", OLD_HOME, NEW_HOME) == [False, True]
+    assert passes(scene, "two", OLD_HOME, NEW_HOME, STRANGER) == [True, True, False]  # The old one stays for a while.
     assert passes(scene, "three", LISTED, LISTED_LATER, TRUSTED) == [True, False, True]
 
     # A broken feed changes no verdict. The cut-off body would be a valid list if its length were not checked.

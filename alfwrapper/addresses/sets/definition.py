@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
+from bisect import bisect
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 from ...errors import Error
 from ...files import ini
 from .. import values
-from . import sources
+from . import headers, sources
 
 SECTION = "Set"
 SYSTEM_FOLDER = "/etc/alfwrapper/sets"
 SHIPPED_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "shipped")
 NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}"
-_OPTIONS = ("Select", "Match", "Refresh", "MayBeEmpty")
-_KEYS = (*sources.KINDS, *_OPTIONS)
+_OPTIONS = ("Select", "Match", "Refresh", "MayBeEmpty", "AcceptOldData")
+_HEADERS = ("Header", "HeaderFile")
+_KEYS = {key.lower(): key for key in (*sources.KINDS, *_OPTIONS, *_HEADERS)}
+_APPLIES_TO = {
+    **dict.fromkeys(["Select", "Match"], sources.LISTS),
+    **dict.fromkeys(_HEADERS, ("URL",)),
+    "AcceptOldData": sources.LOCATIONS,
+}
 
 _Value = TypeVar("_Value")
 
@@ -32,6 +39,16 @@ class Source(NamedTuple):
     select: str = ""
     match: str = ""
     may_be_empty: bool = False
+    accept_old_data: bool = False
+    headers: tuple[tuple[str, str], ...] = ()  # Names and values. The values are secret.
+    header_files: tuple[str, ...] = ()
+
+    @property
+    def selection(self) -> list[str]:
+        """The lines that can decide which part of a list the source is, without their secrets."""
+        expressions = [f"{key}={value}" for key, value in (("Select", self.select), ("Match", self.match)) if value]
+        names = sorted({f"Header={name.lower()}:" for name, _ in self.headers})
+        return [*expressions, *names, *(f"HeaderFile={path}" for path in self.header_files)]
 
     def __str__(self) -> str:
         return f"{self.key}={sources.without_secrets(self.value) if self.key == 'URL' else self.value}"
@@ -42,6 +59,8 @@ class Definition(NamedTuple):
     path: str
     sources: list[Source]
     text: str  # The whole file. It may hold secrets.
+    warnings: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()  # Causes for refusing the set, unless it was in force like this before.
 
     @property
     def fetched_sources(self) -> list[Source]:
@@ -83,44 +102,56 @@ def _find(name: str) -> str:
 def _unknown_key(key: str) -> str:
     from difflib import get_close_matches
 
-    spellings = {known.lower(): known for known in _KEYS}
-    likely = get_close_matches(key.lower()[:100], spellings, 1)
-    fix = f"did you mean {spellings[likely[0]]}=?" if likely else f"the keys are {', '.join(_KEYS)}"
-    return f"unknown key {key[:100]}=; {fix}"
+    likely = get_close_matches(key.lower(), _KEYS, 1)
+    fix = f"did you mean {_KEYS[likely[0]]}=?" if likely else f"the keys are {', '.join(_KEYS.values())}"
+    return f"unknown key {key}=; {fix}"
 
 
 def _unquoted(text: str) -> str:
     return text[1:-1] if len(text) > 2 and text[0] == text[-1] and text[0] in "\"'" else text
 
 
+def _value(key: str, text: str) -> str:
+    if key == "Match":  # A # and quotes can be parts of a pattern.
+        return text
+    if key != "Header" or text.startswith(("'", '"', "#")):
+        text = ini.without_comment(text)
+    return text if key == "Select" else _unquoted(text)
+
+
 def _lines(path: str, content: str) -> list[ini.Line]:
     """Unlike systemd, this refuses what it does not understand, so that no source is lost in silence."""
+    for number, text in enumerate(map(str.strip, content.splitlines()), 1):
+        is_setting = not text.lower().startswith(("#", ";", "match", "header"))
+        if is_setting and text.endswith("\\") and ini.without_comment(text) != text:
+            raise Error(f"{path}:{number}: the \\ would make the next line a part of this comment; remove it")
     lines, in_section = [], False
     for number, text in ini.logical_lines(content):
-        key, equals, value = (part.strip() for part in text.partition("="))
-        if text == f"[{SECTION}]":
+        name, equals, value = (part.strip() for part in text.strip().partition("="))
+        if name.startswith("["):
+            if "".join(ini.without_comment(text).split()).lower() != f"[{SECTION}]".lower():
+                cause = f"the only section header is [{SECTION}], on a line of its own"
+                raise Error(f"{path}:{number}: {name[:100]}: {cause}")
             in_section = True
-        elif text.startswith("["):
-            raise Error(f"{path}:{number}: {text[:100]}: the only section header is [{SECTION}], on a line of its own")
-        elif not text:
+        elif not name and not equals:
             continue
-        elif not equals:
+        elif not equals or not re.fullmatch(r"[A-Za-z _-]{1,20}", name):  # It may be a secret, so it is not quoted.
             raise Error(f"{path}:{number}: write KEY=VALUE, like Address=192.0.2.0/24; a plain list goes in File=")
-        elif key not in _KEYS:
-            raise Error(f"{path}:{number}: {_unknown_key(key)}")
+        elif (key := _KEYS.get(name.lower())) is None:
+            raise Error(f"{path}:{number}: {_unknown_key(name)}")
         elif not in_section:
             raise Error(f"{path}:{number}: {key}= does nothing here; put it under [{SECTION}]")
         else:
-            is_expression = key in ("Select", "Match")  # Quotes have a meaning there.
-            lines.append(ini.Line(SECTION, key, value if is_expression else _unquoted(value), path, number))
-    return ini.effective(lines, SECTION)
+            lines.append(ini.Line(SECTION, key, _value(key, value), path, number))
+    return lines
 
 
 def _parse(line: ini.Line, parser: Callable[[str], _Value]) -> _Value:
     try:
         return parser(line.value)
     except ValueError as error:
-        raise Error(f"{line.place}: {str(Source(line.key, line.value, line.place))[:100]}: {error}") from None
+        shown = Source(line.key, "..." if line.key == "Header" else line.value, line.place)
+        raise Error(f"{line.place}: {str(shown)[:100]}: {error}") from None
 
 
 def _check_match(pattern: str) -> str:
@@ -135,42 +166,111 @@ def _check_match(pattern: str) -> str:
 
 def _options(lines: list[ini.Line]) -> dict[str, ini.Line]:
     options: dict[str, ini.Line] = {}
-    has_lists = any(line.key in sources.LISTS for line in lines)
+    keys = {line.key for line in lines}
     for line in lines:
         if line.key in options:
             raise Error(f"{line.place}: {line.key}= applies to the whole set; give it once, or make a second set")
-        if line.key in ("Select", "Match") and not has_lists:
-            raise Error(f"{line.place}: {line.key}= applies to File= and URL=; add one of those, or remove this line")
+        if (kinds := _APPLIES_TO.get(line.key)) and keys.isdisjoint(kinds):
+            wanted = " and ".join(f"{kind}=" for kind in kinds)
+            raise Error(f"{line.place}: {line.key}= applies to {wanted}; add such a source, or remove this line")
         if line.key in _OPTIONS:
             options[line.key] = line
     return options
 
 
-def parse_definition(name: str, path: str, text: str) -> Definition:
-    """This reads no file. `path` is for messages, and relative paths start at its folder."""
-    lines = _lines(path, text)
-    options = _options(lines)
+def _sources(lines: list[ini.Line], options: dict[str, ini.Line], folder: str) -> Iterator[Source]:
+    def is_set(key: str) -> bool:
+        return key in options and _parse(options[key], values.boolean)
+
     select = options["Select"].value if "Select" in options else ""
     match = _parse(options["Match"], _check_match) if "Match" in options else ""
     refresh = _parse(options["Refresh"], values.duration) / values.SECOND if "Refresh" in options else 0
-    may_be_empty = "MayBeEmpty" in options and _parse(options["MayBeEmpty"], values.boolean)
-    found: dict[tuple[str, str], Source] = {}
-    for line in lines:
-        if line.key in _OPTIONS:
-            continue
+    common = Source("", "", "", may_be_empty=is_set("MayBeEmpty"), accept_old_data=is_set("AcceptOldData"))
+    given = tuple(_parse(line, headers.parse) for line in lines if line.key == "Header")
+    files = tuple(os.path.join(folder, line.value) for line in lines if line.key == "HeaderFile")
+    servers = set()
+    for line in (line for line in lines if line.key in sources.KINDS):
         kind = sources.KINDS[line.key]
         for value in _parse(line, kind.parse):
-            source = Source(line.key, value, line.place, may_be_empty=may_be_empty)
+            source = common._replace(key=line.key, value=value, place=line.place)
             if kind.default_refresh:
                 source = source._replace(refresh=refresh or kind.default_refresh)
             if line.key in sources.LISTS:
                 source = source._replace(select=select, match=match)
             if line.key == "File":
-                source = source._replace(value=os.path.join(os.path.dirname(path), value))
-            found.setdefault((source.key, source.value), source)
-    if not found and not may_be_empty:
+                source = source._replace(value=os.path.join(folder, value))
+            if line.key == "URL" and (given or files):
+                source = source._replace(headers=given, header_files=files)
+                servers.add(sources.origin_of(value))
+                if len(servers) > 1:
+                    raise Error(f"{line.place}: a second server would get the set's headers; give it a set of its own")
+            yield source
+
+
+def _doubts(path: str, text: str, written: list[ini.Line], keys: set[str]) -> Iterator[str]:
+    for line in (line for line in written if not line.value):
+        yield f"{line.place}: {line.key}= is empty; fill it in, or remove it with the lines that it should clear"
+    if keys.isdisjoint(["Select", "Match"]) and not keys.isdisjoint(sources.LISTS):
+        for number, row in enumerate(text.splitlines(), 1):
+            if found := re.match(r"(?i)\s*[#;][#;\s]*(select|match)\s*=", row):
+                cause = f"with {found[1].title()}= commented out, the set has the whole list"
+                yield f"{path}:{number}: {cause}; restore the line, or delete it if that is right"
+
+
+def parse_definition(name: str, path: str, text: str) -> Definition:
+    """This reads no file. `path` is for messages, and relative paths start at its folder."""
+    written = _lines(path, text)
+    lines = ini.effective(written, SECTION)
+    options = _options(lines)
+    found: dict[tuple[str, str], Source] = {}
+    for source in _sources(lines, options, os.path.dirname(path)):
+        found.setdefault((source.key, source.value), source)
+    if not found and not ("MayBeEmpty" in options and values.boolean(options["MayBeEmpty"].value)):
         raise Error(f"{path}:1: the set has no sources; add a line like Address=192.0.2.0/24 under [{SECTION}]")
-    return Definition(name, path, list(found.values()), text)
+    warnings = []
+    if (match := options.get("Match")) and re.search(r"\s#", match.value):
+        fix = "give a comment a line of its own, or write [#]"
+        warnings.append(f"{match.place}: the # and what follows it are read as a part of the pattern; {fix}")
+    doubts = _doubts(path, text, written, {line.key for line in lines})
+    return Definition(name, path, list(found.values()), text, tuple(warnings), tuple(doubts))
+
+
+def lost_from(before: list[str], after: list[str]) -> str:
+    """Which line of a source's selection is gone or cut short, if any. A line that was rewritten is not lost."""
+    for old in (line for line in before if line not in after):
+        key = old.partition("=")[0]
+        # One key can take the other's place, as when a token moves into a file.
+        family = _HEADERS if key in _HEADERS else (key,)
+        new = [line for line in after if line not in before and line.partition("=")[0] in family]
+        if not new:
+            return f"{key}= line is gone or empty"
+        if any(map(old.startswith, new)):
+            return f"{key}= line is cut short"
+    return ""
+
+
+def _words(definition: Definition) -> set[tuple[str, str]]:
+    return {
+        (source.key, word)
+        for source in definition.sources
+        for word in (values.words(source.value) if source.key == "Address" else [source.value])
+    }
+
+
+def widening(before: Definition, after: Definition) -> str:
+    """How the set may have gained addresses through text that was lost, and not through text that was written."""
+    earlier = {(source.key, source.value): source for source in before.sources}
+    for source in after.sources:
+        if (old := earlier.get((source.key, source.value))) and (lost := lost_from(old.selection, source.selection)):
+            return f"{after.path}: the {lost}, so @{after.name} may hold more than it did"
+    old_words, new_words = _words(before), _words(after)
+    gone = sorted(old_words - new_words)
+    for key, word in sorted(new_words - old_words):
+        at = bisect(gone, (key, word))  # The words that start with this one follow it.
+        if at < len(gone) and gone[at][0] == key and gone[at][1].startswith(word):
+            shown = Source(key, word, "")
+            return f"{after.path}: {shown} is what stood there before, cut short, so @{after.name} has other addresses"
+    return ""
 
 
 def read_definition(name: str) -> Definition:

@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import base64
+import email.utils
 import http.client
+import re
 import ssl
+import time
 import urllib.error
 import urllib.request
+from contextlib import suppress
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from ... import __version__
 from ...errors import Error
-from .sources import is_loopback_http, without_secrets
+from .definition import Source
+from .fetching import Failure
+from .headers import HARMLESS
+from .sources import HOUR, is_loopback_http, origin_of, without_secrets
 
 MAX_BYTES = 64 << 20
 _SILENCE = 30  # Seconds that a server may send nothing.
+_SECRET_PARAMETER = r"(?i)\d|(auth|key|pass|secret|sig|token).*="
 _CUT_OFF = "the download was cut off; try again later"
 
 
@@ -48,22 +56,50 @@ class _SafeRedirects(urllib.request.HTTPRedirectHandler):
         if urlsplit(newurl).scheme != "https" and not stays_on_loopback:
             raise Error(f"the server redirects to {without_secrets(newurl)[:200]}, which is not https; use another URL")
         # Before Python 3.11, urllib does not know 308, which means the same as 307 for a GET.
-        return super().redirect_request(req, fp, 307 if code == 308 else code, msg, headers, newurl)
+        request = super().redirect_request(req, fp, 307 if code == 308 else code, msg, headers, newurl)
+        if request and origin_of(newurl) == origin_of(req.full_url):
+            request.unredirected_hdrs.update(req.unredirected_hdrs)  # The secrets, which no other server gets.
+        return request
 
     http_error_308 = urllib.request.HTTPRedirectHandler.http_error_302
 
 
-def _request(url: str, etag: str, last_modified: str) -> urllib.request.Request:
+def _login(url: str) -> str:
     parts = urlsplit(url)
-    credentials, _, host = parts.netloc.rpartition("@")
+    login = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
+    return base64.b64encode(login.encode()).decode() if "@" in parts.netloc else ""
+
+
+def secrets_of(source: Source) -> list[str]:
+    parts = urlsplit(source.value)
+    sent = [value for name, value in source.headers if name.lower() not in HARMLESS]
+    # A plain word, as in format=addresses, is not hidden, because our own messages use such words.
+    pairs = parse_qsl(parts.query, keep_blank_values=True)
+    in_query = [value or name for name, value in pairs if re.search(_SECRET_PARAMETER, f"{name}={value}")]
+    return [*sent, *in_query, unquote(parts.password or parts.username or ""), _login(source.value)]
+
+
+def _request(source: Source, etag: str, last_modified: str) -> urllib.request.Request:
+    parts = urlsplit(source.value)
     headers = {"User-Agent": f"alfwrapper/{__version__}", "If-None-Match": etag, "If-Modified-Since": last_modified}
     request = urllib.request.Request(
-        parts._replace(netloc=host).geturl(), headers={name: value for name, value in headers.items() if value}
+        parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl(),
+        headers={name: value for name, value in headers.items() if value},
     )
-    if credentials:
-        login = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
-        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(login.encode()).decode()}")
+    if login := _login(source.value):
+        request.add_unredirected_header("Authorization", f"Basic {login}")
+    for name, value in source.headers:
+        (request.add_header if name.lower() in HARMLESS else request.add_unredirected_header)(name, value)
     return request
+
+
+def _retry_after(error: urllib.error.HTTPError) -> float:
+    """In seconds. The header holds those, or a date."""
+    text = error.headers.get("Retry-After", "").strip()
+    with suppress(ValueError, OverflowError):
+        date = email.utils.parsedate_tz(text)
+        return email.utils.mktime_tz(date) - time.time() if date else int(text)
+    return HOUR if error.code == 429 else 0
 
 
 def _read(response: http.client.HTTPResponse) -> Download:
@@ -93,7 +129,7 @@ def _explain(error: object) -> str:
     return f"the download failed: {str(getattr(error, 'strerror', None) or error)[:200]}; check the URL and the network"
 
 
-def download(url: str, etag: str, last_modified: str, context: ssl.SSLContext) -> Download | None:
+def download(source: Source, etag: str, last_modified: str, context: ssl.SSLContext) -> Download | None:
     """Returns None if the server says that the list has not changed."""
     # An http_proxy is ignored, because it would take a loopback request off the machine.
     proxies = {scheme: proxy for scheme, proxy in urllib.request.getproxies().items() if scheme == "https"}
@@ -101,13 +137,16 @@ def download(url: str, etag: str, last_modified: str, context: ssl.SSLContext) -
         urllib.request.ProxyHandler(proxies), urllib.request.HTTPSHandler(context=context), _SafeRedirects()
     )
     try:
-        with opener.open(_request(url, etag, last_modified), timeout=_SILENCE) as response:
+        with opener.open(_request(source, etag, last_modified), timeout=_SILENCE) as response:
             return _read(response)
     except urllib.error.HTTPError as error:
         if error.code == 304 and (etag or last_modified):
             return None
         status = f"{error.code} {http.client.responses.get(error.code, '')}".strip()
-        raise Error(f"the server answered {status}; check the URL, or try again later") from None
+        if error.code in (429, 503):
+            raise Failure(f"the server answered {status}; try again later", _retry_after(error)) from None
+        fix = "check the URL and its key or password" if error.code in (401, 403) else "check the URL, or try later"
+        raise Error(f"the server answered {status}; {fix}") from None
     except urllib.error.URLError as error:
         raise Error(_explain(error.reason)) from None
     except (OSError, ValueError, http.client.HTTPException) as error:

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from ...errors import Error, printable
 from .. import lists
 from ..lists import AddressList
-from ..prefixes import MAX_ENTRIES, Prefix, codes_of, parse_prefixes
-from . import store
+from ..prefixes import MAX_ENTRIES, Prefix, codes_of, parse_address, parse_prefixes
+from . import health, store
 from .definition import Definition, Source, read_definition
+from .headers import HARMLESS
 from .health import age
-from .sources import DAY
-
-_OLD_LOCATION_DATA = 180 * DAY
-
 
 ListReader = Callable[..., AddressList]  # Like lists.read_list().
 
@@ -42,7 +41,10 @@ class AddressSet:
     def __init__(self, definition: Definition) -> None:
         self.name = definition.name
         self.codes: dict[int, list[int]] = {4: [], 6: []}
-        self.warnings: list[str] = []
+        # The last addresses of host names that no longer resolve. They are only for rules that deny.
+        self.lapsed: list[Prefix] = []
+        self.warnings = list(definition.warnings)
+        self.doubts = list(definition.doubts)
         self.verdicts: dict[str, str] = {}  # For "allow" and "deny": a source whose rows carry that verdict.
         self.files = [definition.path]  # A change to any of these needs a reload.
         self.description: list[str] = []  # A line for each source.
@@ -53,6 +55,13 @@ class AddressSet:
     def __len__(self) -> int:
         return len(self.codes[4]) + len(self.codes[6])
 
+    @property
+    def codes_to_deny(self) -> dict[int, list[int]]:
+        """For a rule that denies. A name that stops resolving must not let its last addresses in."""
+        if not self.lapsed:
+            return self.codes
+        return {version: self.codes[version] + codes for version, codes in codes_of(self.lapsed).items()}
+
     def locate(self, prefix: Prefix) -> str:
         """Which source lists this prefix, or else the longest one around it. It is empty if none does."""
         around = {prefix.widened(length).code for length in range(prefix.length + 1)}
@@ -60,7 +69,7 @@ class AddressSet:
             (code & 0xFF, part) for part in self._parts for code in around.intersection(part.codes[prefix.version])
         ]
         if not found:
-            return ""
+            return "a Host= name that no longer resolves" if prefix in self.lapsed else ""
         length, part = max(found, key=lambda pair: pair[0])
         line = part.entries.line_of(prefix.widened(length)) if part.entries else None
         if part.source.key == "File":
@@ -99,22 +108,27 @@ class AddressSet:
 
     def add_stored(self, source: Source, limit: int) -> None:
         stored = store.newest(self.definition, source)
-        state, rows = stored.state, stored.rows()
-        if rows is None:
+        state, copy = stored.state, stored.copy()
+        if copy is None:
             stored.require_known_version()
             cause = f"has a damaged copy in {stored.path}" if stored.exists else "was never fetched"
             raise NeverFetched(self.name, source, cause)
-        # The comment stands for the header, so that line numbers are those of the file.
-        entries = lists.parse_list(b"#\n" + rows, stored.path, limit, may_be_empty=True)
+        entries = copy.entries(stored.path, limit)
+        self.lapsed += map(parse_address, copy.lapsed)
         details = [f"updated {age(state.succeeded)} ago" if state.succeeded else "", state.form]
         if state.data_date:
             made = time.strftime("%Y-%m-%d", time.gmtime(state.data_date))
             details.append(f"data of {made}, {age(state.data_date)} old, by {state.credit}")
-            fix = f"run `location update`, then `alfwrapper update {self.name}`"
-            warning = f"@{self.name}: the location data is {age(state.data_date)} old; {fix}"
-            if time.time() - state.data_date > _OLD_LOCATION_DATA and warning not in self.warnings:
-                self.warnings.append(warning)
+        if problem := health.source_problem(self.definition, source):
+            self.warnings.append(printable(f"@{self.name}: {source}: {problem}"))
         self._add(_Part(source, entries.codes, entries, stored.path), str(source), *details)
+
+
+def _shows_a_secret(definition: Definition) -> bool:
+    with suppress(OSError):
+        if any(name.lower() not in HARMLESS for source in definition.sources for name, _ in source.headers):
+            return bool(os.stat(definition.path).st_mode & 0o004)
+    return False
 
 
 def read_set(
@@ -126,6 +140,9 @@ def read_set(
     """
     definition = definition or read_definition(name)
     result = AddressSet(definition)
+    if _shows_a_secret(definition):
+        fix = "if it holds a secret, move it to a file with mode 600, and name that in HeaderFile="
+        result.warnings.append(f"{definition.path}: every user can read Header= here; {fix}")
     for source in definition.sources:
         if source.key == "Address":
             result.add_addresses(source)

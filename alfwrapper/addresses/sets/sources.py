@@ -10,6 +10,7 @@ from .. import prefixes, values
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
 LISTS = ("File", "URL")  # The kinds that Select= and Match= apply to.
+LOCATIONS = ("Country", "ASN")
 
 
 def _is_address(text: str) -> bool:
@@ -36,12 +37,11 @@ def _file(text: str) -> list[str]:
 def _host(word: str) -> str:
     if _is_address(word):
         raise ValueError("this is an address; use Address=")
-    try:
-        name = word.encode("idna").decode().lower()
-    except UnicodeError:
-        name = ""
+    name = word.lower()
+    shape = re.sub(r"[^\0-\x7f]", "x", name)  # An international name is encoded, and checked, when it is resolved.
     # The resolver would read a name that ends in a number, such as 192.0.2, as an address.
-    if len(name) > 254 or not re.fullmatch(r"([a-z0-9_][a-z0-9_-]*\.)*(?!0x)[a-z][a-z0-9_-]*\.?", name):
+    is_name = re.fullmatch(r"([a-z0-9_][a-z0-9_-]{0,62}\.)*(?!0x)[a-z][a-z0-9_-]{0,62}\.?", shape)
+    if len(name) > 254 or not is_name:
         raise ValueError("not a host name; write it like home.example.org, with no port, prefix length or wildcard")
     return name
 
@@ -82,6 +82,14 @@ def _url(url: str) -> list[str]:
     if parts.scheme != "https" and not is_loopback_http(url):
         raise ValueError("anyone on the path could change this list; use https (http is allowed on loopback only)")
     return [url]
+
+
+def origin_of(url: str) -> tuple[str, str | None, int]:
+    """The server that a URL names. Secrets go to no other."""
+    from urllib.parse import urlsplit
+
+    parts = urlsplit(url)
+    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
 
 
 def without_secrets(url: str) -> str:

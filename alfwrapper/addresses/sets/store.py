@@ -3,7 +3,8 @@
 KEY.txt    the last good copy, a plain list under one header line; written only when the list changes
 KEY.json   when the source was last tried, and what came of it
 
-KEY is a digest of the source with its Select= and Match=, so an edited source never gets another's copy.
+KEY is a digest of the source with its selection, so an edited source never gets another's copy.
+The folder .location holds the downloaded location database, with a record of the same kind.
 """
 
 from __future__ import annotations
@@ -14,12 +15,15 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from glob import escape, glob
 from hashlib import sha256
 from typing import Any, NamedTuple
 
 from ...errors import Error
 from ...files import locks, storage
-from .definition import Definition, Source
+from .. import lists
+from ..prefixes import MAX_ENTRIES
+from .definition import SHIPPED_FOLDER, Definition, Source
 from .sources import DAY
 
 VERSION = 1
@@ -38,6 +42,32 @@ class State(NamedTuple):
     form: str = ""  # How the download was read.
     credit: str = ""
     data_date: float = 0.0  # When the location database was made.
+    entries: int = -1  # How many the copy has. Version 0.2.0 did not record it.
+    is_sentence: bool = False  # Whether the download was one address among words.
+    retry_after: float = 0.0  # For how many seconds after the attempt the server asked to be left alone.
+    leaving: dict[str, float] = {}  # noqa: RUF012 (It is never changed.) As in hosts.Addresses.
+    url_digest: str = ""
+    selection: list[str] = []  # noqa: RUF012
+
+
+class Copy(NamedTuple):
+    rows: bytes  # A prefix on each line.
+    verdict: str = ""  # As in AddressList.
+    lapsed: tuple[str, ...] = ()  # As in hosts.Addresses.
+
+    def __bytes__(self) -> bytes:
+        verdict = f"# verdict {self.verdict}\n" if self.verdict else ""
+        return self.rows + (verdict + "".join(f"# lapsed {address}\n" for address in self.lapsed)).encode()
+
+    @property
+    def digest(self) -> str:
+        return sha256(bytes(self)).hexdigest()
+
+    def entries(self, name: str, limit: int = MAX_ENTRIES) -> lists.AddressList:
+        # The comment stands for the header, so that line numbers are those of the file.
+        found = lists.parse_list(b"#\n" + self.rows, name, limit, may_be_empty=True)
+        found.verdict = self.verdict
+        return found
 
 
 def own_folder() -> str:
@@ -47,7 +77,7 @@ def own_folder() -> str:
 def stored_names() -> list[str]:
     """The sets that this user has fetched, or tried to."""
     try:
-        return sorted(entry.name for entry in os.scandir(own_folder()) if entry.is_dir())
+        return sorted(entry.name for entry in os.scandir(own_folder()) if entry.is_dir() and entry.name[0] != ".")
     except FileNotFoundError:
         return []
 
@@ -66,48 +96,52 @@ def locked() -> AbstractContextManager[None]:
 
 
 def _key(source: Source) -> str:
-    identity = json.dumps([source.key, source.value, source.select, source.match])
+    sent = [line for line in source.selection if line.startswith("Header")]
+    identity = json.dumps([source.key, source.value, source.select, source.match, *sent])
     return f"{source.key.lower()}-{sha256(identity.encode()).hexdigest()[:24]}"
 
 
-def digest_of(rows: bytes) -> str:
-    return sha256(rows).hexdigest()
+def url_digest(source: Source) -> str:
+    return sha256(source.value.encode()).hexdigest()[:24]
+
+
+def _read_state(path: str) -> State:
+    fields: dict[str, Any] = {}
+    with suppress(storage.LaterVersion):  # require_known_version() reports it.
+        fields = storage.read_record(path, VERSION)[0]
+    defaults = State()._asdict()
+    state = State(**{name: fields[name] for name in defaults if isinstance(fields.get(name), type(defaults[name]))})
+    leaving = {address: time for address, time in state.leaving.items() if isinstance(time, float)}
+    return state._replace(leaving=leaving, selection=list(map(str, state.selection)))
 
 
 class Stored:
     """The files of one source. They are in this user's store, unless `folder` names another."""
 
     def __init__(self, definition: Definition, source: Source, folder: str = "") -> None:
-        stem = f"{folder or own_folder()}/{definition.name}/{_key(source)}"
+        name = f"{definition.name}/{_key(source)}"
         self._definition_path = definition.path
-        self._state_path = f"{stem}.json"
-        self.path = f"{stem}.txt"
-        fields: dict[str, Any] = {}
-        with suppress(storage.LaterVersion):  # require_known_version() reports it.
-            fields = storage.read_record(self._state_path, VERSION)[0]
-        defaults = State()._asdict()
-        self.state = State(
-            **{name: fields[name] for name in defaults if isinstance(fields.get(name), type(defaults[name]))}
-        )
+        self._state_path = f"{folder or own_folder()}/{name}.json"
+        # A failure is recorded here when the store is full or read-only.
+        self._spare_path = f"{storage.SYSTEM_RUNTIME}/sets/{name}.json"
+        self.path = f"{folder or own_folder()}/{name}.txt"
+        self._is_roots = (folder or own_folder()) == SYSTEM_FOLDER
+        self.state = _read_state(self._state_path)
+        if self._is_roots and (spare := _read_state(self._spare_path)).attempted > self.state.attempted:
+            self.state = spare
 
     @property
     def exists(self) -> bool:
         return os.access(self.path, os.R_OK)
 
-    def digest(self) -> str:
-        """What the copy's header says, or the empty string if there is no usable header."""
-        with suppress(OSError, ValueError), open(self.path, "rb") as file:
-            header = file.readline(200)
-            if header.startswith(_HEADER):
-                return header[len(_HEADER) :].strip().decode()
-        return ""
-
-    def rows(self) -> bytes | None:
-        """The copy without its header, or None if it is missing or damaged."""
+    def copy(self) -> Copy | None:
+        """None if it is missing or damaged."""
         with suppress(OSError), open(self.path, "rb") as file:
-            header, rows = file.readline(200), file.read()
-            if header == _HEADER + f"{digest_of(rows)}\n".encode():
-                return rows
+            header, body = file.readline(200), file.read()
+            if header == _HEADER + f"{sha256(body).hexdigest()}\n".encode():
+                rows, _, notes = body.partition(b"#")
+                verdict = "".join(re.findall(r"verdict (\w+)", notes.decode()))
+                return Copy(rows, verdict, tuple(re.findall(r"lapsed (\S+)", notes.decode())))
         return None
 
     def require_known_version(self) -> None:
@@ -125,27 +159,89 @@ class Stored:
                 return 0o644
         return 0o600
 
-    def write_rows(self, rows: bytes) -> None:
+    def write_copy(self, copy: Copy) -> None:
         with _writing(self.path):
-            storage.write_whole(self.path, _HEADER + f"{digest_of(rows)}\n".encode() + rows, self._mode())
+            storage.write_whole(self.path, _HEADER + f"{copy.digest}\n".encode() + bytes(copy), self._mode())
 
     def write_state(self, state: State) -> None:
         self.require_known_version()
         with _writing(self._state_path):
             storage.write_record(self._state_path, VERSION, state._asdict(), mode=self._mode())
+            if self.exists:
+                os.chmod(self.path, self._mode())
         self.state = state
-        with suppress(FileNotFoundError):
-            os.chmod(self.path, self._mode())
+        if self._is_roots:
+            with suppress(OSError):
+                os.unlink(self._spare_path)
+
+    def write_failure(self, problem: str, retry_after: float) -> None:
+        state = self.state._replace(attempted=time.time(), problem=problem, retry_after=retry_after)
+        self.require_known_version()
+        try:
+            self.write_state(state)
+        except Error:
+            if self._is_roots:
+                with _writing(self._spare_path):
+                    storage.write_record(self._spare_path, VERSION, state._asdict(), mode=self._mode())
 
 
-def newest(definition: Definition, source: Source) -> Stored:
-    """A user's own copy, or root's if that is newer. So a service with User= needs no store of its own."""
+def _newer(definition: Definition, source: Source) -> Stored:
     own = Stored(definition, source)
     if own_folder() != SYSTEM_FOLDER:
         shared = Stored(definition, source, SYSTEM_FOLDER)
         if shared.exists and (not own.exists or shared.state.succeeded > own.state.succeeded):
             return shared
     return own
+
+
+def _earlier_form(definition: Definition, source: Source) -> Source | None:
+    """The source under which version 0.2.0 stored this one's addresses, if that is another."""
+    if source.key == "URL" and definition.path == f"{SHIPPED_FOLDER}/tor-exits.set":
+        return Source("URL", "https://check.torproject.org/torbulkexitlist", "")
+    if source.key == "Host" and not source.value.isascii():
+        with suppress(UnicodeError):
+            return source._replace(value=source.value.encode("idna").decode())
+    return None
+
+
+def newest(definition: Definition, source: Source) -> Stored:
+    """A user's own copy, or root's if that is newer. So a service with User= needs no store of its own."""
+    stored = _newer(definition, source)
+    if not stored.exists and (earlier := _earlier_form(definition, source)):
+        inherited = _newer(definition, earlier)
+        if inherited.exists and inherited.state.entries < 0:
+            return inherited
+    return stored
+
+
+def failure(definition: Definition, source: Source) -> State | None:
+    """The state after the last attempt, this user's or root's, if that failed."""
+    last = max(Stored(definition, source).state, newest(definition, source).state, key=lambda state: state.attempted)
+    return last if last.problem else None
+
+
+def last_selection(definition: Definition, source: Source) -> list[str]:
+    """The selection with which this set last fetched the source's URL."""
+    states = map(_read_state, glob(f"{escape(own_folder())}/{definition.name}/url-*.json"))
+    same = [state for state in states if state.url_digest == url_digest(source)]
+    return max(same, key=lambda state: state.succeeded, default=State()).selection
+
+
+def database() -> tuple[State, str]:
+    """The record and the path of the downloaded location database. Both are empty if it is missing or damaged."""
+    path = f"{own_folder()}/.location/database"
+    with suppress(OSError), open(f"{path}.db", "rb") as file:
+        if sha256(file.read()).hexdigest() == (state := _read_state(f"{path}.json")).digest:
+            return state, file.name
+    return State(), ""
+
+
+def write_database(data: bytes, facts: State) -> None:
+    path = f"{own_folder()}/.location/database"
+    storage.read_record(f"{path}.json", VERSION)  # It refuses a later version.
+    with _writing(f"{path}.db"):
+        storage.write_whole(f"{path}.db", data, 0o644)
+        storage.write_record(f"{path}.json", VERSION, facts._replace(digest=sha256(data).hexdigest())._asdict())
 
 
 def remove_unused(definition: Definition) -> None:

@@ -1,6 +1,7 @@
 """The process that fetches and parses one source, without privilege.
 
-It reads its job as JSON from standard input. It writes one line of JSON, the answer, and then a prefix on each line.
+It reads its job as JSON from standard input. It writes one line of JSON, the answer, and then a prefix on each line,
+or the location database.
 """
 
 from __future__ import annotations
@@ -8,12 +9,11 @@ from __future__ import annotations
 import json
 import os
 import pkgutil
+import re
 import resource
 import signal
-import socket
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -21,8 +21,10 @@ from ...errors import Error
 from ...files import shipped
 from ...kernel import libc, privileges
 from .. import lists
-from ..prefixes import codes_of, from_code, parse_address, parse_prefix
+from ..prefixes import codes_of, from_code
+from . import headers, hosts
 from .definition import Source
+from .fetching import Failure
 
 _NOBODY = 65534
 _SET_NO_NEW_PRIVS = 38
@@ -30,13 +32,19 @@ _LIMITS = {resource.RLIMIT_AS: 2 << 30, resource.RLIMIT_FSIZE: 256 << 20, resour
 
 # Each kind of source has a function that loads what it needs, and returns the step that runs without privilege.
 Codes = dict[int, list[int]]  # Prefix.code by IP version.
-Result = tuple[dict[str, object], Codes]
+Result = tuple[dict[str, object], bytes]
 Step = Callable[[], Result]
 
 
-def _rows(codes: Codes) -> str:
+def _rows(codes: Codes) -> bytes:
     """Sorted and without duplicates, so that a list that was only reordered needs no reload."""
-    return "".join(f"{from_code(version, code)}\n" for version in codes for code in sorted(set(codes[version])))
+    rows = (f"{from_code(version, code)}\n" for version in codes for code in sorted(set(codes[version])))
+    return "".join(rows).encode()
+
+
+def _is_sentence(body: bytes) -> bool:
+    """Whether there are words, outside comments and JSON, as in "192.0.2.1 has made too many requests"."""
+    return len(body) < 1000 and bool(re.search(rb"(?m)^[^#;/{\"\n]*[A-Za-z]{2} +[A-Za-z]{2}", body))
 
 
 def _prepare_url(source: Source, job: dict[str, Any]) -> Step:
@@ -45,16 +53,17 @@ def _prepare_url(source: Source, job: dict[str, Any]) -> Step:
     # Python or this package may be installed where `nobody` cannot read, so lazy imports happen now.
     for module in pkgutil.iter_modules(lists.__path__, f"{lists.__name__}."):
         import_module(module.name)
-    for name in ("csv", "gzip", "encodings.idna", "encodings.utf_8_sig", "encodings.utf_16", "encodings.utf_32"):
+    encodings = [f"encodings.{name}" for name in ("idna", "utf_8_sig", "utf_16", "utf_32", "cp437")]
+    for name in ("csv", "gzip", "zipfile", *encodings):
         import_module(name)
     if source.select:
         shipped.import_optional("jmespath", "python3-jmespath")
-    context = download.tls_context()
+    context, secrets = download.tls_context(), download.secrets_of(source)
 
-    def fetch() -> Result:
-        received = download.download(source.value, job["etag"], job["last_modified"], context)
+    def read() -> Result:
+        received = download.download(source, job["etag"], job["last_modified"], context)
         if received is None:
-            return {"unchanged": True}, {}
+            return {"unchanged": True}, b""
         if not received.body.strip() and not source.may_be_empty:
             raise Error("the download is empty; if that is normal for this list, set MayBeEmpty=yes")
         entries = lists.parse_list(
@@ -67,57 +76,67 @@ def _prepare_url(source: Source, job: dict[str, Any]) -> Step:
         if received.body.strip() and received.is_web_page and not entries:
             # Match= finds nothing in an error page, which MayBeEmpty= would otherwise take for an empty list.
             raise Error("the server sent a web page with no addresses; check the URL, or try again later")
-        answer: dict[str, object] = {
-            "etag": received.etag,
-            "last_modified": received.last_modified,
-            "form": entries.description,
-        }
-        return answer, entries.codes
+        form = "; ".join([entries.description, *entries.warnings])
+        texts = {"etag": received.etag, "last_modified": received.last_modified, "form": form}
+        answer: dict[str, object] = {name: headers.hide(text, secrets) for name, text in texts.items()}
+        is_sentence = len(entries) == 1 and not entries.selection and _is_sentence(received.body)
+        return {**answer, "verdict": entries.verdict, "is_sentence": is_sentence}, _rows(entries.codes)
+
+    def fetch() -> Result:
+        try:
+            return read()
+        except Error as error:
+            error.args = (headers.hide(str(error), secrets),)
+            raise
 
     return fetch
 
 
 def _prepare_host(source: Source, job: dict[str, Any]) -> Step:
+    name = hosts.encoded(source.value)
+
     def resolve() -> Result:
-        try:
-            answers = socket.getaddrinfo(source.value.encode(), None, type=socket.SOCK_STREAM)
-        except OSError as error:
-            if source.may_be_empty and error.errno in (socket.EAI_NONAME, socket.EAI_NODATA):
-                return {}, {}
-            raise Error(f"cannot resolve the name: {error.strerror}; check the name and the resolver") from None
-        addresses = [parse_address(str(answer[4][0])) for answer in answers]
-        # Blocking resolvers, and dynamic DNS for a host that is offline, answer 0.0.0.0 or ::.
-        return {}, codes_of([address for address in addresses if address.network])
+        lookup = hosts.resolve(name)
+        return {"unanswered": lookup.unanswered}, _rows(codes_of(lookup.addresses))
 
     return resolve
 
 
-def _prepare_location(source: Source, job: dict[str, Any]) -> Step:
-    location = shipped.import_optional("location", "python3-location")
+def _prepare_database(source: Source, job: dict[str, Any]) -> Step:
+    from . import download, location
+
+    import_module("encodings.idna")
+    library, context = location.Library(job["database"]), download.tls_context()
+    source = source._replace(value=library.url)
+
+    def fetch() -> Result:
+        is_needed = not library.system_is_current()
+        if not (received := is_needed and download.download(source, job["etag"], job["last_modified"], context)):
+            return {"unchanged": True}, b""
+        return {"etag": received.etag, "last_modified": received.last_modified}, library.verified(received.body)
+
+    return fetch
+
+
+def _prepare_search(source: Source, job: dict[str, Any]) -> Step:
+    from . import location
+
+    library = location.Library(job["database"])
 
     def search() -> Result:
-        try:
-            database = location.Database(location.DATABASE_PATH)
-        except (OSError, ValueError, RuntimeError):
-            fix = "install libloc-database, or run `location update`"
-            raise Error(f"cannot read the location database {location.DATABASE_PATH}; {fix}") from None
-        query: dict[str, object] = {"asns": [int(source.value)]} if source.key == "ASN" else {}
-        if source.key == "Country":
-            known = None
-            with suppress(ValueError):
-                known = database.get_country(source.value)
-            if known is None:
-                raise Error("no such country; use its two-letter ISO 3166 code")
-            query = {"country_codes": [source.value]}
-        # Without `flatten`, a network would include the parts of it that belong to another country or AS.
-        networks = database.search_networks(flatten=True, **query)
-        answer = {"credit": f"{database.vendor} ({database.license})", "data_date": float(database.created_at)}
-        return answer, codes_of([parse_prefix(str(network))[0] for network in networks])
+        facts, networks = library.search(source)
+        return facts, _rows(codes_of(networks))
 
     return search
 
 
-_PREPARE = {"URL": _prepare_url, "Host": _prepare_host, "Country": _prepare_location, "ASN": _prepare_location}
+_PREPARE = {
+    "URL": _prepare_url,
+    "Host": _prepare_host,
+    "Database": _prepare_database,
+    "Country": _prepare_search,
+    "ASN": _prepare_search,
+}
 
 
 def _lower_limit(limit: int, value: int) -> None:
@@ -147,11 +166,10 @@ def main() -> int:
     try:
         step = _PREPARE[source.key](source, job)
         _drop_privileges()
-        answer, codes = step()
-        rows = _rows(codes)
+        answer, body = step()
     except Error as error:
-        answer, rows = {"error": str(error)}, ""
+        answer, body = {"error": str(error), "retry_after": error.retry_after if isinstance(error, Failure) else 0}, b""
     except MemoryError:
-        answer, rows = {"error": "there is not enough memory to read this list; use a shorter one"}, ""
-    sys.stdout.write(f"{json.dumps(answer)}\n{rows}")
+        answer, body = {"error": "there is not enough memory to read this list; use a shorter one"}, b""
+    sys.stdout.buffer.writelines([f"{json.dumps(answer)}\n".encode(), body])
     return 0
