@@ -62,7 +62,7 @@ def test_damaged_store_does_not_let_a_shrunken_list_in(lab, server, damage):
 )
 def test_sentence_does_not_replace_a_list(lab, server, before, option):
     fetched(server, before, option)
-    for sentence in "127.0.0.9 has made too many requests\n", "Access from 127.0.0.9 is blocked\n":
+    for sentence in "127.0.0.9 has made too many requests\n", "127.0.0.9 wurde leider gesperrt\n":
         server.pages["/feed"] = sentence
         failed_update(lab, "feed")
         assert members("feed") == set(before.split())
@@ -116,6 +116,16 @@ def test_headers_follow_a_redirect_only_on_the_same_server(lab, server, certific
     assert "every user can read Header=" in sets.read_set("feed").warnings[0]
     (SETS / "feed.set").chmod(0o600)
     assert not sets.read_set("feed").warnings
+
+
+def test_definition_that_is_kept_has_no_header_value_and_still_fetches(lab, server):
+    fetched(server, FEED, f"#Header=Key: {SECRET}", "Header=Key: \\", SECRET)
+    found = definition.read_definition("feed")
+    kept = definition.parse_definition("feed", found.path, found.text)
+    assert SECRET not in found.text and kept.sources[0].place == found.sources[0].place
+    define("feed", f"URL={server.url}/feed", "Header=Key: a new one")
+    ((outcome,),) = updating.update([updating.Task(kept, kept.sources[0])])
+    assert not outcome.failed and server.requests[-1].headers["Key"] == "a new one"
 
 
 def test_secret_that_the_server_echoes_is_neither_shown_nor_stored(lab, server):

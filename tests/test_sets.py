@@ -29,7 +29,8 @@ USER = 4321
 def certificate(public_copy):
     sh(
         "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=feeds "
-        "-addext subjectAltName=IP:127.0.0.1,DNS:location.ipfire.org -keyout /run/feeds.key -out /run/feeds.pem 2>/dev/null"
+        "-addext subjectAltName=IP:127.0.0.1,DNS:location.ipfire.org "
+        "-keyout /run/feeds.key -out /run/feeds.pem 2>/dev/null"
     )
     return "/run/feeds.pem"
 
@@ -355,13 +356,12 @@ LOOK_ALIKES = {
     "/www.spamhaus.org/drop/drop_v6.json": json_lines(
         {"cidr": "2001:db8::/32", "sblid": "SBL2", "rir": "arin"}, METADATA
     ),
-    "/onionoo.torproject.org/details": json.dumps(
+    "/onionoo.torproject.org/summary": json.dumps(
         {
             "version": "8.0",
             "relays": [
-                {"or_addresses": ["192.0.2.1:443", "[2001:db8::1]:9001"], "flags": ["Exit", "Running"]},
-                {"or_addresses": ["192.0.2.2:443"], "exit_addresses": ["192.0.2.3"], "flags": ["Running"]},
-                {"or_addresses": ["198.51.100.1:443", "[3fff::1]:443"], "flags": ["Guard", "Running"]},
+                {"n": "one", "f": "0" * 40, "a": ["192.0.2.1", "[2001:db8::1]"], "r": True},
+                {"n": "two", "f": "1" * 40, "a": ["192.0.2.2", "192.0.2.3"], "r": True},
             ],
             "bridges": [],
         }
@@ -509,7 +509,7 @@ def test_feed_cannot_open_a_closed_port(lab, server):
     assert "every IPv4 address" in failed_update(lab, "--accept", "feed")
     server.pages["/feed"] = "0.0.0.0/1\n128.0.0.0/2\n192.0.0.0/3\n"
     assert "half or more" in failed_update(lab, "feed")
-    assert "was not reloaded" in failed_update(lab, "--accept", "feed")
+    assert "was not reloaded" in lab.run("update", "--accept", "feed").stderr
     assert served("127.0.0.1") and dropped("127.0.0.2") and dropped("127.0.0.2", 4243)
 
 

@@ -20,6 +20,7 @@ NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}"
 _OPTIONS = ("Select", "Match", "Refresh", "MayBeEmpty", "AcceptOldData")
 _HEADERS = ("Header", "HeaderFile")
 _KEYS = {key.lower(): key for key in (*sources.KINDS, *_OPTIONS, *_HEADERS)}
+_LEFT_OUT = "(left out)"
 _APPLIES_TO = {
     **dict.fromkeys(["Select", "Match"], sources.LISTS),
     **dict.fromkeys(_HEADERS, ("URL",)),
@@ -58,7 +59,7 @@ class Definition(NamedTuple):
     name: str
     path: str
     sources: list[Source]
-    text: str  # The whole file. It may hold secrets.
+    text: str  # The whole file, to parse again later. The values of Header= are left out, but URLs are whole.
     warnings: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()  # Causes for refusing the set, unless it was in force like this before.
 
@@ -217,6 +218,28 @@ def _doubts(path: str, text: str, written: list[ini.Line], keys: set[str]) -> It
                 yield f"{path}:{number}: {cause}; restore the line, or delete it if that is right"
 
 
+def _without_header_values(text: str, lines: list[ini.Line]) -> str:
+    """Each line keeps its number. Comments go too, since they may hold earlier values."""
+    names = {line.number: line.value.partition(":")[0] for line in lines if line.key == "Header"}
+    if not any(names.values()):
+        return text
+    rows = {number: row for number, row in ini.logical_lines(text) if row}
+    rows.update({number: f"Header={name}: {_LEFT_OUT}" for number, name in names.items() if name})
+    return "".join(f"{rows.get(number, '')}\n" for number in range(1, max(rows) + 1))
+
+
+def headers_of(source: Source) -> list[tuple[str, str]]:
+    """Those to send now. If the source was parsed from a Definition.text, their values come from the set's file."""
+    given = list(source.headers)
+    if any(value == _LEFT_OUT for _, value in given):
+        path = source.place.rpartition(":")[0]
+        present = {each.value: each.headers for each in parse_definition("", path, ini.read_text(path)).sources}
+        if [name for name, _ in present.get(source.value, ())] != [name for name, _ in given]:
+            raise Error(f"{path}: URL= or Header= has changed since it was loaded; run `alfwrapper reload --all`")
+        given = list(present[source.value])
+    return [*given, *(header for path in source.header_files for header in headers.read_file(path))]
+
+
 def parse_definition(name: str, path: str, text: str) -> Definition:
     """This reads no file. `path` is for messages, and relative paths start at its folder."""
     written = _lines(path, text)
@@ -232,7 +255,8 @@ def parse_definition(name: str, path: str, text: str) -> Definition:
         fix = "give a comment a line of its own, or write [#]"
         warnings.append(f"{match.place}: the # and what follows it are read as a part of the pattern; {fix}")
     doubts = _doubts(path, text, written, {line.key for line in lines})
-    return Definition(name, path, list(found.values()), text, tuple(warnings), tuple(doubts))
+    kept = _without_header_values(text, written)
+    return Definition(name, path, list(found.values()), kept, tuple(warnings), tuple(doubts))
 
 
 def lost_from(before: list[str], after: list[str]) -> str:

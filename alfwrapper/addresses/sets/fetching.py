@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 from ...errors import Error, printable
 from ...files import shipped
-from . import headers
-from .definition import Source
+from .definition import Source, headers_of
 from .sources import DAY
 from .store import State
 
@@ -72,9 +71,8 @@ class Fetch:
         self._output, self._errors = _memory_file(), _memory_file()
         self._process: subprocess.Popen[bytes] | None = None
         try:
-            from_files = [header for path in source.header_files for header in headers.read_file(path)]
             job = {"etag": known.etag, "last_modified": known.last_modified, "database": database}
-            self._start({**job, "source": source._replace(headers=(*source.headers, *from_files))})
+            self._start({**job, "source": source._replace(headers=tuple(headers_of(source)))})
         except Error as error:
             self._not_started = str(error)
         except OSError as error:

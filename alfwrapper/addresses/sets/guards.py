@@ -51,7 +51,7 @@ def _doubt(definition: Definition, source: Source, copy: Copy, new: AddressList,
             return "the stored copy is damaged, so nothing shows whether the list has shrunk"
         if shrinkage := _shrinkage(new, old, known):
             return shrinkage
-    if facts.is_sentence and not known.is_sentence:
+    if facts.is_sentence and known.succeeded and not known.is_sentence:
         return "the download looks like a message that mentions an address, and not like a list"
     if last and known.entries >= 0 and copy.verdict not in ("", last.verdict):
         return f"the rows now carry the verdict {copy.verdict}, so a rule of the other kind would refuse them"

@@ -14,6 +14,7 @@ import resource
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -54,8 +55,10 @@ def _prepare_url(source: Source, job: dict[str, Any]) -> Step:
     for module in pkgutil.iter_modules(lists.__path__, f"{lists.__name__}."):
         import_module(module.name)
     encodings = [f"encodings.{name}" for name in ("idna", "utf_8_sig", "utf_16", "utf_32", "cp437")]
-    for name in ("csv", "gzip", "zipfile", *encodings):
+    for name in ("csv", "datetime", "gzip", "zipfile", *encodings):
         import_module(name)
+    with suppress(Error):  # A feed that turns out to be YAML reports it.
+        shipped.import_optional("yaml", "python3-yaml")
     if source.select:
         shipped.import_optional("jmespath", "python3-jmespath")
     context, secrets = download.tls_context(), download.secrets_of(source)
