@@ -171,7 +171,7 @@ def test_server_that_asks_for_a_pause_gets_it(lab, server, status, header, hours
     header = email.utils.formatdate(time.time() + 3 * HOUR, usegmt=True) if header == "date" else header
     server.pages["/feed"] = lambda request: request.reply(status, Retry_After=header)
     define("feed", f"URL={server.url}/feed", "Refresh=5min")
-    assert "the timer waits until" in failed_update(lab, "feed")
+    assert "the server asked for a pause until" in failed_update(lab, "feed")
     let_time_pass(hours * HOUR - 300)
     assert not is_due()
     let_time_pass(300)

@@ -47,7 +47,7 @@ def what_is_in_force(definition: Definition, source: Source) -> str:
     elif copy and state.succeeded and source.key != "Host":
         notes.append(f"the last good copy is {age(state.succeeded)} old, and stays in force")
     if failed and failed.retry_after:
-        notes.append(f"the timer waits until {_time(failed.attempted + failed.retry_after)}")
+        notes.append(f"the server asked for a pause until {_time(failed.attempted + failed.retry_after)}")
     return "".join(f"; {note}" for note in notes)
 
 
