@@ -162,6 +162,7 @@ def test_sources_add_up_and_each_entry_can_be_traced(lab, server):
         ("Address=::1\nHeader=Key: a", ":3: Header= applies to URL="),
         ("Address=::1\nAcceptOldData=yes", ":3: AcceptOldData= applies to Country= and ASN="),
         ("URL=https://a.example/\nURL=https://b.example/\nHeader=Key: a", ":3: a second server would get"),
+        ("File=a\0", ":1: this is binary"),
         ("Address=@other", "cannot contain another set"),
         ("Adress=10.0.0.1", ":2: unknown key Adress=; did you mean Address=?"),
         ("10.0.0.1", ":2: write KEY=VALUE"),
@@ -192,10 +193,11 @@ def test_bad_set_file_gets_its_place_and_cause(text, cause):
     assert str(raised.value).startswith(f"{path}:") and cause in str(raised.value)
 
 
-def test_set_file_may_come_from_another_editor(lab):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+def test_set_file_may_come_from_another_editor(lab, encoding):
     path = lab.write("my list.txt", "192.0.2.1\n")
     text = f'\ufeff; ours\r\n[Set]\r\n File = "{path}"\r\nAddress="::1" \\\r\n "::2"\r\nMayBeEmpty="no"'
-    (SETS / "edited.set").write_bytes(text.encode())
+    (SETS / "edited.set").write_bytes(text.encode(encoding))
     assert members("edited") == {"192.0.2.1", "::1", "::2"}
 
 

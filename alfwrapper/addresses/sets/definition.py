@@ -6,10 +6,12 @@ import os
 import re
 from bisect import bisect
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from ...errors import Error
 from ...files import ini
+from ...files.text import decode, read_bytes
 from .. import values
 from . import headers, sources
 
@@ -98,6 +100,17 @@ def _find(name: str) -> str:
     likely = get_close_matches(name.lower(), known, 1, 0.7)
     fix = f"did you mean @{likely[0]}? If not, create" if likely else "create"
     raise Error(f"@{name}: no such set; {fix} {folders()[0]}/{name.removesuffix('.set')}.set")
+
+
+def _read_text(path: str) -> str:
+    """systemd never reads a set, so it may be UTF-16 too."""
+    data = read_bytes(path, ini.MAX_BYTES, "a set's file")
+    if len(data) > ini.MAX_BYTES:
+        raise Error(f"{path}: over 4 MiB; put long lists in a file of their own, with File=")
+    with suppress(UnicodeError):
+        if "\0" not in (text := decode(data, "surrogateescape")):
+            return text
+    raise Error(f"{path}:1: this is binary, or text that was cut short; save it as UTF-8")
 
 
 def _unknown_key(key: str) -> str:
@@ -233,7 +246,7 @@ def headers_of(source: Source) -> list[tuple[str, str]]:
     given = list(source.headers)
     if any(value == _LEFT_OUT for _, value in given):
         path = source.place.rpartition(":")[0]
-        present = {each.value: each.headers for each in parse_definition("", path, ini.read_text(path)).sources}
+        present = {each.value: each.headers for each in parse_definition("", path, _read_text(path)).sources}
         if [name for name, _ in present.get(source.value, ())] != [name for name, _ in given]:
             raise Error(f"{path}: URL= or Header= has changed since it was loaded; run `alfwrapper reload --all`")
         given = list(present[source.value])
@@ -299,4 +312,4 @@ def widening(before: Definition, after: Definition) -> str:
 
 def read_definition(name: str) -> Definition:
     path = _find(name)
-    return parse_definition(name, path, ini.read_text(path))
+    return parse_definition(name, path, _read_text(path))
