@@ -166,9 +166,15 @@ def test_bad_input_gets_one_line(lab):
         (b"", "not a pcap"),
         (b"not a capture, but long enough for a header", "not a pcap"),
         (good + b"\1\2\3", "cut off after packet 2"),
+        (good[:-5], "cut off after packet 1"),
+        (good[:32] + b"\xf0\xff\xff\xff" + good[36:], "damaged or cut off before its first packet"),
+        (good + struct.pack("<4I", 0, 0, 2**32 - 1, 60), "damaged or cut off after packet 2"),
+        (b"\n\r\r\n\xf0\xff\xff\xff\x4d\x3c\x2b\x1a", "damaged or cut off before its first packet"),
         (good[:20] + struct.pack("<I", 105) + good[24:], "link type 105"),
     ):
-        assert cause in lab.fails("test", lab.write("bad", content), "--allow", "any")
+        assert cause in lab.fails(
+            "test", lab.write("bad", content), "--allow", "any", before=["prlimit", "--as=1000000000"]
+        )
     assert "No such file" in lab.fails("test", "missing", "--allow", "any")
     assert "incoming packets only" in lab.fails("test", "in.pcap", "--connect-deny", "any")
     assert "as root" in lab.fails("test", "in.pcap", "--allow", "any", user=1234)

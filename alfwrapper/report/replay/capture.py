@@ -14,6 +14,7 @@ from ...files import shipped
 
 _PCAPNG = b"\x0a\x0d\x0d\x0a"
 _MAX_BLOCK = 16 << 20
+_MAX_TIME = 2**32 * SECOND
 
 
 class Frame(NamedTuple):
@@ -32,13 +33,25 @@ def import_dpkt() -> Any:
     return shipped.import_optional("dpkt", "python3-dpkt")
 
 
+def _read(file: BinaryIO, size: int) -> bytes:
+    """A size from a damaged file is not believed, since Python would set that much memory aside."""
+    if not 0 <= size <= _MAX_BLOCK or len(data := file.read(size)) < size:
+        raise ValueError
+    return data
+
+
 def _pcap(dpkt: Any, file: BinaryIO) -> Iterator[Frame]:
-    reader = dpkt.pcap.Reader(file)
-    for seconds, data in reader:
-        if len(data) > _MAX_BLOCK:
-            raise ValueError
+    """dpkt's own reader believes every size, and takes a packet that is cut off for a whole one."""
+    pcap, head = dpkt.pcap, _read(file, 24)
+    record = pcap.MAGIC_TO_PKT_HDR[pcap.FileHdr(head).magic]
+    header = (pcap.LEFileHdr if head[0] != 0xA1 else pcap.FileHdr)(head)
+    tick = 1 if header.magic == pcap.TCPDUMP_MAGIC_NANO else 1000
+    while head := file.read(record.__hdr_len__):
+        packet = record(head)
         # The upper bits of the link type say whether frames end with a checksum.
-        yield Frame(round(seconds * 10**6) * 1000, reader.datalink() & 0xFFFF, data)
+        yield Frame(
+            packet.tv_sec * SECOND + packet.tv_usec * tick, header.linktype & 0xFFFF, _read(file, packet.caplen)
+        )
 
 
 def _interface(pcapng: Any, block: Any, order: str) -> _Interface:
@@ -56,8 +69,7 @@ def _pcapng(dpkt: Any, file: BinaryIO) -> Iterator[Frame]:
         if head.startswith(_PCAPNG):
             order, interfaces = ">" if head[8:9] == b"\x1a" else "<", []
         kind, size = struct.unpack_from(f"{order}II", head)
-        if not 12 <= size <= _MAX_BLOCK or len(data := head + file.read(size - 12)) < size:
-            raise ValueError
+        data = head + _read(file, size - 12)
         suffix = "LE" if order == "<" else ""
         if kind == pcapng.PCAPNG_BT_IDB:
             interfaces.append(_interface(pcapng, getattr(pcapng, f"InterfaceDescriptionBlock{suffix}")(data), order))
@@ -76,12 +88,17 @@ def frames(path: str) -> Iterator[Frame]:
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise Error(f"{path}: not a regular file; save the capture with `tcpdump -w FILE` first")
     with open(path, "rb") as file:
+        magic = file.peek(4)[:4]
+        if magic != _PCAPNG and int.from_bytes(magic, "big") not in dpkt.pcap.MAGIC_TO_PKT_HDR:
+            raise Error(f"{path}: this is not a pcap or pcapng file; make one with `tcpdump -w FILE`")
         try:
-            for frame in (_pcapng if file.peek(4).startswith(_PCAPNG) else _pcap)(dpkt, file):
+            for frame in (_pcapng if magic == _PCAPNG else _pcap)(dpkt, file):
+                if not 0 <= frame.time < _MAX_TIME:
+                    raise ValueError
                 count += 1
                 yield frame
         except (dpkt.Error, struct.error, ValueError, IndexError):
             if not count:
-                raise Error(f"{path}: this is not a pcap or pcapng file; make one with `tcpdump -w FILE`") from None
+                raise Error(f"{path}: the file is damaged or cut off before its first packet; capture again") from None
             fix = f"keep the good part with `tcpdump -r FILE -c {count} -w NEW`"
             raise Error(f"{path}: the file is damaged or cut off after packet {count}; {fix}") from None
