@@ -8,9 +8,10 @@ from ..errors import Error
 
 
 def full(text: str) -> str:
+    """A bare name is the socket unit's here, as %N in its hook is. search.unit_meant() is for what people type."""
     name = text if text.endswith((".socket", ".service")) else f"{text}.socket"
     if not re.fullmatch(r"[A-Za-z0-9:_.\\][A-Za-z0-9:_.@\\-]{0,254}", name):
-        raise Error(f"{text}: not a unit's name; give one like web.socket")
+        raise Error(f"{text}: not a unit's name; give one like web.service")
     return name
 
 

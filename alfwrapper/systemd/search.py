@@ -1,4 +1,4 @@
-"""Finds the unit files and drop-ins that mention alfwrapper. It does not parse, so a file with an error counts too."""
+"""Finds units by their files: those that mention alfwrapper, even in a file with an error, and those a name means."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from ..errors import Error
 from ..files import ini, text
+from . import names, units
+from .origin import Origin
 
 _PATTERNS = ("*.service", "*.socket", "*.d/*.conf")
 _MENTION = re.compile(r"alfwrap|\[x-alf", re.IGNORECASE)  # Loose, so that a misspelt section is found too.
@@ -46,3 +48,30 @@ def files_in(folders: Iterable[str]) -> Iterator[Found]:
         for path in sorted(path for each in _PATTERNS for path in glob.glob(f"{glob.escape(folder)}/{each}")):
             if mentions_us(path):
                 yield Found(os.path.relpath(path, folder).split("/")[0].removesuffix(".d"), path, settings_in(path))
+
+
+def has_rules(unit: units.Unit) -> bool:
+    return any(line.section.lower().startswith("x-alf") for line in unit.lines)
+
+
+def unit_meant(name: str) -> str:
+    """A bare name means the service, unless there is none, or only the socket unit has rules."""
+    if "/" in name or names.full(name) == name:
+        return name
+    found = {}
+    for kind in ("service", "socket"):
+        with suppress(units.NoSuchUnit):
+            found[kind] = has_rules(Origin([], unit=f"{name}.{kind}").read_unit())
+    return f"{name}.{max(found, key=found.__getitem__, default='service')}"
+
+
+def instances_of(service: str) -> list[str]:
+    """Those of the template with a service's name, running or not: one for each file that the template asserts."""
+    stem, found = service.removesuffix(".service"), []
+    with suppress(Error):
+        for line in units.Unit(f"{stem}@.service", user=False).values("Unit", "AssertPathExists"):
+            before, specifier, after = line.value.partition("%I")
+            for path in glob.glob(f"{before}**{after}", recursive=True) if specifier and before.count("/") > 2 else ():
+                instance = path[len(before) : len(path) - len(after)].replace("/", "-")
+                found.append(f"{stem}@{instance}.service")
+    return found

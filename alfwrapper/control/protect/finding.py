@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
+from contextlib import suppress
+
 from ...errors import Error
-from ...systemd import names
+from ...systemd import names, search, tools
 from ...systemd.manager import UnitProperties, UnknownUnit
 from . import drop_ins, storage
 from .base import Protected
@@ -11,22 +14,63 @@ from .service_unit import ProtectedService
 from .socket_unit import ProtectedSocket
 
 
-def unit_name(text: str, is_protected: bool = False) -> str:
-    """systemd's own name for a unit. A bare name means the socket if there is one, or else the service.
+def _loaded(name: str) -> UnitProperties | None:
+    with suppress(Error):
+        return UnitProperties(name)
+    return None
 
-    With `is_protected`, it means the one of them that has drop-ins from `protect`.
+
+def _protected(text: str, candidates: set[str]) -> str:
+    """The one that has drop-ins from `protect`. Of two, the one that is on trial."""
+    paths = [path for path in storage.every() if drop_ins.owner(path) in candidates]
+    on_trial = [path for path in paths if os.path.exists(storage.trial_path(path))]
+    owners = sorted(set(map(drop_ins.owner, on_trial or paths)))
+    if len(owners) > 1:
+        raise Error(f"{text}: both {' and '.join(owners)} are protected; name one of them in full")
+    return owners[0] if owners else ""
+
+
+def _serves_alone(socket: UnitProperties, service: UnitProperties) -> bool:
+    """Whether a socket unit takes clients that the rules of the service of its name would not cover."""
+    return (socket.active or socket.enabled) and socket.has_ip_socket() and service.name not in socket.words("Triggers")
+
+
+def _unknown(text: str) -> Error:
+    """People often give the name of the package."""
+    files = []
+    with suppress(OSError):
+        files = tools.run("dpkg-query", "--listfiles", "--", text).stdout.split()
+    services = [os.path.basename(path) for path in files if "/systemd/system/" in path and path.endswith(".service")]
+    fix = "`alfwrapper audit` shows which unit listens"
+    if services:
+        fix = f"the package {text} has {', '.join(services)}, and {fix}"
+    return Error(f"{text}: there is no service or socket unit of this name; {fix}")
+
+
+def unit_name(text: str, is_protected: bool = False) -> str:
+    """systemd's own name for a unit. A bare name means the service, whose rules cover its socket units too.
+
+    With `is_protected`, it means the service or the socket unit, whichever has drop-ins from `protect`.
     """
-    candidates = [text] if names.full(text) == text else [f"{text}.socket", f"{text}.service"]
-    loaded, unusable = [], []
-    for name in candidates:
-        try:
-            loaded.append(UnitProperties(name).name)
-        except UnknownUnit:
-            continue
-        except Error:
-            unusable.append(name)  # Such as a masked one, which the error should then name.
-    owners = set(map(drop_ins.owner, storage.every())) if is_protected else set()
-    return next((name for name in (*loaded, *candidates) if name in owners), (loaded or unusable or candidates)[0])
+    if names.full(text) == text:
+        return unit.name if (unit := _loaded(text)) else text
+    service = _loaded(f"{text}.service")
+    socket = _loaded(f"{text}.socket") or (service and _loaded(f"{service.name.removesuffix('.service')}.socket"))
+    candidates = {f"{text}.service", f"{text}.socket", *(unit.name for unit in (service, socket) if unit)}
+    if is_protected and (name := _protected(text, candidates)):
+        return name
+    if service and socket and _serves_alone(socket, service):
+        if service.active or service.enabled:
+            raise Error(f"{text}: {service.name} and {socket.name} serve apart from each other; name each in full")
+        return socket.name
+    if service and socket and search.has_rules(socket.read()) and not search.has_rules(service.read()):
+        return socket.name  # New rules go where the present ones are.
+    if unit := service or socket:
+        return unit.name
+    for name in sorted(candidates):
+        with suppress(UnknownUnit):
+            UnitProperties(name)  # It raises the error for a masked one.
+    raise _unknown(text)
 
 
 def by_name(name: str) -> Protected:
