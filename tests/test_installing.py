@@ -1,12 +1,14 @@
 import os
+import shlex
 import shutil
 import subprocess
 import sys
 
 import pytest
-from lab import PORT, PYTHON, ROOT, sh
+from lab import NOBODY, PORT, PYTHON, ROOT, as_user, sh
 from planted import assert_ignores_what_is_planted
 
+COMMAND = "/usr/local/bin/alfwrapper"
 COLD = ["unshare", "-m", "sh", "-ec", 'mount -t tmpfs -o mode=755 x /var/cache/alfwrapper; exec "$@"', "sh"]
 
 
@@ -64,6 +66,43 @@ def test_install_into_a_plain_venv_works_outside_the_checkout(lab, route):
     """
     process = lab.popen(["unshare", "-m", "sh", "-ec", script], env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     assert (process.communicate(timeout=120)[0], process.returncode) == ("1\n3\n", 0)
+
+
+def test_protected_units_outlive_pip_uninstall_and_guard_the_removal(lab, etc):
+    source, venv = copy_source(lab), lab.folder / "venv"
+    sh(f"{PYTHON} -m pip -q wheel --no-index --no-build-isolation -w {lab.folder} {source}; rm -rf {source}")
+    sh(f"{PYTHON} -m venv {venv}; {venv}/bin/pip -q install --no-index {lab.folder}/*.whl")
+    sh("mount -t tmpfs -o mode=755 x /usr/local")
+    lab.callback(sh, "umount /usr/local")
+    (packages,) = venv.glob("lib/*/site-packages")
+    start = "import sys; sys.path.append(sys.argv.pop(1)); from alfwrapper.cli import main; sys.exit(main())"
+    hook = f'[Socket]\nExecStartPost=+{venv}/bin/python -I -S -c "{start}" {packages} attach --unit %n\n'
+    notice = "# Written by `alfwrapper protect`. `alfwrapper protect --undo` removes it.\n# Format 2\n"
+    etc("systemd/system/web.socket", "[Socket]\nListenStream=80\n")
+    drop_in = etc("systemd/system/web.socket.d/alfwrapper.conf", f"{notice}{hook}[X-Alfwrapper]\nAllow=::1\n")
+    by_hand = etc("systemd/system/mine.service", f"[Service]\nExecStart={venv}/bin/alfwrapper run -- true\n")
+
+    def run(*command):
+        process = lab.popen(command, {"PYTHONPATH": ""}, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, umask=0o077)
+        return process.communicate(timeout=300)[0], process.returncode
+
+    said, status = run(venv / "bin/alfwrapper", "install")
+    assert status == 0 and said.count("warning") == 1 and f"{by_hand}: this unit would not start after" in said, said
+    (packages / "alfwrapper/__init__.py").write_text('__version__ = "99"\n')
+    assert run(venv / "bin/alfwrapper", "install")[1] == 0 and run(COMMAND, "--version")[0] == "alfwrapper 99\n"
+    assert len(os.listdir("/usr/local/lib/alfwrapper")) == 2
+    sh(f"{venv}/bin/pip -q uninstall --yes alfwrapper; rm -rf {venv}")
+
+    command = shlex.split(drop_in.read_text().partition("ExecStartPost=+")[2].partition(" attach ")[0])
+    assert run(*command, "check", "--unit", "web") == ("Allow=::1\nok\n", 0)
+    assert run(*COLD, *command, "run", "--listen", PORT, "--allow", "::1", "--", "echo", "started") == ("started\n", 0)
+    assert run(*as_user(NOBODY), COMMAND, "explain", "::1", "--allow", "::1")[1] == 0
+
+    before = sh("find /usr/local -type f")
+    said, status = run(COMMAND, "install", "--remove")
+    assert status == 2 and str(drop_in) in said and str(by_hand) in said and sh("find /usr/local -type f") == before
+    sh(f"rm {drop_in} {by_hand}")
+    assert run(COMMAND, "install", "--remove")[1] == 0 and sh("find /usr/local ! -type d") == ""
 
 
 def test_wheel_builds_without_the_manual_tools_and_can_knock(lab):

@@ -1,4 +1,4 @@
-"""As a program, run by the package's prerm: refuses the removal while units depend on alfwrapper.
+"""Refuses a removal while units depend on alfwrapper. The package's prerm runs it as a program.
 
 It reads the unit files itself, because systemd may not be running, and most users' managers are not.
 """
@@ -38,7 +38,7 @@ _USES_ALFWRAPPER = re.compile(
 )
 
 
-def _folders() -> Iterator[tuple[str, str]]:
+def folders() -> Iterator[tuple[str, str]]:
     """Each folder of units, and a note on whose they are."""
     yield from ((folder, "") for folder in _SYSTEM_FOLDERS)
     yield from ((f"{base}/systemd/user", " (all users)") for base in _ALL_USERS_BASES)
@@ -54,7 +54,7 @@ def dependent_units() -> list[str]:
         os.path.basename(path) for path in glob.glob(f"{shipped.folder('units')}/**/alfwrapper[-@]*", recursive=True)
     }
     found: dict[str, str] = {}
-    for folder, owner in {os.path.realpath(pair[0]): pair for pair in reversed(list(_folders()))}.values():
+    for folder, owner in {os.path.realpath(pair[0]): pair for pair in reversed(list(folders()))}.values():
         for unit, path, text in search.files_in([folder]):
             if names.template(unit) not in ours and _USES_ALFWRAPPER.search(text):
                 found.setdefault(unit + owner, path)
@@ -64,19 +64,19 @@ def dependent_units() -> list[str]:
     return [printable(f"{unit}: {path}") for unit, path in sorted(found.items())]
 
 
-def main() -> int:
-    units = dependent_units()
-    if not units:
-        return 0
-    print(
-        "alfwrapper: not removed, because these units need it and would fail at their next start:",
-        *(f"  {unit}" for unit in units),
-        "Run `alfwrapper protect --undo --all`, and edit or delete the units that were written by hand.",
-        sep="\n",
-        file=sys.stderr,
-    )
-    return 1
+def is_refused() -> bool:
+    """Says why, if it is."""
+    if units := dependent_units():
+        print(
+            "alfwrapper: not removed, because these units need it and would fail at their next start:",
+            *(f"  {unit}" for unit in units),
+            "Run `alfwrapper protect --undo --all`, which opens their ports to everyone,"
+            " and edit or delete the units that were written by hand.",
+            sep="\n",
+            file=sys.stderr,
+        )
+    return bool(units)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(is_refused())
