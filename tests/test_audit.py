@@ -3,12 +3,13 @@
 import ctypes
 import json
 import os
+import shlex
 import socket
 import struct
 import subprocess
 from pathlib import Path
 
-from lab import NOBODY, PYTHON, dropped, served
+from lab import NOBODY, PYTHON, connect, dropped, served
 
 # Listens on the addresses in its arguments, without alfwrapper.
 PROGRAM = """
@@ -42,6 +43,11 @@ def states(lab):
     return {each["address"]: each["state"] for each in audit(lab)["listeners"]}
 
 
+def advice(text):
+    """The arguments of the command that it names last."""
+    return shlex.split(text.split("`")[-2].removeprefix("alfwrapper "))
+
+
 def problems(lab, name="web", **how):
     return lab.status(name, **how)["problems"]
 
@@ -50,7 +56,8 @@ def test_audit_passes_filtered_loopback_knock_and_client_sockets(lab, etc):
     assert lab.ok("audit").startswith("nothing listens")
     lab.start("run", "--listen", 22, "--name", "ssh", "--knock-key", lab.key(), "--")
     assert "without status" in lab.serve("--allow", "127.0.0.2", user=NOBODY).said()
-    program(lab, "tcp,127.0.0.53,53", "udp,0.0.0.0,40000")
+    Path("/proc/sys/net/ipv4/ip_local_port_range").write_text("40000 40000")
+    program(lab, "tcp,127.0.0.53,53", "udp,0.0.0.0,0")
     with socket.socket(type=socket.SOCK_DGRAM) as connected:
         connected.bind(("0.0.0.0", 999))
         connected.connect(("127.0.0.1", 9))
@@ -120,8 +127,22 @@ def test_status_names_the_programs_other_open_listeners(lab, etc):
     lab.ok("attach", "--pid", process.pid, "--port", 80, "--name", "web", "--allow", "::1")
     [problem] = problems(lab)
     assert "also listens on tcp:0.0.0.0:81" in problem and audit(lab)["filters"][0]["problems"] == [problem]
-    lab.ok("attach", "--pid", process.pid, "--port", 81, "--name", "other", "--allow", "::1")
-    assert problems(lab) == []
+    lab.ok(*advice(problem), "--allow", "::1")
+    assert problems(lab) == [] and dropped("127.0.0.2", 81) and connect("127.0.0.2", 83).close() is None
+
+
+def test_advice_for_a_socket_that_shares_a_filtered_port_closes_it(lab, etc):
+    def server():
+        return lab.enter_context(socket.create_server(("", 80), reuse_port=True))
+
+    server()
+    lab.ok("attach", "--pid", os.getpid(), "--port", 80, "--name", "web", "--allow", "127.0.0.3")
+    server()
+    [problem] = problems(lab)
+    assert "another socket shares" in problem
+    lab.ok(*advice(problem), "--allow", "127.0.0.3")
+    assert audit(lab)["findings"] == 0 and all(dropped("127.0.0.2", 80) for _ in range(8))
+    connect("127.0.0.3", 80).close()
 
 
 def test_socket_that_a_killed_attach_missed_is_not_called_filtered(lab, etc):
@@ -140,6 +161,8 @@ cli.main()
     assert dropped("127.0.0.2", 80) and socket.create_connection(("127.0.0.1", 81), 5).close() is None
     assert lab.status()["addresses"] == ["tcp:0.0.0.0:80"] and "tcp:0.0.0.0:81 has no filter" in problems(lab)[0]
     assert states(lab) == {"tcp:0.0.0.0:80": "filtered", "tcp:0.0.0.0:81": "open"}
+    lab.ok(*words)  # As the problem says.
+    assert dropped("127.0.0.2", 81) and set(states(lab).values()) == {"filtered"}
 
 
 def test_status_reports_each_kind_of_changed_file_until_a_reload(lab, etc):

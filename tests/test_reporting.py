@@ -4,7 +4,9 @@ import json
 import socket
 import subprocess
 
+import pytest
 from lab import PYTHON, connect, dropped, eventually, inside
+from test_audit import advice
 
 from alfwrapper.kernel import cgroups
 
@@ -67,6 +69,8 @@ def test_socket_from_outside_a_filtered_cgroup_is_a_problem(lab):
     connect("127.0.0.2", 90).close()
     [problem] = lab.status()["problems"]
     assert "tcp:0.0.0.0:90" in problem and "created outside" in problem
+    lab.ok(*advice(problem), "--allow", "::1")
+    assert dropped("127.0.0.2", 90) and lab.status()["problems"] == []
 
 
 def test_dry_run_gives_lines_that_allow_exactly_what_would_be_refused(lab):
@@ -89,6 +93,31 @@ def test_dry_run_gives_lines_that_allow_exactly_what_would_be_refused(lab):
     lab.ok("reload", "web")
     assert lab.status()["suggested_rules"] == [] and set(service.tries(*wanted)) == {"allowed"}
     assert set(service.tries("tcp 127.0.0.5 443", "tcp 127.0.0.7 123", "tcp 127.0.9.1 80")) == {"refused"}
+
+
+@pytest.mark.parametrize(
+    ("rules", "gained"),
+    [
+        ("ConnectDeny=127.0.9.0/24", []),
+        ("ConnectDeny=any port 25", []),
+        ("ConnectDeny=any\nConnectDeny=127.0.9.0/24", ["tcp 127.0.0.5 25", "tcp 127.0.0.5 80"]),
+        ("ConnectDeny=any\nConnectDeny=any port 25", ["tcp 127.0.0.5 80", "tcp 127.0.9.1 80"]),
+        ("ConnectDeny=any port 20-30:tcp\nConnectDeny=any", ["tcp 127.0.0.5 80", "tcp 127.0.9.1 80"]),
+        ("ConnectAllow=::1\nConnectDeny=any port 25\nConnectDeny=127.0.9.1", ["tcp 127.0.0.5 80"]),
+    ],
+)
+def test_following_a_dry_runs_suggestions_changes_only_what_was_tried_and_is_not_blocked(lab, rules, gained):
+    tried = ["tcp 127.0.0.5 25", "tcp 127.0.0.5 80", "tcp 127.0.9.1 80"]
+    asked = [*tried, "udp 127.0.0.5 80", "tcp 127.0.0.6 80", "tcp 127.0.0.5 81", "tcp ::1 80"]
+    service = Service(lab, f"{rules}\nDryRun=yes")
+    service.tries(*tried)
+    suggested, verdicts = lab.status()["suggested_rules"], []
+    for lines in ([rules], [rules, *suggested]):
+        lab.write("rules", "\n".join(lines))
+        lab.ok("reload", "web")
+        verdicts.append(service.tries(*asked))
+    changed = {each: after for each, before, after in zip(asked, *verdicts) if before != after}
+    assert changed == dict.fromkeys(gained, "allowed")
 
 
 def test_reload_gives_a_cgroup_new_kinds_of_rules_also_in_parallel(lab):

@@ -22,9 +22,11 @@ def execute(options: argparse.Namespace) -> None:
     filters: Iterable[RunningFilter] = running.every() if options.name is None else running.find_all(options.name)
     checker = Checker()
     reports = [status.of(each, checker) for each in filters]
+    shown = {report["unit"] for report in reports}
+    trials = [trial for trial in status.trials() if options.name is None or shown.intersection(trial["units"])]
     if options.json:
-        print(json.dumps({"version": 1, "filters": reports}, indent=2))
+        print(json.dumps({"version": 1, "filters": reports, "trials": trials}, indent=2))
     elif options.prometheus:
-        print(status_formats.prometheus(reports))
+        print(status_formats.prometheus(reports, trials))
     else:
-        print(status_formats.table(reports, bool(options.name)) if reports else "no filters in this network namespace")
+        print(status_formats.table(reports, trials, bool(options.name)))

@@ -16,7 +16,7 @@ _MEMORY_INFO, _CGROUP_ID = 7, 21
 _BYTECODE, _JUMP, _IN_CGROUP = 1, 1, 13
 _OPERATION = struct.Struct("=BBH")  # A code, and how far to jump if it holds and if it does not.
 _MAX_CGROUPS = 4000  # A netlink attribute holds 64 KiB.
-_REQUEST = struct.Struct("=BBBxI48s")
+_REQUEST, _REPLY = struct.Struct("=BBBxI48s"), struct.Struct("=xB2x48s12xII")
 
 
 class Entry(NamedTuple):
@@ -26,6 +26,7 @@ class Entry(NamedTuple):
     inode: int
     state: int
     attributes: bytes = b""
+    uid: int = 0
 
     @property
     def is_queued(self) -> bool:
@@ -64,10 +65,14 @@ class Entry(NamedTuple):
         return self.identity[20 : 24 if self.family == socket.AF_INET else 36]
 
     @property
+    def device(self) -> int:
+        """The index of the interface that it is bound to, or 0."""
+        return int.from_bytes(self.identity[36:40], "little")
+
+    @property
     def endpoint(self) -> Endpoint:
         is_link_local = self.family == socket.AF_INET6 and self.local[0] == 0xFE and self.local[1] >> 6 == 2
-        scope = int.from_bytes(self.identity[36:40], "little") if is_link_local else 0
-        host = with_scope(socket.inet_ntop(self.family, self.local), scope)
+        host = with_scope(socket.inet_ntop(self.family, self.local), self.device if is_link_local else 0)
         return Endpoint(self.protocol == socket.IPPROTO_TCP, host, self.port)
 
     @property
@@ -86,11 +91,11 @@ def _in_any(cgroups: Collection[int]) -> bytes:
 
 def _dump(family: int, protocol: int, states: int, port: int = 0, test: bytes = b"") -> list[Entry]:
     body = _REQUEST.pack(family, protocol, 1 << _MEMORY_INFO - 1, states, port.to_bytes(2, "big")) + test
-    replies = netlink.request(netlink.SOCK_DIAG, _BY_FAMILY, body, dump=True)
-    return [
-        Entry(family, protocol, reply[4:52], int.from_bytes(reply[68:72], "little"), reply[1], reply[72:])
-        for reply in replies
-    ]
+    found = []
+    for reply in netlink.request(netlink.SOCK_DIAG, _BY_FAMILY, body, dump=True):
+        state, identity, uid, inode = _REPLY.unpack_from(reply)
+        found.append(Entry(family, protocol, identity, inode, state, reply[_REPLY.size :], uid))
+    return found
 
 
 def listeners(

@@ -19,6 +19,7 @@ _PARENT, _MASTER, _PARENT_ELSEWHERE = 5, 10, 37
 _XDP_FD, _XDP_FLAGS, _XDP_EXPECTED_FD = 1, 3, 8
 _XDP_IDS = {5: "native", 6: "generic", 7: "offloaded"}
 _IF_NONE, _REPLACE = 1, 16
+_LOCAL_ROUTE = b"\2"
 _LINK = struct.Struct("=BxHiII")
 
 
@@ -111,15 +112,27 @@ def above(link: Link) -> set[str]:
     return {each.name for each in found.values()}
 
 
-def towards(packed: bytes) -> str | None:
-    """The interface that the routing table picks for an address."""
+def _route(packed: bytes) -> bytes:
+    """Empty if there is none to the address."""
     family = socket.AF_INET if len(packed) == 4 else socket.AF_INET6
     body = struct.pack("=BB10x", family, len(packed) * 8) + netlink.attribute(_DESTINATION, packed)
     try:
-        found = netlink.attributes(netlink.request(netlink.ROUTE, _GET_ROUTE, body)[0][12:])
-        return socket.if_indextoname(int.from_bytes(found[_OUTPUT], "little"))
+        return netlink.request(netlink.ROUTE, _GET_ROUTE, body)[0]
+    except OSError:
+        return b""
+
+
+def towards(packed: bytes) -> str | None:
+    """The interface that the routing table picks for an address."""
+    try:
+        return socket.if_indextoname(int.from_bytes(netlink.attributes(_route(packed)[12:])[_OUTPUT], "little"))
     except (OSError, KeyError):
         return None
+
+
+def is_local(packed: bytes) -> bool:
+    """Whether an address is one of this network namespace's own."""
+    return _route(packed)[7:8] == _LOCAL_ROUTE
 
 
 def _set_xdp(ifindex: int, settings: dict[int, int]) -> None:

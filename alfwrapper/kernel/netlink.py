@@ -7,7 +7,7 @@ import socket
 import struct
 from collections.abc import Iterator
 
-ROUTE, SOCK_DIAG = 0, 4
+ROUTE, SOCK_DIAG, NETFILTER = 0, 4, 12
 _REQUEST, _ACK, _INTERRUPTED, _DUMP, _CREATE = 1, 4, 0x10, 0x300, 0x400
 _ERROR, _DONE = 2, 3
 HEADER = struct.Struct("=IHHII")

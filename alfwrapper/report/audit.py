@@ -2,38 +2,123 @@
 
 from __future__ import annotations
 
+import glob
+import os
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any
 
+from ..addresses import prefixes
 from ..enforce import metadata, running
 from ..enforce.targets.base import RunningFilter
 from ..errors import Error
-from ..kernel import cgroups, diag, privileges
-from .inventory import DRY_RUN, FILTERED, OPEN, Inventory, is_service_manager, process_name
+from ..kernel import diag, links, other_protocols, privileges, processes
+from . import status, translations, unit_audit
+from .inventory import (
+    DRY_RUN,
+    EPHEMERAL,
+    FILTERED,
+    LOOPBACK,
+    OPEN,
+    PUBLIC,
+    Coverage,
+    Inventory,
+    is_loopback,
+    is_service_manager,
+    process_name,
+)
 from .problems import Checker
-from .unit_audit import Enforcer, SystemUnits
+from .translations import Translation
 
 Record = dict[str, Any]
+_QUERY_SECONDS = 1  # A resolver binds a random port for each query, and closes it with the answer.
 
 
-def _unit_of(pid: int) -> str:
-    parts = reversed(cgroups.name_of(pid).split("/"))
-    return next((part for part in parts if part.endswith((".service", ".scope"))), "")
+def _address(protocol: str, host: str, port: object) -> str:
+    return f"{protocol}:[{host}]:{port}" if ":" in host else f"{protocol}:{host}:{port}"
 
 
-def _listener(entry: diag.Entry, inventory: Inventory, units: SystemUnits) -> Record:
-    coverage, pids = inventory.coverage(entry), [holder.pid for holder in inventory.holders(entry)]
-    program = next((pid for pid in pids if not is_service_manager(pid)), None)
-    pid = program or next(iter(pids), None)
-    socket_unit = units.socket_units.get(entry.slot, "") if 1 in pids else ""
+def _record(address: str, coverage: Coverage, pids: list[int], socket_unit: str = "") -> Record:
+    pid = min(pids, key=is_service_manager, default=None)
     return {
-        "address": str(entry.endpoint),
+        "address": address,
         "state": coverage.state,
         "pid": pid,
         "process": process_name(pid) if pid else None,
-        "unit": coverage.unit or socket_unit or (_unit_of(pid) if pid else "") or None,
+        "unit": coverage.unit or socket_unit or (unit_audit.unit_of(pid) if pid else "") or None,
         "filter": coverage.filter or None,
         "note": coverage.note or None,
     }
+
+
+def _sockets(inventory: Inventory, socket_units: dict[int, str]) -> Iterator[Record]:
+    entries = sorted(inventory.listeners, key=lambda entry: (entry.port, str(entry.endpoint)))
+    coverages = list(map(inventory.coverage, entries))
+    if any(
+        each == Coverage(OPEN) and not entry.endpoint.tcp and entry.port > 1023
+        for entry, each in zip(entries, coverages)
+    ):
+        time.sleep(_QUERY_SECONDS)
+    lasting = {entry.cookie for entry in diag.listeners()}
+    for entry, coverage in zip(entries, coverages):
+        pids = inventory.pids(entry.inode)
+        if entry.cookie in lasting:
+            yield _record(str(entry.endpoint), coverage, pids, socket_units.get(entry.slot, "") if 1 in pids else "")
+    for other in other_protocols.listeners():
+        host = prefixes.parse_address(other.host)
+        coverage = (
+            Coverage(LOOPBACK)
+            if is_loopback(host)
+            else Coverage(OPEN, note="only TCP and UDP are checked for a filter")
+        )
+        yield _record(_address(other.protocol, str(host), other.port), coverage, inventory.pids(other.inode))
+
+
+def _other_namespaces() -> list[str]:
+    paths = {}
+    for path in glob.glob("/proc/[0-9]*/ns/net"):
+        with suppress(OSError):
+            paths[os.stat(path).st_ino] = path
+    paths.pop(os.stat("/proc/thread-self/ns/net").st_ino, None)
+    return list(paths.values())
+
+
+def _filter_behind(translation: Translation, target: prefixes.Prefix, namespaces: list[str]) -> Coverage:
+    """It counts only if each listener that may get the packets has one. Two namespaces can have the same address."""
+    found = []
+    for path in namespaces:
+        with suppress(OSError), processes.network_at(path):
+            if links.is_local(target.packed):
+                inventory = Inventory()
+                found += [
+                    inventory.coverage(entry)
+                    for entry in inventory.listeners
+                    if translation.protocol in ("*", "tcp" if entry.endpoint.tcp else "udp")
+                    and (not translation.to_port.isdigit() or entry.port == int(translation.to_port))
+                    and (not any(entry.local) or prefixes.from_packed(entry.local) == target)
+                ] or [Coverage(OPEN)]
+    return max(found, key=lambda each: each.state != FILTERED, default=Coverage(OPEN))
+
+
+def _translated(unchecked: list[str]) -> Iterator[Record]:
+    namespaces = _other_namespaces()
+    try:
+        for each in translations.every():
+            coverage, note = Coverage(OPEN), f"translated by `{each.rule}`"
+            if each.to_host:
+                target = prefixes.parse_address(each.to_host)
+                if links.is_local(target.packed) and not is_loopback(target):
+                    continue  # What listens there has a row of its own.
+                note = f"translated to {_address(each.protocol, each.to_host, each.to_port).partition(':')[2]}"
+                if not is_loopback(target):
+                    coverage = _filter_behind(each, target, namespaces)
+            if each.host != "*" and is_loopback(prefixes.parse_address(each.host)):
+                coverage = Coverage(LOOPBACK)
+            state = OPEN if coverage.state == EPHEMERAL else coverage.state
+            yield _record(_address(each.protocol, each.host, each.port), coverage._replace(state=state, note=note), [])
+    except Error as error:
+        unchecked.append(f"translated ports: {error}")
 
 
 def _filter(each: RunningFilter, checker: Checker) -> Record:
@@ -45,24 +130,30 @@ def _filter(each: RunningFilter, checker: Checker) -> Record:
     return {**record, "unit": known.unit or None, "dry_run": known.dry_run, "problems": checker.problems(each, known)}
 
 
-def take() -> Record:
+def take(public: Collection[str] = ()) -> Record:
+    """`public` are the addresses that are meant to be open."""
     if not privileges.has(privileges.SYS_ADMIN):
         raise Error("only root can see every filter and process; run this with sudo")
-    checker, units = Checker(), SystemUnits()
-    entries = sorted(checker.inventory.listeners, key=lambda entry: (entry.port, str(entry.endpoint)))
+    checker, loaded, unchecked = Checker(), unit_audit.system_units(), list[str]()
+    inventory = checker.inventory
     filters = [_filter(each, checker) for each in running.every()]
-    listeners = [_listener(entry, checker.inventory, units) for entry in entries]
-    by_unit: dict[str, list[Enforcer]] = {}
-    for each in filters:
-        by_unit.setdefault(each["unit"], []).append(Enforcer(each["owner"] == privileges.user_name(0), each["dry_run"]))
+    listeners = [*_sockets(inventory, unit_audit.socket_units(loaded)), *_translated(unchecked)]
     for each in listeners:
-        # A filter does not know its unit if it was attached without privilege, or from a shell script.
-        if each["state"] in (FILTERED, DRY_RUN):
-            by_unit.setdefault(each["unit"], [Enforcer(False, each["state"] == DRY_RUN)])
-    states = [{**each._asdict(), "problem": each.problem or None} for each in units.states(by_unit)]
+        if each["state"] == OPEN and each["address"] in public:
+            each["state"] = PUBLIC
+    if inventory.chosen_ports is None and any(each["state"] == EPHEMERAL for each in listeners):
+        unchecked.append("UDP servers on high ports: telling them from clients needs libbpf1, and a kernel with BTF")
+    if other_protocols.has_dccp_sockets():
+        unchecked.append("DCCP sockets: see `ss --dccp --listening --processes`")
+    states = [*unit_audit.of_system(loaded, inventory), *unit_audit.of_users(inventory, unchecked)]
+    units = [{**each._asdict(), "problem": each.problem or None} for each in states]
+    trials = status.trials()
     findings = (
         sum(each["state"] in (OPEN, DRY_RUN) for each in listeners)
-        + sum(bool(each["problem"]) for each in states)
+        + sum(bool(each["problem"]) for each in units)
         + sum(len(each["problems"]) for each in filters)
+        + len(trials)
+        + len(unchecked)
     )
-    return {"version": 1, "findings": findings, "listeners": listeners, "units": states, "filters": filters}
+    found = {"listeners": listeners, "units": units, "filters": filters, "trials": trials, "unchecked": unchecked}
+    return {"version": 1, "findings": findings, **found}

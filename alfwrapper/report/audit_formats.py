@@ -6,8 +6,8 @@ from collections import Counter
 
 from ..errors import printable
 from .audit import Record
-from .inventory import DRY_RUN, EPHEMERAL, OPEN, STATES
-from .status_formats import columns, metric
+from .inventory import DRY_RUN, EPHEMERAL, OPEN, PUBLIC, STATES
+from .status_formats import columns, metric, trial
 from .unit_audit import IN_FORCE, NOT_IN_FORCE
 
 
@@ -32,6 +32,8 @@ def text(audit: Record) -> str:
     unsafe = [f"{each['unit']}: {each['problem']}" for each in troubled if each["state"] != NOT_IN_FORCE]
     problems = [f"{each['name']}: {problem}" for each in audit["filters"] for problem in each["problems"]]
     lines += [printable(f"PROBLEM  {line}") for line in (*units, *unsafe, *problems)]
+    lines += [printable(f"TRIAL    {trial(each)}") for each in audit["trials"]]
+    lines += [printable(f"NOT CHECKED  {line}") for line in audit["unchecked"]]
     states = Counter(row[1] for row in rows)
     found = [
         *_count(states[OPEN], "open listener", "open listeners"),
@@ -39,8 +41,15 @@ def text(audit: Record) -> str:
         *_count(len(units), "unit whose rules are not in force", "units whose rules are not in force"),
         *_count(len(unsafe), "unit that could give a user root", "units that could give a user root"),
         *_count(len(problems), "problem of a filter", "problems of filters"),
+        *_count(len(audit["trials"]), "trial that is not confirmed", "trials that are not confirmed"),
+        *_count(len(audit["unchecked"]), "thing that was not checked", "things that were not checked"),
     ]
-    return "\n".join([*lines, f"found: {', '.join(found)}" if found else "ok: no open port, and no problem"])
+    others = [
+        *_count(states[PUBLIC], "listener is public", "listeners are public"),
+        *_count(states[EPHEMERAL], "UDP socket counts as a client's", "UDP sockets count as clients'"),
+    ]
+    ok = "; ".join(["ok: no open port, and no problem", *others])
+    return "\n".join([*lines, f"found: {', '.join(found)}" if found else ok])
 
 
 def prometheus(audit: Record) -> str:
@@ -52,6 +61,7 @@ def prometheus(audit: Record) -> str:
             exposed[key] = exposed.get(key, False) or each["state"] in (OPEN, DRY_RUN)
     families: dict[str, tuple[str, list[tuple[dict[str, str], int]]]] = {
         "findings": ("What makes audit exit with 1.", [({}, audit["findings"])]),
+        "unchecked": ("Things that audit could not check.", [({}, len(audit["unchecked"]))]),
         "listeners": ("Listening sockets.", [({"state": state}, states[state]) for state in STATES]),
         "listener_open": (
             "1 when other hosts can reach the listener and nothing is dropped.",

@@ -12,7 +12,7 @@ from ..bpf.compiler import cache, child
 from ..bpf.loader import Loader
 from ..enforce.targets import unprivileged
 from ..errors import Error
-from ..kernel import bpf, cgroups, diag, privileges, sockets
+from ..kernel import bpf, cgroups, chosen_ports, diag, privileges, sockets
 from ..rules.ranges import flatten
 from ..rules.table import KINDS
 
@@ -81,15 +81,21 @@ def results() -> Iterator[tuple[str, str, str]]:
             "fix the above, or `sysctl -w net.core.optmem_max=131072`",
         ),
         ("destination-port knocks", root, _loads(bpf.SK_LOOKUP), newer),
-        ("cgroup v2", True, cgroups.mount_point, "to filter whole services, mount cgroup2 on /sys/fs/cgroup"),
+        ("cgroup v2", True, cgroups.mount_point, "to filter whole services, mount cgroup2 on an empty folder"),
         ("writable cgroup v2", True, cgroups.probe, "mount cgroup2 read-write; a container may need an option for it"),
         ("cgroup filters", root, _loads(bpf.CGROUP_SKB), "use a kernel with CONFIG_CGROUP_BPF"),
         ("XDP", root, _loads(bpf.XDP), newer),
         ("listing sockets", True, lambda: diag.listeners() is not None, "run `modprobe -a tcp_diag udp_diag`"),
+        (
+            "telling UDP servers from clients",
+            root,
+            lambda: chosen_ports.cookies() is not None,
+            "use a kernel with CONFIG_DEBUG_INFO_BTF",
+        ),
         ("deny --kill", root, _can_destroy, "use a kernel with CONFIG_INET_DIAG_DESTROY"),
         ("compile cache", root, _cache_is_usable, f"make {cache.SYSTEM.folder} writable by root alone"),
         ("systemd", True, lambda: os.path.isdir("/run/systemd/system"), "use `run --listen`, which needs no units"),
-        ("taking sockets for attach", True, _can_trace, "lower kernel.yama.ptrace_scope, or filter with `run`"),
+        ("taking sockets for attach", True, _can_trace, "run `attach` as root, or filter with `run`"),
         ("broker", True, backends.broker_listens, backends.ENABLE_BROKER),
         (
             "TCP rules with no privilege",

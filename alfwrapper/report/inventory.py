@@ -6,7 +6,7 @@ import ctypes
 import os
 import socket
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
@@ -17,19 +17,16 @@ from ..enforce import metadata, running
 from ..enforce.keeper import record
 from ..enforce.targets.base import RunningFilter
 from ..errors import Error
-from ..kernel import cgroups, diag, sockets
+from ..kernel import cgroups, chosen_ports, diag, sockets
 
 FILTERED, DRY_RUN, LOOPBACK, EPHEMERAL, OPEN = "filtered", "dry run", "loopback only", "ephemeral", "open"
-STATES = (FILTERED, DRY_RUN, LOOPBACK, EPHEMERAL, OPEN)
+PUBLIC = "public"
+STATES = (FILTERED, DRY_RUN, LOOPBACK, EPHEMERAL, OPEN, PUBLIC)
 _LOOPBACK_INDEX = 1
 _KNOCKS = "hears signed knocks"
+_TUNNEL = "no process holds it, and no filter sees the packets of a tunnel in the kernel"
 # How a classic filter from enforce/targets/unprivileged.py starts: it loads the protocol, and compares it with IPv4's.
 _CLASSIC_START = struct.pack("=HBBiHBBI", 0x28, 0, 0, -0x1000, 0x15, 1, 0, 0x0800)
-
-
-class Holder(NamedTuple):
-    pid: int
-    fd: int
 
 
 class Coverage(NamedTuple):
@@ -50,9 +47,8 @@ def is_service_manager(pid: int) -> bool:
     return process_name(pid) == "systemd"
 
 
-def _is_loopback(entry: diag.Entry) -> bool:
-    address, device = prefixes.from_packed(entry.local), int.from_bytes(entry.identity[36:40], "little")
-    return device == _LOOPBACK_INDEX or any(block.covers(address) for block in prefixes.named("localhost"))
+def is_loopback(address: prefixes.Prefix) -> bool:
+    return any(block.covers(address) for block in prefixes.named("localhost"))
 
 
 def _is_filtered_without_privilege(sock: socket.socket) -> bool:
@@ -90,28 +86,28 @@ class Inventory:
         return [other for other in self._by_endpoint.get(entry.endpoint, ()) if other.cookie != entry.cookie]
 
     @cached_property
-    def _by_process(self) -> dict[int, dict[int, diag.Entry]]:
-        """By PID, then by descriptor. Processes that this user may not look into are left out."""
-        by_inode, found = {entry.inode: entry for entry in self.listeners}, {}
+    def _holders(self) -> dict[int, dict[int, int]]:
+        """For each socket's inode, its descriptor by PID. Processes that this user may not look into are left out."""
+        found: dict[int, dict[int, int]] = {entry.inode: {} for entry in self.listeners}
         for pid in sorted(int(name) for name in os.listdir("/proc") if name.isdigit()):
             with suppress(OSError):
-                if own := {fd: by_inode[inode] for inode, fd in sockets.open_in(pid).items() if inode in by_inode}:
-                    found[pid] = own
+                for inode, fd in sockets.open_in(pid).items():
+                    found.setdefault(inode, {})[pid] = fd
         return found
+
+    def pids(self, inode: int) -> list[int]:
+        return list(self._holders.get(inode, ()))
 
     @cached_property
-    def _holders(self) -> dict[int, list[Holder]]:
-        found: dict[int, list[Holder]] = {}
-        for pid, entries in self._by_process.items():
-            for fd, entry in entries.items():
-                found.setdefault(entry.cookie, []).append(Holder(pid, fd))
+    def _by_process(self) -> dict[int, list[diag.Entry]]:
+        found: dict[int, list[diag.Entry]] = {}
+        for entry in self.listeners:
+            for pid in self.pids(entry.inode):
+                found.setdefault(pid, []).append(entry)
         return found
 
-    def holders(self, entry: diag.Entry) -> list[Holder]:
-        return self._holders.get(entry.cookie, [])
-
-    def held_by(self, pid: int) -> Iterable[diag.Entry]:
-        return self._by_process.get(pid, {}).values()
+    def held_by(self, pid: int) -> list[diag.Entry]:
+        return self._by_process.get(pid, [])
 
     @cached_property
     def _by_cgroup(self) -> dict[str, list[int]]:
@@ -142,10 +138,20 @@ class Inventory:
             )
         ]
 
+    @cached_property
+    def _still_open(self) -> set[int]:
+        """After the search for holders, which finds none for a socket that was closed meanwhile."""
+        return {entry.cookie for entry in diag.listeners((socket.IPPROTO_UDP,))}
+
+    def is_tunnel(self, entry: diag.Entry) -> bool:
+        """WireGuard, VXLAN and their like take their packets before any filter runs. Their sockets are root's."""
+        return not (entry.endpoint.tcp or entry.uid or self.pids(entry.inode)) and entry.cookie in self._still_open
+
     def judged(self, each: RunningFilter) -> list[diag.Entry]:
         """The sockets whose packets really pass through a filter."""
-        missed = {entry.cookie for entry in self.missed(each)}
-        return list({entry.cookie: entry for entry in each.listeners if entry.cookie not in missed}.values())
+        missed, own = {entry.cookie for entry in self.missed(each)}, set(each.loaded.label.cookies)
+        found = {entry.cookie: entry for entry in each.listeners if entry.cookie not in missed}
+        return [entry for cookie, entry in found.items() if cookie in own or not self.is_tunnel(entry)]
 
     def _covered_by(self, each: RunningFilter) -> Iterator[tuple[diag.Entry, Coverage]]:
         try:
@@ -176,7 +182,7 @@ class Inventory:
         return found
 
     def _has_unprivileged_filter(self, entry: diag.Entry) -> bool:
-        for holder in self.holders(entry) if entry.option_memory else ():
+        for holder in self._holders.get(entry.inode, {}).items() if entry.option_memory else ():
             with suppress(OSError), sockets.take(*holder) as sock:
                 if sockets.cookie(sock) == entry.cookie:
                     return _is_filtered_without_privilege(sock)
@@ -191,12 +197,20 @@ class Inventory:
             reserved = file.read().strip()
         return range(first, last + 1), Ports.parse(reserved) if reserved else Ports(())
 
+    @cached_property
+    def chosen_ports(self) -> set[int] | None:
+        """The cookies of the UDP sockets whose program named the port, or None if that cannot be found out."""
+        try:
+            return chosen_ports.cookies()
+        except OSError:
+            return None
+
     def is_ephemeral(self, entry: diag.Entry) -> bool:
-        """Whether it looks like a client's UDP socket. The kernel's own, such as WireGuard's, have no inode."""
-        if entry.endpoint.tcp or not entry.inode:
-            return False
+        """Whether it is a UDP socket on a port that the kernel picked, as a client's is."""
         picked, reserved = self._ephemeral_ports
-        return entry.port in picked and not reserved.covers(entry.slot)
+        if entry.endpoint.tcp or entry.port not in picked or reserved.covers(entry.slot) or self.is_tunnel(entry):
+            return False
+        return entry.cookie not in (self.chosen_ports or ())
 
     def coverage(self, entry: diag.Entry) -> Coverage:
         found = self._covered.get(entry.cookie, Coverage(OPEN))
@@ -204,11 +218,11 @@ class Inventory:
             return found
         if self._has_unprivileged_filter(entry):
             return Coverage(FILTERED, note="without privilege")
-        if _is_loopback(entry):
+        if entry.device == _LOOPBACK_INDEX or is_loopback(prefixes.from_packed(entry.local)):
             return found._replace(state=LOOPBACK, note="")
         if self.is_ephemeral(entry):
             return found._replace(state=EPHEMERAL, note="")
-        return found
+        return Coverage(OPEN, note=_TUNNEL) if self.is_tunnel(entry) else found
 
 
 def _rank(coverage: Coverage) -> int:

@@ -27,9 +27,13 @@ class Checker:
         return [entry for entry in self.inventory.held_by(pid) if self.inventory.coverage(entry) == Coverage(OPEN)]
 
     def _processes(self, running: RunningFilter) -> set[int]:
-        pids = {holder.pid for entry in running.listeners for holder in self.inventory.holders(entry)}
+        pids = {pid for entry in running.listeners for pid in self.inventory.pids(entry.inode)}
         pids.update(pid for target in running.targets for pid in self.inventory.processes_in(target.cgroup))
         return {pid for pid in pids if not is_service_manager(pid)}
+
+    def _attach(self, entry: diag.Entry) -> str:
+        pid = min(self.inventory.pids(entry.inode), key=is_service_manager, default="PID")
+        return f"close it, or run `alfwrapper attach --pid {pid} --port {entry.port}` with rules for it"
 
     def _unfiltered_sockets(self, running: RunningFilter, known: Metadata) -> Iterator[str]:
         inventory = self.inventory
@@ -45,18 +49,17 @@ class Checker:
                 yield f"{entry.endpoint} has no filter, because `attach` did not finish; run it again"
         filtered = [entry for entry in running.listeners if known.section(entry.slot).filters_incoming]
         for entry in new([other for own in filtered for other in inventory.sharing(own)]):
-            yield f"another socket shares {entry.endpoint}, and this filter is not on it; use `attach --pid`"
+            if inventory.coverage(entry).state == OPEN:
+                yield f"another socket shares {entry.endpoint}, and has no filter; {self._attach(entry)}"
         is_whole = running.target.covers_future_ports
-        advice = "close it, bind it to loopback, or protect the whole service"
-        if is_whole:
-            advice = "it was created outside the cgroup, so restart the program, or use `attach --pid`"
         for pid in sorted(self._processes(running)):
             if all(entry.cookie in seen for entry in inventory.held_by(pid)):
                 continue  # The usual case, which needs no look at the other filters.
             for entry in new(self._uncovered(pid)):
                 # A whole service's rules may leave a port open, wherever its socket was created.
                 if not is_whole or known.section(entry.slot).filters_incoming:
-                    yield f"{process_name(pid)} also listens on {entry.endpoint}, which has no filter; {advice}"
+                    cause = "was created outside the cgroup, and has no filter" if is_whole else "has no filter"
+                    yield f"{process_name(pid)} also listens on {entry.endpoint}, which {cause}; {self._attach(entry)}"
 
     def problems(self, running: RunningFilter, known: Metadata) -> list[str]:
         found = [*known.problems, *kept.problems(running.loaded), *record.problems(running.loaded)]

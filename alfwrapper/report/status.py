@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Iterable, Iterator
+from time import monotonic
 from typing import Any
 
 from ..addresses.ports import SLOTS, UDP, Ports
@@ -10,6 +13,8 @@ from ..addresses.prefixes import Prefix
 from ..bpf import layouts
 from ..bpf.image import TableReader
 from ..bpf.kernel_filter import KernelFilter, now
+from ..control.protect import drop_ins
+from ..control.protect import trials as protect_trials
 from ..enforce import live, metadata
 from ..enforce.keeper import record
 from ..enforce.metadata import Metadata
@@ -84,10 +89,22 @@ def _allow_lines(slots_by_address: dict[Prefix, set[int]]) -> list[str]:
     ]
 
 
+def _blocked_everywhere(rules: list[str]) -> Ports:
+    """The ports of the rules like `ConnectDeny=any port 25`. The table may name a plain `any` in their place."""
+    slots: list[range] = []
+    for rule in rules:
+        if found := re.search(r"(?i)(?:ConnectDeny=|--connect-deny ).*(?:\bany\b|/0\b).* port (.*)", rule):
+            try:
+                slots += (range(*span) for span in Ports.parse(found[1]).spans)
+            except ValueError:  # The text of a long rule is cut short.
+                slots.append(range(SLOTS))
+    return Ports.of(slots)
+
+
 def _destinations(loaded: KernelFilter, known: Metadata) -> dict[str, Any]:
     """The fields of `status --json`. What the rules have come to allow since is left out."""
     table, is_closed = TableReader(loaded["table"]), "ConnectAllow" in known.sections[0].facts.quoted
-    rows = []
+    rows, blocked = [], _blocked_everywhere(known.outgoing_rules)
     wanted: dict[Prefix, set[int]] = {}
     for (given, slot), count in sorted(_refused(loaded)):
         address = verdict.reached(given)
@@ -101,9 +118,21 @@ def _destinations(loaded: KernelFilter, known: Metadata) -> dict[str, Any]:
         protocol = "udp" if slot >= UDP else "tcp"
         rows.append({"address": str(address), "port": slot % UDP, "protocol": protocol, "count": count, "rule": rule})
         # Pasting must not undo a block list. To deny `any` only says that the rest is closed.
-        if rule is None or rule.endswith(("ConnectDeny=any", "--connect-deny any")):
+        if rule is None or (rule.endswith(("ConnectDeny=any", "--connect-deny any")) and not blocked.covers(slot)):
             wanted.setdefault(address, set()).add(slot)
     return {"refused_destinations": rows, "suggested_rules": _allow_lines(wanted)}
+
+
+def trials() -> list[Report]:
+    """Those of `protect --try` that wait to be confirmed. Only root can read them."""
+    return [
+        {
+            "unit": trial.unit,
+            "units": [drop_ins.unit_of(path) for path in trial.paths],
+            "seconds_left": round(max(0, trial.deadline - monotonic()), 1),
+        }
+        for trial in sorted(protect_trials.every() if os.geteuid() == 0 else (), key=lambda trial: trial.unit)
+    ]
 
 
 def of(running: RunningFilter, checker: Checker) -> Report:
@@ -121,6 +150,11 @@ def of(running: RunningFilter, checker: Checker) -> Report:
         "addresses": [str(entry.endpoint) for entry in judged],
         "cgroup": running.cgroup or None,
         "unfiltered": [],
+        "tunnels": [
+            str(each.endpoint)
+            for each in running.listeners
+            if each.cookie not in own_sockets and inventory.is_tunnel(each)
+        ],
         "sections": [],
         "interface": None,
         "mode": None,

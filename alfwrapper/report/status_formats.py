@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Callable
 
@@ -30,6 +31,11 @@ def _time_left(seconds: float | None) -> str:
     return f" ({seconds / size:.0f}{unit} left)"
 
 
+def trial(report: Report) -> str:
+    fix = f"if a new connection works, keep them with `alfwrapper protect --confirm {shlex.quote(report['unit'])}`"
+    return f"the rules of {report['unit']} are on trial, and will be undone{_time_left(report['seconds_left'])}; {fix}"
+
+
 def _live_entry(entry: Report) -> str:
     text = f"{entry['action']} {entry.get('prefix') or entry['ports']}{_time_left(entry['seconds_left'])}"
     return ", ".join([text, *(f"tag {tag}" for tag in entry["tags"]), *(["kept"] if entry["keep"] else [])])
@@ -53,6 +59,8 @@ def _details(report: Report, whole: bool) -> Iterator[tuple[str, str]]:
         yield "cgroup", report["cgroup"]
     if report["unfiltered"]:
         yield "open", f"no incoming rules are for {' '.join(dict.fromkeys(report['unfiltered']))}"
+    if report["tunnels"]:
+        yield "open", f"no process holds {' '.join(report['tunnels'])}, and no filter sees a tunnel's packets"
     lists = {
         "rule": report["rules"],
         "live": list(map(_live_entry, report["live"])),
@@ -72,25 +80,25 @@ def _details(report: Report, whole: bool) -> Iterator[tuple[str, str]]:
         yield "outgoing", f"{report['outgoing']['sent']} allowed, {report['outgoing']['refused']} refused"
     yield from shortened("refused", [_denied(each) for each in report["refused_destinations"] if each["rule"]])
     if report["suggested_rules"]:
-        yield "refused", "to allow the destinations that no rule lists, add:"
+        yield "refused", "to allow the destinations that no rule lists, add these lines under [X-Alfwrapper]:"
         yield from shortened("", report["suggested_rules"])
     if report["unparsed"]:
         yield "unparsed", f"{report['unparsed']} frames passed unread"
     if report["last_clock_skew_seconds"] is not None:
-        yield "clock", f"a client with a good key was {skew(report['last_clock_skew_seconds'])}; set its clock"
+        yield "clock", f"a client with a good key was {skew(report['last_clock_skew_seconds'])}; check both clocks"
     yield from (("PROBLEM", problem) for problem in report["problems"])
 
 
-def table(reports: list[Report], whole: bool) -> str:
+def table(reports: list[Report], trials: list[Report], whole: bool) -> str:
     rows: list[list[object]] = [["NAME", "UNIT", "WHERE", "PASSED", "DROPPED"]]
     for report in reports:
         where = _where(report)
         rows.append([report["name"], report["unit"] or "-", where, report["passed"], sum(report["dropped"].values())])
     header, *lines = columns(rows)
-    text = [header]
+    text = [header if reports else "no filters in this network namespace"]
     for line, report in zip(lines, reports):
         text += [line, *(f"  {title:8} {printable(detail)}" for title, detail in _details(report, whole))]
-    return "\n".join(text)
+    return "\n".join([*text, *(printable(f"TRIAL  {trial(each)}") for each in trials)])
 
 
 def _labels(**labels: str) -> str:
@@ -113,7 +121,7 @@ def _outgoing(count: str) -> Callable[[Report], dict[str, int]]:
     return lambda report: {"": report["outgoing"][count]} if report["outgoing"] else {}
 
 
-def prometheus(reports: list[Report]) -> str:
+def prometheus(reports: list[Report], trials: list[Report]) -> str:
     metrics: dict[str, tuple[str, Callable[[Report], dict[str, int]]]] = {
         "passed_packets_total": ("Packets judged and passed.", lambda r: {"": r["passed"]}),
         "dropped_packets_total": ("Packets dropped, or in a dry run to be dropped.", lambda r: r["dropped"]),
@@ -134,4 +142,5 @@ def prometheus(reports: list[Report]) -> str:
             for reason, value in by_reason(report).items()
         ]
         lines += metric(name, meaning, samples)
-    return "\n".join(lines)
+    pending = [({"unit": each["unit"]}, 1) for each in trials]
+    return "\n".join(lines + metric("trial", "1 while a unit's rules wait to be confirmed.", pending))

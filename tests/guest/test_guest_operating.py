@@ -1,9 +1,10 @@
 """Last good copies, reloads and `audit`, where they depend on systemd."""
 
 import json
+import re
 
 import pytest
-from guest_scene import ALLOWED, DENIED, HOOK, PORT, UNITS
+from guest_scene import ALLOWED, COMPANION, DENIED, HOOK, PORT, PYTHON, UNITS
 
 pytestmark = pytest.mark.only_on("debian13")
 
@@ -62,3 +63,70 @@ def test_units_survive_broken_files_follow_edits_and_are_audited(scene):
         "stopped"
     ]
     assert "has no filter" in scene.run("alfwrapper reload whole.socket", check=False).stderr
+    # The advice needs no restart, which systemd refuses for a socket whose service runs.
+    scene.run("systemctl daemon-reload; systemctl start bare.service")
+    scene.run("alfwrapper audit | grep -o '`alfwrapper attach [^`]*' | tr -d '`' | sh -e", timeout=300)
+    units = audit(scene)[1]
+    assert [units[name] for name in ("whole.service", "bare.socket")] == ["in force"] * 2
+    assert scene.ask(ALLOWED, port=PORT + 2) == ["dropped"]
+
+
+def test_audit_sees_users_units_private_networks_and_the_kernels_ports(scene):
+    rules = f"[X-Alfwrapper]\nAllow={ALLOWED}\n"
+    start = f"[Service]\nExecStart=alfwrapper run --listen {PORT} --allow {ALLOWED} -- sleep infinity\n"
+    scene.file("/home/alice/.config/systemd/user/good.service", start)
+    scene.file("/home/alice/.config/systemd/user/idle.service", f"[Service]\nExecStart=sleep infinity\n{rules}")
+    scene.unit("apart.service", f"{COMPANION}[Service]\nPrivateNetwork=yes\nExecStart=sleep infinity\n{rules}")
+    scene.unit("aside.socket", f"[Socket]\nPrivateNetwork=yes\nListenStream={PORT}\n{HOOK}\n{rules}")
+    scene.unit("aside.service", "[Service]\nExecStart=sleep infinity\n")
+    program = """
+        import socket, time
+        sctp, lite = socket.socket(socket.AF_INET6, proto=132), socket.socket(type=socket.SOCK_DGRAM, proto=136)
+        sctp.bind(("", 9000)), sctp.listen(), lite.bind(("", 9001))
+        time.sleep(999)
+    """
+    scene.file("/run/other.py", program)
+    tunnel = "ExecStartPre=ip link add wg0 up type wireguard\n"
+    scene.unit("other.service", f"{COMPANION}[Service]\n{tunnel}ExecStart={PYTHON} /run/other.py\n{rules}")
+    scene.afterwards("ip link delete wg0; systemctl stop user@$(id -u alice)")
+    scene.run("systemctl daemon-reload; systemctl start apart aside.socket other user@$(id -u alice)", timeout=400)
+    scene.as_alice("systemctl --user start good idle")
+    scene.await_listener(PORT)
+
+    result = json.loads(scene.run("alfwrapper audit --json", check=False, timeout=300).stdout)
+    units = {each["unit"]: each["state"] for each in result["units"]}
+    assert result["unchecked"] == [] and units["alice/idle.service"] == "not in force"
+    assert [units[name] for name in ("alice/good.service", "apart.service", "aside.socket")] == ["in force"] * 3
+    states = {each["address"]: each["state"] for each in result["listeners"]}
+    assert states["sctp:[::]:9000"] == states["udplite:0.0.0.0:9001"] == "open"
+    assert [each["state"] for each in result["listeners"] if "tunnel" in (each["note"] or "")] == ["open"] * 2
+
+
+def test_bare_name_protects_the_service_with_its_sockets_and_status_shows_the_trial(scene):
+    scene.web(rules="", hook="", wrapper="")
+    scene.unit("local.socket", "[Socket]\nListenStream=/run/local.sock\n")
+    scene.unit("local.service", "[Service]\nExecStart=sleep infinity\n")
+    scene.afterwards("alfwrapper protect --undo --all")
+    scene.run("systemctl daemon-reload; systemctl start web.socket local.socket")
+
+    def protect(words):
+        done = scene.run(f"alfwrapper protect {words}", check=False, timeout=300)
+        return done.stdout + done.stderr
+
+    assert "web.service is filtered" in protect(f"web --try 1h --allow {ALLOWED}")
+    scene.assert_filtered()
+    [trial] = json.loads(scene.output("alfwrapper status web --json"))["trials"]
+    assert trial["unit"] == "web.service" and 3000 < trial["seconds_left"] <= 3600
+    scene.run(re.search(r"TRIAL .*`(.*)`", scene.output("alfwrapper status"))[1])
+    assert "TRIAL" not in scene.output("alfwrapper status")
+    assert "web.service is as it was" in protect("--undo web")
+
+    assert "local.service is filtered" in protect(f"local --allow {ALLOWED}")
+    assert "the package openssh-server has ssh.service" in protect(f"openssh-server --allow {ALLOWED}")
+    assert "protect postgresql@17-main.service instead" in protect(f"postgresql --allow {ALLOWED}")
+
+    # Earlier releases took the bare name for the socket unit.
+    assert "web.socket is filtered" in protect(f"web.socket --allow {DENIED}")
+    assert "web.socket is filtered" in protect(f"web --allow {ALLOWED}")
+    scene.assert_filtered()
+    assert "web.socket is as it was" in protect("--undo web")
