@@ -8,8 +8,11 @@ import socket
 import struct
 import subprocess
 from pathlib import Path
+from time import monotonic
 
 from lab import NOBODY, PYTHON, connect, dropped, served
+
+from alfwrapper.control.protect.trials import Trial
 
 # Listens on the addresses in its arguments, without alfwrapper.
 PROGRAM = """
@@ -203,6 +206,21 @@ def test_status_reports_a_failed_reload_until_one_succeeds(lab):
     assert problem.endswith(f"failed: {said}")
     lab.ok("reload", "web")
     assert problems(lab) == []
+
+
+def test_status_and_audit_show_a_trial_and_a_damaged_record_hides_nothing_else(lab, etc):
+    lab.serve("--allow", "::1")
+    trial = Trial(
+        "1", "a\\x2db.service", ["/etc/systemd/system/a\\x2db.service.d/alfwrapper.conf"], {}, monotonic() + 600
+    )
+    trial.save()
+    lab.callback(os.unlink, record := "/run/alfwrapper/trials/1.json")
+    [shown] = json.loads(lab.ok("status", "--json"))["trials"]
+    assert shown["unit"] == trial.unit and 0 < shown["seconds_left"] <= 600 and audit(lab)["findings"] == 1
+    assert advice(lab.ok("status")) == advice(lab.run("audit").stdout) == ["protect", "--confirm", trial.unit]
+    assert "TRIAL" not in lab.ok("status", "web") and "alfwrapper_trial{" in lab.ok("status", "--prometheus")
+    Path(record).write_text("{")
+    assert lab.status()["name"] == "web" and "damaged" in audit(lab)["unchecked"][0]
 
 
 def test_root_reads_no_file_that_another_user_names(lab, etc):

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from ..enforce import running
 from ..enforce.targets.base import RunningFilter
+from ..errors import warn
 from ..report import status, status_formats
 from ..report.problems import Checker
 
@@ -23,7 +24,7 @@ def execute(options: argparse.Namespace) -> None:
     checker = Checker()
     reports = [status.of(each, checker) for each in filters]
     shown = {report["unit"] for report in reports}
-    trials = [trial for trial in status.trials() if options.name is None or shown.intersection(trial["units"])]
+    trials = [trial for trial in status.trials(warn) if options.name is None or shown.intersection(trial["units"])]
     if options.json:
         print(json.dumps({"version": 1, "filters": reports, "trials": trials}, indent=2))
     elif options.prometheus:

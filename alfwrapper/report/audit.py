@@ -147,7 +147,7 @@ def take(public: Collection[str] = ()) -> Record:
         unchecked.append("DCCP sockets: see `ss --dccp --listening --processes`")
     states = [*unit_audit.of_system(loaded, inventory), *unit_audit.of_users(inventory, unchecked)]
     units = [{**each._asdict(), "problem": each.problem or None} for each in states]
-    trials = status.trials()
+    trials = status.trials(unchecked.append)
     findings = (
         sum(each["state"] in (OPEN, DRY_RUN) for each in listeners)
         + sum(bool(each["problem"]) for each in units)

@@ -122,7 +122,6 @@ class Inventory:
         return found
 
     def processes_in(self, cgroup: str) -> list[int]:
-        """Only those that hold listeners."""
         return self._by_cgroup.get(cgroup, [])
 
     def missed(self, each: RunningFilter) -> list[diag.Entry]:
@@ -177,7 +176,11 @@ class Inventory:
         for each in running.every():
             for entry, coverage in self._covered_by(each):
                 earlier = found.get(entry.cookie)
-                if not earlier or coverage.note == _KNOCKS or _rank(coverage) < _rank(earlier):
+                if (
+                    not earlier
+                    or coverage.note == _KNOCKS
+                    or STATES.index(coverage.state) < STATES.index(earlier.state)
+                ):
                     found[entry.cookie] = coverage
         return found
 
@@ -223,7 +226,3 @@ class Inventory:
         if self.is_ephemeral(entry):
             return found._replace(state=EPHEMERAL, note="")
         return Coverage(OPEN, note=_TUNNEL) if self.is_tunnel(entry) else found
-
-
-def _rank(coverage: Coverage) -> int:
-    return STATES.index(coverage.state)

@@ -49,7 +49,7 @@ class Checker:
                 yield f"{entry.endpoint} has no filter, because `attach` did not finish; run it again"
         filtered = [entry for entry in running.listeners if known.section(entry.slot).filters_incoming]
         for entry in new([other for own in filtered for other in inventory.sharing(own)]):
-            if inventory.coverage(entry).state == OPEN:
+            if inventory.coverage(entry).state not in (FILTERED, DRY_RUN):
                 yield f"another socket shares {entry.endpoint}, and has no filter; {self._attach(entry)}"
         is_whole = running.target.covers_future_ports
         for pid in sorted(self._processes(running)):

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from time import monotonic
-from typing import Any
+from typing import Any, Callable
 
 from ..addresses.ports import SLOTS, UDP, Ports
 from ..addresses.prefixes import Prefix
@@ -123,15 +123,20 @@ def _destinations(loaded: KernelFilter, known: Metadata) -> dict[str, Any]:
     return {"refused_destinations": rows, "suggested_rules": _allow_lines(wanted)}
 
 
-def trials() -> list[Report]:
+def trials(complain: Callable[[str], None]) -> list[Report]:
     """Those of `protect --try` that wait to be confirmed. Only root can read them."""
+    try:
+        pending = protect_trials.every() if os.geteuid() == 0 else []
+    except Error as error:
+        complain(f"trials: {error}")
+        return []
     return [
         {
             "unit": trial.unit,
             "units": [drop_ins.unit_of(path) for path in trial.paths],
             "seconds_left": round(max(0, trial.deadline - monotonic()), 1),
         }
-        for trial in sorted(protect_trials.every() if os.geteuid() == 0 else (), key=lambda trial: trial.unit)
+        for trial in sorted(pending, key=lambda trial: trial.unit)
     ]
 
 

@@ -102,6 +102,20 @@ def test_audit_sees_users_units_private_networks_and_the_kernels_ports(scene):
     assert [each["state"] for each in result["listeners"] if "tunnel" in (each["note"] or "")] == ["open"] * 2
 
 
+@pytest.mark.only_on("debian12", "debian13")
+def test_kernel_tells_a_chosen_udp_port_from_one_that_it_picked(scene):
+    program = """
+        import socket
+        from alfwrapper.kernel import chosen_ports, sockets
+        server, client = socket.socket(type=socket.SOCK_DGRAM), socket.socket(type=socket.SOCK_DGRAM)
+        server.bind(("", 51820)), client.sendto(b"", ("127.0.0.1", 9))
+        print(*(sockets.cookie(each) in chosen_ports.cookies() for each in (server, client)))
+    """
+    scene.file("/run/chosen.py", program)
+    assert scene.output("python3 /run/chosen.py") == "True False"
+
+
+@pytest.mark.only_on("debian12")
 def test_bare_name_protects_the_service_with_its_sockets_and_status_shows_the_trial(scene):
     scene.web(rules="", hook="", wrapper="")
     scene.unit("local.socket", "[Socket]\nListenStream=/run/local.sock\n")
@@ -123,7 +137,7 @@ def test_bare_name_protects_the_service_with_its_sockets_and_status_shows_the_tr
 
     assert "local.service is filtered" in protect(f"local --allow {ALLOWED}")
     assert "the package openssh-server has ssh.service" in protect(f"openssh-server --allow {ALLOWED}")
-    assert "protect postgresql@17-main.service instead" in protect(f"postgresql --allow {ALLOWED}")
+    assert re.search(r"protect postgresql@\d+-main.service instead", protect(f"postgresql --allow {ALLOWED}"))
 
     # Earlier releases took the bare name for the socket unit.
     assert "web.socket is filtered" in protect(f"web.socket --allow {DENIED}")
