@@ -233,3 +233,21 @@ def test_tor_exits_that_the_last_release_stored_serve_until_the_first_update(lab
         path.rename(path.with_stem("url-5ce5e89d5cd774778c5eaa6c"))  # That of its URL in that release.
     lab.serve("--deny", "@tor-exits")
     assert dropped("127.0.0.2") and served("127.0.0.1")
+
+
+def test_reload_refuses_a_set_that_lost_text(lab):
+    path = lab.write("hosts.txt", "127.0.0.2\n127.0.0.3\n")
+    define("some", f"File={path}", "Match=127.0.0.2")
+    lab.serve("--allow", "@some")
+    for line, cause in [
+        ("Match=", "is empty"),
+        ("#Match=127.0.0.2", "commented out"),
+        ("Match=127.0", "cut short"),
+        ("Match=127.0.0.2\nAddress=127.0.0.7/2", "looks cut short"),
+        ("", "is gone"),
+    ]:
+        define("some", f"File={path}", line)
+        assert cause in lab.fails("reload", "web")
+        assert served("127.0.0.2") and dropped("127.0.0.3")
+    lab.ok("reload", "web", "--force")
+    assert served("127.0.0.3")

@@ -65,6 +65,7 @@ def denied(name):
 
 def test_name_that_is_gone_lapses_after_a_day_and_its_service_still_starts(lab, names):
     lab.serve("--allow", "@home", "--allow", "127.0.0.1")
+    lab.serve("--deny", "@home", name="others", port=4244)
     del names["home.example"]
     let_time_pass(90 * DAY)  # The machine was switched off, which does not count.
     assert "its last addresses lapse at" in failed_update(lab)
@@ -73,6 +74,7 @@ def test_name_that_is_gone_lapses_after_a_day_and_its_service_still_starts(lab, 
     let_time_pass(HOUR)
     assert "have lapsed" in failed_update(lab) and "have lapsed" in str(lab.status()["problems"])
     assert dropped("127.0.0.7") and dropped("2001:db8::7") and served("127.0.0.1")
+    assert dropped("127.0.0.7", 4244) and served("127.0.0.1", 4244)
     assert "have lapsed" in lab.serve("--allow", "@home", name="late", port=4243).said()
     assert dropped("127.0.0.7", 4243) and dropped("127.0.0.8", 4243)
     assert (members("home"), denied("home")) == (set(), set(HOME.values()))

@@ -445,21 +445,25 @@ def test_stopped_services_set_stays_fresh_while_a_unit_names_it(lab, server):
     server.requests.clear()
     lab.ok("update")
     assert sorted(request.path for request in server.requests) == ["/in-rules", "/named"]
+    server.pages["/named"] = lambda request: request.reply(500)
+    failed_update(lab, "named")
+    audit = lab.run("audit")
+    assert audit.returncode == 1 and "PROBLEM  @named" in audit.stdout and "@forgotten" not in audit.stdout
 
 
 def test_failed_reload_stops_no_other_and_is_tried_again(lab, server):
     define("feed", f"URL={server.url}/feed")
     lab.ok("update", "feed")
-    rules = lab.write("web.rules", "Deny=@feed\n")
-    lab.serve("--rules", rules)
+    key = lab.key()
+    lab.serve("--deny", "@feed", "--allow", "127.0.0.0/24", "--knock-key", key)
     lab.serve("--deny", "@feed", name="other", port=4243)
-    rules.write_text("Deny=@feed 10.0.0.0/33\n")
+    key.write_text(f"# edited\n{(original := key.read_text())}")
     server.pages["/feed"] = f"{FEED}127.0.0.9\n"
     assert "web was not reloaded" in failed_update(lab, "feed")
     assert served("127.0.0.9") and dropped("127.0.0.9", 4243)
-    assert "10.0.0.0/33" in str(lab.status()["problems"])
-    rules.write_text("Deny=@feed\n")
-    assert lab.ok("update") == "web: reloaded; address entries: 5\n"
+    assert "has changed since it was loaded" in str(lab.status()["problems"])
+    key.write_text(original)
+    assert lab.ok("update") == "web: reloaded; address entries: 6\n"
     assert dropped("127.0.0.9") and served("127.0.0.1") and not lab.status()["problems"]
     lab.serve("--deny", "@feed", name="late", port=4244)
     assert lab.ok("update") == ""
@@ -482,9 +486,9 @@ def test_update_does_not_start_a_dry_run_that_someone_left_in_the_rules(lab, ser
     lab.serve("--rules", rules)
     rules.write_text("Allow=@feed\nDryRun=yes\n")
     server.pages["/feed"] = f"{FEED}127.0.0.9\n"
-    assert "`alfwrapper reload web`" in failed_update(lab, "feed")
-    assert served("127.0.0.2") and dropped("127.0.0.8")
-    lab.ok("reload", "web")
+    lab.ok("update", "feed")
+    assert served("127.0.0.9") and dropped("127.0.0.8")
+    lab.ok("reload", "web", "--force")
     server.pages["/feed"] = f"{FEED}127.0.0.10\n"
     assert "reloaded" in lab.ok("update", "feed") and served("127.0.0.8")
 

@@ -8,21 +8,23 @@ from ..enforce.judge import Judge
 from ..enforce.targets.base import Connection, RunningFilter
 from ..errors import Error
 from ..rules import opening
-from ..rules.files import Size
 from ..rules.model import Policy
 from ..rules.opening import Outline
+from ..rules.reading import Reading
 from . import lockout
 from .apply import Caution
 
 _ATTENDED = (Caution.TYPED, Caution.RELOADED, Caution.UNATTENDED)
 
 
-def check_opening(before: Outline, sizes: dict[str, Size], policy: Policy, slots: set[int] | None, typed: bool) -> None:
-    """`sizes` are those of the earlier lists. `slots` are the ports that the rules are enforced on, if not all."""
+def check_opening(before: Outline, earlier: Reading, policy: Policy, slots: set[int] | None, typed: bool) -> None:
+    """`slots` are the ports that the rules are enforced on, if not all."""
     for cause in opening.unsaid(before, policy, slots, typed):
         raise Error(cause)
     for path, size in policy.files.sizes.items():
-        size.require_not_cut(path, sizes.get(path))
+        size.require_not_cut(path, earlier.sizes.get(path))
+    for found in policy.address_sets.values():
+        earlier.require_no_lost_text(found)
 
 
 def check_new_filter(policy: Policy, affects: Callable[[Connection], bool], caution: Caution) -> None:
@@ -39,6 +41,6 @@ def check_new_table(policy: Policy, current: RunningFilter, caution: Caution) ->
         return
     judge = Judge(current.loaded, {})
     slots = None if current.target.covers_future_ports else {entry.slot for entry in current.listeners}
-    check_opening(judge.outline(), judge.metadata.reading.sizes, policy, slots, typed=caution is Caution.TYPED)
+    check_opening(judge.outline(), judge.metadata.reading, policy, slots, typed=caution is Caution.TYPED)
     if caution in _ATTENDED and (session := lockout.session()) and current.affects(session):
         lockout.check_rules(session, policy, current.loaded)

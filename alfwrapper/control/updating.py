@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..addresses.sets import store, updating
+from ..addresses.sets import health, store, updating
 from ..addresses.sets.definition import NAME, Definition, read_definition
 from ..addresses.sets.updating import Task
 from ..bpf import backends
@@ -45,12 +45,19 @@ def _named_in_files() -> set[str]:
     return set(re.findall(rf"(?<![\w.-])@({NAME})", "\n".join([*texts, *map(search.settings_in, rules_files)])))
 
 
-def _sets_in_use() -> list[str]:
-    """Those of running filters, and those of stopped services, which must not start with an old copy."""
-    used = {name for known in _with_sets(running.own()) for name in known.sets}
-    if others := set(store.stored_names()) - used:
-        used |= others & _named_in_files()
-    return sorted(used)
+def _running_sets() -> set[str]:
+    return {name for known in _with_sets(running.own()) for name in known.sets}
+
+
+def _waiting_sets(used: set[str]) -> set[str]:
+    """Those of stopped services, which must not start with an old copy."""
+    others = set(store.stored_names()) - used
+    return others and others & _named_in_files()
+
+
+def problems_of_waiting_sets() -> list[str]:
+    """No running filter reports these."""
+    return [problem for name in sorted(_waiting_sets(_running_sets())) for problem in health.problems(name)]
 
 
 def _in_any_store(path: str) -> tuple[str, ...]:
@@ -93,7 +100,10 @@ def _reload_outdated(definitions: list[Definition], is_last: bool) -> Iterator[R
 def _update(definitions: list[Definition], only_due: bool, accept: bool) -> Iterator[Report]:
     with store.locked():
         tasks = [Task(definition, source) for definition in definitions for source in definition.fetched_sources]
-        tasks = [task for task in tasks if not only_due or updating.is_due(task)]
+        waiting = [task for task in tasks if only_due and not updating.is_due(task)]
+        # Otherwise the timer's service would look healthy while it waits to try a failed source again.
+        yield from (Report(True, f"{task}: {cause}") for task in waiting if (cause := health.source_problem(*task)))
+        tasks = [task for task in tasks if task not in waiting]
         remaining = len(tasks)
         for batch in updating.update(tasks, accept):
             yield from (Report(outcome.failed, f"{outcome.task}: {outcome.message}") for outcome in batch)
@@ -114,7 +124,7 @@ def update_named(names: list[str], accept: bool) -> Iterator[Report]:
 
 def update_due() -> Iterator[Report]:
     definitions = []
-    for name in _sets_in_use():
+    for name in sorted((used := _running_sets()) | _waiting_sets(used)):
         try:
             definitions.append(read_definition(name))
         except Error as error:

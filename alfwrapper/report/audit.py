@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..addresses import prefixes
+from ..control.updating import problems_of_waiting_sets
 from ..enforce import metadata, running
 from ..enforce.targets.base import RunningFilter
 from ..errors import Error
@@ -147,13 +148,14 @@ def take(public: Collection[str] = ()) -> Record:
         unchecked.append("DCCP sockets: see `ss --dccp --listening --processes`")
     states = [*unit_audit.of_system(loaded, inventory), *unit_audit.of_users(inventory, unchecked)]
     units = [{**each._asdict(), "problem": each.problem or None} for each in states]
-    trials = status.trials(unchecked.append)
+    trials, sets = status.trials(unchecked.append), problems_of_waiting_sets()
     findings = (
         sum(each["state"] in (OPEN, DRY_RUN) for each in listeners)
         + sum(bool(each["problem"]) for each in units)
         + sum(len(each["problems"]) for each in filters)
         + len(trials)
+        + len(sets)
         + len(unchecked)
     )
     found = {"listeners": listeners, "units": units, "filters": filters, "trials": trials, "unchecked": unchecked}
-    return {"version": 1, "findings": findings, **found}
+    return {"version": 1, "findings": findings, **found, "sets": sets}

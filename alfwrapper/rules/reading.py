@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..errors import Error
 from .files import Size
 from .model import Policy, Setting
 
 if TYPE_CHECKING:
+    from ..addresses.sets import AddressSet
     from ..addresses.sets.definition import Definition
 
 
@@ -45,3 +47,10 @@ class Reading(NamedTuple):
         from ..addresses.sets.definition import parse_definition
 
         return parse_definition(name, *self.sets[name]) if name in self.sets else None
+
+    def require_no_lost_text(self, found: AddressSet) -> None:
+        """Against the set's file as it was in this reading."""
+        from ..addresses.sets.definition import widening
+
+        if (before := self.definition(found.name)) and (cause := widening(before, found.definition)):
+            raise Error(f"{cause}; restore it, or if that is right, use --force")

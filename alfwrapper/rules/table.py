@@ -27,6 +27,7 @@ def _address_set(policy: Policy, name: str, listing: int) -> AddressSet:
     if name not in policy.address_sets:
         found = policy.address_sets[name] = policy.files.read_set(name, listing == DENY)
         policy.warnings += found.warnings
+        policy.doubts += found.doubts
         policy.descriptions += found.description
     for verdict, source in policy.address_sets[name].verdicts.items():
         require_verdict(f"@{name}: {source}", verdict, listing == DENY)
@@ -46,9 +47,8 @@ def _listed(policy: Policy, setting: Setting, text: str, listing: int) -> list[A
     for word in words:
         if word.startswith("@"):
             members = _address_set(policy, word[1:], listing)
-            found.append(
-                Addresses(listing, rule if len(words) == 1 else f"{rule}, in {word}", members.codes, members.locate)
-            )
+            codes = members.codes_to_deny if listing == DENY else members.codes
+            found.append(Addresses(listing, rule if len(words) == 1 else f"{rule}, in {word}", codes, members.locate))
     return found
 
 

@@ -93,8 +93,12 @@ class AddressSet:
         self.description.append(printable(f"@{self.name}: {label}: {'; '.join(facts)}"))
 
     def add_addresses(self, source: Source) -> None:
-        codes = codes_of(parse_prefixes(source.value, lambda text: self.warnings.append(f"{source.place}: {text}")))
-        self._add(_Part(source, codes), f"Address= at {source.place}")
+        found = parse_prefixes(
+            source.value,
+            lambda warning: self.warnings.append(f"{source.place}: {warning}"),
+            lambda doubt: self.doubts.append(f"{source.place}: {doubt}"),
+        )
+        self._add(_Part(source, codes_of(found)), f"Address= at {source.place}")
 
     def add_file(self, source: Source, limit: int, read_list: ListReader) -> None:
         try:

@@ -24,7 +24,7 @@ def _is_address(text: str) -> bool:
 def _addresses(text: str) -> list[str]:
     if any(word.startswith("@") for word in values.words(text)):
         raise ValueError("a set cannot contain another set; name both in the rule")
-    prefixes.parse_prefixes(text, lambda warning: None)
+    prefixes.parse_prefixes(text, lambda warning: None, lambda doubt: None)
     return [text]
 
 

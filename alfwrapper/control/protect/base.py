@@ -19,6 +19,7 @@ from ...errors import Error, collected_warnings, say, warn
 from ...rules import building, review
 from ...rules.model import Policy
 from ...rules.opening import Outline
+from ...rules.reading import Reading
 from ...rules.table import RULES
 from ...systemd import checks, companion, tools, unit_syntax
 from ...systemd.manager import systemctl
@@ -95,7 +96,7 @@ def check_opening(unit: Unit, policy: Policy) -> None:
             earlier = last_good.read(Origin([], unit=unit.name, unit_files=tuple(unit.paths)), unit.name)
     except Error:
         return
-    safety.check_opening(Outline.of(earlier), earlier.files.sizes, policy, policy.slots, typed=True)
+    safety.check_opening(Outline.of(earlier), Reading.of(earlier), policy, policy.slots, typed=True)
 
 
 def _last_words(units: Iterable[str], since: float) -> str:

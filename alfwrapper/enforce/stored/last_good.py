@@ -60,7 +60,8 @@ class _ForgivingReader(FileReader):
     def read_set(self, name: str, denies: bool, definition: Definition | None = None) -> AddressSet:
         try:
             if not self._distrust:
-                return super().read_set(name, denies)
+                self._last.require_no_lost_text(found := super().read_set(name, denies))
+                return found
         except Error as error:
             if name not in self._last.sets:
                 raise
