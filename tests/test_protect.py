@@ -161,7 +161,7 @@ def test_upgrade_replaces_a_services_hook_and_keeps_what_the_admin_added(lab, in
         assert (UNITS / f"{name}.service.d/alfwrapper.conf").read_text() == f"{NOTICE}# Format 3\n{COMPANION}{new}"
     assert lab.ok("check", "--unit", "plain.service") == "Allow=::1\nok\n"
     for template in ("alfwrapper@.service", "alfwrapper-cleanup@.service"):
-        assert str(lab.product) in Path("/usr/local/lib/systemd/system", template).read_text()
+        assert " /usr/local/lib/alfwrapper attach " in Path("/usr/local/lib/systemd/system", template).read_text()
 
 
 @pytest.mark.parametrize("masked", ["alfwrapper@.service", "alfwrapper@web.service.service"])

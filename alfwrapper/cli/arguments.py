@@ -64,7 +64,11 @@ def add_ports(parser: argparse.ArgumentParser, text: str = SECTIONS.help) -> Non
 
 
 def origin(options: argparse.Namespace, xdp: bool = False) -> Origin:
-    return Origin(options.flags, working_folder(), getattr(options, "unit", None) or "", xdp=xdp)
+    if unit := getattr(options, "unit", None):
+        from ..systemd import search
+
+        unit = search.unit_meant(unit)
+    return Origin(options.flags, working_folder(), unit or "", xdp=xdp)
 
 
 def read(source: Origin) -> Policy:

@@ -13,7 +13,7 @@ from ..enforce.targets.base import Job, Name
 from ..enforce.targets.cgroup import Cgroup
 from ..errors import Error, printable, say, warn
 from ..kernel import cgroups, diag, processes, sockets
-from ..systemd import names, own_unit
+from ..systemd import names, own_unit, search
 from ..systemd.origin import PORTS
 from . import arguments as shared
 
@@ -89,6 +89,8 @@ def _caution_for_unit(options: argparse.Namespace) -> Caution:
 
 
 def execute(options: argparse.Namespace) -> None:
+    if options.unit and not options.verify and own_unit.socket_name() != names.full(options.unit):
+        options.unit = search.unit_meant(options.unit)
     has_port = any(key == PORTS for key, _ in options.flags)
     if options.before_start or options.after_start:
         others = options.pid or options.cgroup or options.flags or options.verify or options.name

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from ..errors import Error
-from ..files import ownership, shipped
+from ..files import own_copy, ownership, shipped
 
 PACKAGED = "/usr/bin/alfwrapper"
 
@@ -40,7 +40,7 @@ def _require_trusted() -> None:
 
 
 def for_units() -> str:
-    if f"{shipped.DEBIAN_MODULES}/alfwrapper" == shipped.PACKAGE and os.path.exists(PACKAGED):
+    if not own_copy.is_needed() and os.path.exists(PACKAGED):
         return PACKAGED
     _require_trusted()
-    return " ".join(map(quote, shipped.python("cli")))
+    return " ".join(map(quote, own_copy.python("cli")))

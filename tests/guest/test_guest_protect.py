@@ -134,7 +134,7 @@ def test_a_service_that_cannot_start_is_rolled_back_and_dependent_units_keep_run
     scene.afterwards("rm -f /run/web-may-start; alfwrapper protect --undo web.socket; systemctl stop web.socket")
     scene.run("systemctl start needier.service")
     states = "systemctl is-active web.socket needy.service needier.service web.service || true"
-    protect = f"alfwrapper protect web --allow {ALLOWED}"
+    protect = f"alfwrapper protect web.socket --allow {ALLOWED}"
 
     result = scene.run(protect, check=False, timeout=300)
     assert result.returncode == 2 and "web-may-start" in result.stderr and "all is back" in result.stderr

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from ...files import ini, shipped
+from ...files import ini, own_copy, shipped
 from ...systemd import companion, own_command
 from ...systemd.units import NoSuchUnit, Unit
 from . import storage
@@ -30,5 +30,6 @@ def provide(service: str) -> None:
     """Reload systemd afterwards."""
     command = own_command.for_units()
     companion.require_unmasked(service, user=False)
+    own_copy.refresh()
     for template in (companion.TEMPLATE, companion.CLEANUP_TEMPLATE):
         _provide(template, command)

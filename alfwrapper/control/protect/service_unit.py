@@ -12,7 +12,7 @@ from ...enforce.targets.base import RunningFilter, Survey
 from ...errors import Error, NeedsRestart, collected_warnings, say, warn
 from ...kernel import cgroups, diag, links
 from ...rules.model import Policy
-from ...systemd import checks, companion, manager, own_command, steering
+from ...systemd import checks, companion, manager, own_command, search, steering
 from ...systemd.manager import UnitProperties, systemctl
 from ...systemd.origin import Origin
 from ...systemd.units import Unit
@@ -68,6 +68,7 @@ class ProtectedService(base.Protected):
         if not does_nothing and not (self._service.active and any(part.filters_incoming for part in policy.parts)):
             return
         related = systemctl("show", "--value", "-p", "ConsistsOf,PropagatesReloadTo,Wants", "--", self.name).split()
+        related += search.instances_of(self.name)  # systemd forgets those that are stopped.
         workers = sorted({name for name in related if name.endswith(".service") and not companion.is_one(name)})
         fix = f"protect {' and '.join(workers)} instead" if workers else "`alfwrapper audit` shows which unit listens"
         raise Error(f"{self.name} has no process of its own, so its rules would cover nothing; {fix}")

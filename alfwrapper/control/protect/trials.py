@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from ...enforce.stored.copies import Copies
 from ...errors import Error, say, warn
-from ...files import locks, shipped
+from ...files import locks, own_copy
 from ...files.storage import make_folder, read_record, runtime_path, write_record
 from ...systemd.manager import UnitProperties, systemctl
 from ...systemd.own_command import quote
@@ -103,7 +103,7 @@ def require_no_other(protected: Protected) -> None:
 
 def _start_watchdog(trial: Trial) -> None:
     """Not with systemd-run: after a daemon-reload, systemd 252 garbles a transient unit's semicolons."""
-    command = " ".join(map(quote, shipped.python("control.protect.trials")))
+    command = " ".join(map(quote, own_copy.python("control.protect.trials")))
     storage.write(_WATCHDOG_PATH, _WATCHDOG.format(command=command))
     systemctl("start", trial.service)
 
