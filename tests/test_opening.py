@@ -293,12 +293,13 @@ def test_update_changes_its_sets_and_nothing_else(lab, etc):
     lab.write("rules", "Allow=@home @office 127.0.1.1\nAllowFile=list\nDryRun=yes")
     lab.write("list", "127.0.1.2\n")
     office.write_text("[Set]\nAddress=127.0.1.3\n")
+    etc("alfwrapper/sets/home.set", "[Set]\nHost=localhost\nAddress=127.0.1.4\n")
     for address in ("127.0.0.6", "127.0.0.7"):
-        hosts.write_text(f"{address} home.test\n")
+        hosts.write_text(f"{address} home.test\n127.0.0.1 localhost\n")
         assert "reloaded" in lab.ok("update", "home")
         assert all(map(served, (address, "127.0.0.4", "127.0.0.5")))
-        assert all(map(dropped, ("127.0.1.1", "127.0.1.2", "127.0.1.3")))
-        assert sum("has changed since" in problem for problem in lab.status()["problems"]) == 3
+        assert all(map(dropped, ("127.0.1.1", "127.0.1.2", "127.0.1.3", "127.0.1.4")))
+        assert sum("has changed since" in problem for problem in lab.status()["problems"]) == 4
     assert "reloaded" not in lab.ok("update", "home")
 
 
@@ -419,11 +420,9 @@ def test_no_lost_line_and_no_cut_opens_a_closed_port(lab, etc):
                 policy = last_good.read(origin, UNIT, slots={PORT, PORT + UDP})
             section = policy.section(PORT)
             assert section.macs or not any(judge.under(policy, {}, each, PORT, "lo").passes for each in strangers), text
-            for caution, updated in ((Caution.UNATTENDED, ["office"]), (Caution.RELOADED, None)) * (
-                (name, text) in sample
-            ):
+            for caution in (Caution.UNATTENDED, Caution.RELOADED) * ((name, text) in sample):
                 try:
-                    reload_together(running.find_all("web"), caution, updated)
+                    reload_together(running.find_all("web"), caution)
                     outcomes.add((caution, "applied"))
                 except Error:
                     outcomes.add((caution, "refused"))
@@ -433,4 +432,4 @@ def test_no_lost_line_and_no_cut_opens_a_closed_port(lab, etc):
                 reload_together(running.find_all("web"), Caution.FORCED)
         assert served(FRIEND) or any(word in files["rules"] for word in ("/0", "everyone", "eth9", "MAC", "Knock"))
         service.stop()
-    assert len(outcomes) == 4
+    assert {(Caution.RELOADED, "applied"), (Caution.RELOADED, "refused"), (Caution.UNATTENDED, "applied")} <= outcomes

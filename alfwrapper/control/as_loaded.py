@@ -1,9 +1,8 @@
-"""The rules of a running filter with some sets read again. Edits that nobody has reloaded stay out."""
+"""A running filter's rules with the newest copies of what its sets fetch. Edits that nobody has reloaded stay out."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from ..enforce.metadata import Metadata
@@ -26,15 +25,15 @@ def _unreloaded(what: str) -> Error:
 class _Reader(FileReader):
     """It keeps the old stamps, so that `status` goes on reporting the edits."""
 
-    def __init__(self, known: Metadata, updated: Collection[str]) -> None:
+    def __init__(self, known: Metadata) -> None:
         super().__init__(known.stamps, known.reading.purpose)
-        self._known, self._updated, self.problems = known, updated, [*known.problems]
+        self._known, self.problems = known, [*known.problems]
         self.stamps = {path: stamp for path, stamp in known.stamps.items() if path == RULES_STAMP}
-        self._renewed: set[str] = set()
+        self._fetched: set[str] = set()
 
     def stamp(self, path: str) -> None:
         super().stamp(path := os.path.abspath(path))
-        if path in self._known.stamps and path not in self._renewed:
+        if path in self._known.stamps and path not in self._fetched:
             self.stamps[path] = self._known.stamps[path]
 
     def _require_unchanged(self, path: str) -> None:
@@ -53,10 +52,11 @@ class _Reader(FileReader):
         return self.use_copy(identity, self._known.lists[repr(identity)], self._known.reading.sizes.get(identity[0]))
 
     def read_set(self, name: str, denies: bool, definition: Definition | None = None) -> AddressSet:
-        found = super().read_set(name, denies, None if name in self._updated else self._known.reading.definition(name))
-        if name in self._updated:
-            lists = {identity[0] for identity in self.used}
-            self._renewed = {*self._renewed, *map(os.path.abspath, found.files)} - lists
+        found = super().read_set(name, denies, kept := self._known.reading.definition(name))
+        if not kept:
+            self._require_unchanged(found.definition.path)
+        edited = {os.path.abspath(found.definition.path), *(identity[0] for identity in self.used)}
+        self._fetched |= {*map(os.path.abspath, found.files)} - edited
         return found
 
     def read_key(self, path: str) -> Key | None:
@@ -69,8 +69,8 @@ class _Reader(FileReader):
             return None  # It was left out when it was loaded.
 
 
-def read(known: Metadata, updated: Collection[str]) -> Policy:
+def read(known: Metadata) -> Policy:
     settings = known.reading.settings or known.origin.settings()  # Version 1 of the details has none.
     if not known.reading.settings and stamp_rules(settings) != known.stamps.get(RULES_STAMP):
         raise _unreloaded("a rule")
-    return known.origin.read(_Reader(known, updated), {*known.reading.slots}, settings)
+    return known.origin.read(_Reader(known), {*known.reading.slots}, settings)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -44,28 +43,28 @@ def _require_outgoing_enforced(job: Job, filters: list[RunningFilter]) -> None:
 class _Candidate(NamedTuple):
     known: Metadata  # What it is to replace.
     rules: NewRules
-    updated: Collection[str] | None  # The only sets that it changes, unless it is a whole reload.
+    reads_files: bool  # Otherwise it only has new copies of the sets.
 
     def is_for(self, other: Metadata) -> bool:
-        return other.origin == self.known.origin and (self.updated is None or other.stamps == self.known.stamps)
+        return other.origin == self.known.origin and (self.reads_files or other.stamps == self.known.stamps)
 
     def require_current(self) -> None:
         policy, origin, _ = self.rules.job
-        if self.updated is None and any(staleness.changed_files(origin, policy.files.stamps, [*policy.address_sets])):
+        if self.reads_files and any(staleness.changed_files(origin, policy.files.stamps, [*policy.address_sets])):
             raise _Outdated
 
 
-def _read(filters: list[RunningFilter], updated: Collection[str] | None) -> list[_Candidate]:
+def _read(filters: list[RunningFilter], reads_files: bool) -> list[_Candidate]:
     """As a rule, the filters of one service have one origin, and its files are parsed once."""
     found: list[_Candidate] = []
     for known in (metadata.read(each.again().loaded) for each in filters):
         if not any(each.is_for(known) for each in found):
             unit = known.origin.unit if known.unit and known.origin.unit.endswith(".service") else known.unit
-            if updated is None:
+            if reads_files:
                 policy = known.origin.read(FileReader(known.stamps, known.reading.purpose), {*known.reading.slots})
             else:
-                policy = as_loaded.read(known, updated)
-            found.append(_Candidate(known, NewRules(Job(policy, known.origin, unit)), updated))
+                policy = as_loaded.read(known)
+            found.append(_Candidate(known, NewRules(Job(policy, known.origin, unit)), reads_files))
     return found
 
 
@@ -82,11 +81,11 @@ def _steps(filters: list[RunningFilter], candidates: list[_Candidate]) -> list[S
     return steps
 
 
-def _reload(filters: list[RunningFilter], caution: Caution, updated: Collection[str] | None, done: list[Job]) -> None:
+def _reload(filters: list[RunningFilter], caution: Caution, done: list[Job]) -> None:
     """A path unit misses changes that are made during a reload, so this repeats until the files stay the same."""
     for _ in range(_TRIES):
         with suppress(_Outdated):
-            candidates = _read(filters, updated)
+            candidates = _read(filters, reads_files=caution is not Caution.UNATTENDED)
             try:
                 apply(lambda: _steps(filters, candidates), caution)  # noqa: B023
             except NeedsRestart:
@@ -110,14 +109,14 @@ def _has_moved_sockets(running: RunningFilter, origin: Origin) -> bool:
     return False
 
 
-def reload_together(filters: list[RunningFilter], caution: Caution, updated: Collection[str] | None = None) -> Policy:
-    """Returns the first one's rules, with the warnings about them. With `updated`, only those sets are read again."""
+def reload_together(filters: list[RunningFilter], caution: Caution) -> Policy:
+    """Returns the first one's rules, with the warnings about them."""
     for each in filters:
         if not each.is_own:
             raise Error(f"{each.name}: root does not read files that another user names; reload it as that user")
     applied: list[Job] = []
     try:
-        _reload(filters, caution, updated, applied)
+        _reload(filters, caution, applied)
     except (Error, OSError) as error:
         message = f"{error}; {'the last good' if applied else 'the old'} rules stay in force"
         for each in filters:

@@ -78,4 +78,4 @@ def problems(loaded: KernelFilter, known: Metadata, stamp: Callable[[str], str])
     for name in known.sets:
         from ..addresses import sets
 
-        yield from sets.problems(name)
+        yield from sets.problems(name, known.reading.definition(name))

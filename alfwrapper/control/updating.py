@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -60,6 +60,19 @@ def problems_of_waiting_sets() -> list[str]:
     return [problem for name in sorted(_waiting_sets(_running_sets())) for problem in health.problems(name)]
 
 
+def _in_force(known: metadata.Metadata, names: Collection[str]) -> Iterator[Definition]:
+    """Those of these sets that a filter has, as they were loaded."""
+    for name in (name for name in known.sets if name in names):
+        with suppress(Error):
+            yield known.reading.definition(name) or read_definition(name)
+
+
+def _with_loaded(definitions: list[Definition], names: Collection[str]) -> list[Definition]:
+    """Both are fetched: what the files say, for the next reload, and what running filters have until then."""
+    loaded = (each for known in _with_sets(running.own()) for each in _in_force(known, names))
+    return list({(each.name, each.text): each for each in (*loaded, *definitions)}.values())
+
+
 def _in_any_store(path: str) -> tuple[str, ...]:
     """A user's filter may have read root's copy or the user's own, and it does not matter which."""
     return tuple(path.split("/")[-2:])
@@ -75,19 +88,19 @@ def _reload_outdated(definitions: list[Definition], is_last: bool) -> Iterator[R
 
     Only the last pass reports a failure, because an earlier one may lack a source that is still being fetched.
     """
-    current = {definition.name: _stamps(definition) for definition in definitions}
+    names = {definition.name for definition in definitions}
 
-    def outdated(known: metadata.Metadata) -> list[str]:
+    def is_current(known: metadata.Metadata) -> bool:
         loaded = {(_in_any_store(path), str(stamp)) for path, stamp in known.stamps.items()}
-        return [name for name in known.sets if not current.get(name, set()) <= loaded]
+        return all(_stamps(each) <= loaded for each in _in_force(known, names))
 
     for group in running.groups() if backends.for_finding() else ():
-        if not (names := {name for known in _with_sets(group) for name in outdated(known)}):
+        if all(map(is_current, _with_sets(group))):
             continue
         from .reloading import reload_together  # Most runs of the timer reload nothing.
 
         try:
-            policy = reload_together(group, Caution.UNATTENDED, names)
+            policy = reload_together(group, Caution.UNATTENDED)
         except (Error, OSError) as error:
             if is_last:
                 yield Report(True, f"{group[0].name} was not reloaded: {error}")
@@ -99,7 +112,8 @@ def _reload_outdated(definitions: list[Definition], is_last: bool) -> Iterator[R
 
 def _update(definitions: list[Definition], only_due: bool, accept: bool) -> Iterator[Report]:
     with store.locked():
-        tasks = [Task(definition, source) for definition in definitions for source in definition.fetched_sources]
+        every = (Task(definition, source) for definition in definitions for source in definition.fetched_sources)
+        tasks = list({store.Stored(*task).path: task for task in every}.values())
         waiting = [task for task in tasks if only_due and not updating.is_due(task)]
         # Otherwise the timer's service would look healthy while it waits to try a failed source again.
         yield from (Report(True, f"{task}: {cause}") for task in waiting if (cause := health.source_problem(*task)))
@@ -114,10 +128,13 @@ def _update(definitions: list[Definition], only_due: bool, accept: bool) -> Iter
 
 def update_named(names: list[str], accept: bool) -> Iterator[Report]:
     """Fetch these sets now, whether or not they are due or in use."""
-    definitions = [read_definition(name) for name in dict.fromkeys(names)]
-    for definition in definitions:
+    in_files = [read_definition(name) for name in dict.fromkeys(names)]
+    definitions = _with_loaded(in_files, names)
+    for definition in in_files:
         if not definition.fetched_sources:
             yield Report(False, f"@{definition.name}: nothing to fetch; `alfwrapper reload --all` applies an edit")
+        elif sum(each.name == definition.name for each in definitions) > 1:
+            yield Report(False, f"@{definition.name}: its file was edited; `alfwrapper reload --all` applies that")
     if fetched := [definition for definition in definitions if definition.fetched_sources]:
         yield from _update(fetched, False, accept)
 
@@ -129,5 +146,5 @@ def update_due() -> Iterator[Report]:
             definitions.append(read_definition(name))
         except Error as error:
             yield Report(True, str(error))
-    if any(definition.fetched_sources for definition in definitions):
-        yield from _update(definitions, True, False)
+    if fetched := [definition for definition in _with_loaded(definitions, used) if definition.fetched_sources]:
+        yield from _update(fetched, True, False)

@@ -142,7 +142,10 @@ class FileReader:
     def read_set(self, name: str, denies: bool, definition: Definition | None = None) -> AddressSet:
         from ..addresses.sets import read_set
 
-        return read_set(name, MAX_ENTRIES, partial(self.read_list, denies=denies), definition)
+        found = read_set(name, MAX_ENTRIES, partial(self.read_list, denies=denies), definition)
+        if denies and not found.definition.sources and found.definition.warnings:
+            found.doubts += [f"{cause}; restore a source, or add MayBeEmpty=yes" for cause in found.definition.warnings]
+        return found
 
     def read_key(self, path: str) -> Key | None:
         """None leaves the key out."""

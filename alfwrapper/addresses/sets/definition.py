@@ -184,7 +184,7 @@ def _options(lines: list[ini.Line]) -> dict[str, ini.Line]:
     for line in lines:
         if line.key in options:
             raise Error(f"{line.place}: {line.key}= applies to the whole set; give it once, or make a second set")
-        if (kinds := _APPLIES_TO.get(line.key)) and keys.isdisjoint(kinds):
+        if (kinds := _APPLIES_TO.get(line.key)) and keys.isdisjoint(kinds) and not keys.isdisjoint(sources.KINDS):
             wanted = " and ".join(f"{kind}=" for kind in kinds)
             raise Error(f"{line.place}: {line.key}= applies to {wanted}; add such a source, or remove this line")
         if line.key in _OPTIONS:
@@ -261,9 +261,11 @@ def parse_definition(name: str, path: str, text: str) -> Definition:
     found: dict[tuple[str, str], Source] = {}
     for source in _sources(lines, options, os.path.dirname(path)):
         found.setdefault((source.key, source.value), source)
-    if not found and not ("MayBeEmpty" in options and values.boolean(options["MayBeEmpty"].value)):
-        raise Error(f"{path}:1: the set has no sources; add a line like Address=192.0.2.0/24 under [{SECTION}]")
     warnings = []
+    if not found and not ("MayBeEmpty" in options and values.boolean(options["MayBeEmpty"].value)):
+        if not re.search(rf"(?im)^\s*[#;][#;\s]*({'|'.join(sources.KINDS)})\s*=", text):
+            raise Error(f"{path}:1: the set has no sources; add a line like Address=192.0.2.0/24 under [{SECTION}]")
+        warnings.append(f"{path}:1: every source is commented out, so the set is empty")
     if (match := options.get("Match")) and re.search(r"\s#", match.value):
         fix = "give a comment a line of its own, or write [#]"
         warnings.append(f"{match.place}: the # and what follows it are read as a part of the pattern; {fix}")

@@ -61,6 +61,8 @@ class _ForgivingReader(FileReader):
         try:
             if not self._distrust:
                 self._last.require_no_lost_text(found := super().read_set(name, denies))
+                if found.doubts and name in self._last.sets and self._last.sets[name][1] != found.definition.text:
+                    raise Error(found.doubts[0])
                 return found
         except Error as error:
             if name not in self._last.sets:
