@@ -129,7 +129,7 @@ class _Describer:
             time=round(time.time() - (now() - event.time) / SECOND, 6), name=self._name, reason=event.reason
         )
         if event.reason == "refused":
-            record.update(action="refuse", direction="outgoing", dry_run=self._known.sections[0].facts.dry_run)
+            record.update(action="refuse", direction="outgoing", dry_run=self._known.outgoing_dry_run)
             protocol = "udp" if event.grantor >= UDP else "tcp"
             record.update(destination=str(event.source), port=event.grantor % UDP, protocol=protocol)
             return record
