@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import sys
 from importlib import import_module
@@ -80,7 +81,11 @@ def _dispatch(words: list[str]) -> int:
         raise Error(
             f"{words[0]}: no such verb; " + (f"did you mean {likely[0]}?" if likely else "see `alfwrapper --help`")
         )
+    # Importing makes little garbage, and searching the modules for it, then and at exit, takes a tenth of the start.
+    gc.disable()
     parser = parser_for(verb)
+    gc.freeze()
+    gc.enable()
     # argparse gives a list of positional arguments nothing if a flag comes first, as in `deny web --kill ADDRESS`.
     options = parser.parse_intermixed_args(words) if verb in _TAKE_LISTS else parser.parse_args(words)
     status: int = options.execute(options) or 0
