@@ -24,9 +24,8 @@ from .kernel_filter import KernelFilter
 from .set_entries import ARRAYS, Entries, Entry
 
 _VERSION = 1
-_NO_PREALLOC = 1
 # A trie, because unlike a hash it takes no memory while it is empty.
-RECORD_SHAPE = bpf.Shape(bpf.LPM_TRIE, 28, 16, 1 << 24, _NO_PREALLOC)
+RECORD_SHAPE = bpf.Shape(bpf.LPM_TRIE, 28, 16, 1 << 24, bpf.NO_PREALLOC)
 
 
 def _digest(data: bytes) -> bytes:
@@ -140,11 +139,8 @@ def plan(maps: dict[str, OwnMap], record: bpf.Map, entries: Entries, rewrite_all
             if digest := recorded.get(own.record_key(key)):
                 removals.append(Change(own, key, None, present[key], digest))
         for key, entry in wanted.items():
-            if (
-                (digest := recorded.get(own.record_key(key))) != _digest(entry.value)
-                or rewrite_all
-                or key not in present
-            ):
+            digest = recorded.get(own.record_key(key))
+            if digest != _digest(entry.value) or rewrite_all or key not in present:
                 writes.append(Change(own, key, entry, present.get(key), digest))
     return removals + writes
 

@@ -52,8 +52,7 @@ def _line(record: Record) -> str:
 
 
 class _Lines:
-    def __init__(self) -> None:
-        self.left_out = 0
+    left_out = 0
 
     def add(self, records: list[Record]) -> None:
         self.left_out += sum(record["count"] for record in records if record["action"] == "left_out")
@@ -77,7 +76,6 @@ class _Json(_Lines):
 
 class _Top(_Lines):
     def __init__(self) -> None:
-        super().__init__()
         self._busiest: Counter[tuple[str, str]] = Counter()
 
     def show(self, records: list[Record]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
 from ..errors import Error
-from . import diag, sockets
+from . import clock, diag, sockets
 from .bpf import Descriptor
 from .libc import syscall
 
@@ -16,10 +16,17 @@ TRACE_FIX = "run this as root with CAP_SYS_PTRACE, under kernel.yama.ptrace_scop
 _OWN = "/proc/thread-self/ns/net"
 
 
-def parent(pid: int) -> int:
+def _stat(pid: int, field: int) -> int:
+    """Fields are numbered as in proc(5). It gives 0 if the process has ended, or /proc hides it."""
     with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
-        return int(file.read().rpartition(b")")[2].split()[1])
+        return int(file.read().rpartition(b")")[2].split()[field - 3])
     return 0
+
+
+def birth(pid: int) -> int:
+    """In clock ticks since the host booted, or 0 if unknown."""
+    ticks = _stat(pid, 22)
+    return ticks and ticks - clock.boot_offset() * os.sysconf("SC_CLK_TCK") // 10**9
 
 
 def lineage(pid: int) -> list[int]:
@@ -27,7 +34,7 @@ def lineage(pid: int) -> list[int]:
     found = []
     while pid and pid not in found:
         found.append(pid)
-        pid = parent(pid)
+        pid = _stat(pid, 4)
     return found
 
 

@@ -7,8 +7,10 @@ import os
 import socket
 import struct
 import time
+from contextlib import suppress
 from typing import NamedTuple
 
+from .bpf import Descriptor
 from .libc import buffer, syscall
 
 SO_ATTACH_FILTER, SO_LOCK_FILTER, SO_ATTACH_BPF = 26, 44, 50
@@ -156,25 +158,16 @@ def wait_for_packets_in_flight() -> None:
 
 def take(pid: int, fd: int) -> socket.socket:
     """A copy of another process's socket."""
-    process = os.pidfd_open(pid)
-    try:
-        copy = syscall("pidfd_getfd", process, fd, 0)
-    finally:
-        os.close(process)
-    try:
-        return borrow(copy)
-    finally:
-        os.close(copy)
+    process = Descriptor(os.pidfd_open(pid))
+    copy = Descriptor(syscall("pidfd_getfd", process.fd, fd, 0))
+    return borrow(copy.fd)
 
 
 def open_in(pid: int) -> dict[int, int]:
     """A process's socket descriptors, by inode."""
     found = {}
     for name in os.listdir(f"/proc/{pid}/fd"):
-        try:
-            target = os.readlink(f"/proc/{pid}/fd/{name}")
-        except FileNotFoundError:
-            continue
-        if target.startswith("socket:["):
-            found[int(target[8:-1])] = int(name)
+        with suppress(FileNotFoundError):
+            if (target := os.readlink(f"/proc/{pid}/fd/{name}")).startswith("socket:["):
+                found[int(target[8:-1])] = int(name)
     return found

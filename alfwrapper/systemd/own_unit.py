@@ -46,14 +46,8 @@ def enter_own_scope() -> None:
 
     manager = ["org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"]
     properties = f"3 PIDs au 1 {os.getpid()} Delegate b true CollectMode s inactive-or-failed".split()
-    start = [
-        "StartTransientUnit",
-        "ssa(sv)a(sa(sv))",
-        f"alfwrapper-{os.urandom(4).hex()}.scope",
-        "fail",
-        *properties,
-        "0",
-    ]
+    scope = f"alfwrapper-{os.urandom(4).hex()}.scope"
+    start = ["StartTransientUnit", "ssa(sv)a(sa(sv))", scope, "fail", *properties, "0"]
     with suppress(OSError):  # After any failure, making the cgroup fails too, and says why.
         if tools.run("busctl", "--user", "call", *manager, *start).returncode:
             return

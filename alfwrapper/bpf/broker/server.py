@@ -6,7 +6,6 @@ import os
 import signal
 import socket
 import struct
-from collections import Counter
 from contextlib import suppress
 from typing import NoReturn
 
@@ -42,7 +41,7 @@ def serve(listener: socket.socket, settings: Settings) -> NoReturn:
             while pid := os.waitpid(-1, os.WNOHANG)[0]:
                 sessions.pop(pid, None)
         _, uid, _ = struct.unpack("=iII", channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        if Counter(sessions.values())[uid] < _SESSIONS_PER_USER:
+        if list(sessions.values()).count(uid) < _SESSIONS_PER_USER:
             with suppress(OSError):
                 if not (pid := os.fork()):
                     listener.close()

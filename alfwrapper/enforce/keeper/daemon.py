@@ -16,7 +16,7 @@ from contextlib import suppress
 
 from ...bpf import layouts
 from ...errors import Error
-from ...kernel import clock, privileges
+from ...kernel import clock, privileges, processes
 from ...kernel.bpf import Map, Ring
 from . import interfaces, lifetime, record, spent
 from .record import Record
@@ -41,7 +41,7 @@ class _Keeper:
         self._clock = Map(fds["clock"]) if "clock" in fds else None
         self._ring = Ring(Map(fds["spent"])) if "spent" in fds else None
         self._journal = spent.Journal(fds["journal"]) if "journal" in fds else None
-        self._record = Record(os.getpid(), Record.read(self._record_map).trouble, record.birth(os.getpid()))
+        self._record = Record(os.getpid(), Record.read(self._record_map).trouble, processes.birth(os.getpid()))
         self._started, self._is_saved = time.monotonic(), False
         self._poller = select.poll()
         if self._ring:

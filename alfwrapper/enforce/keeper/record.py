@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...bpf import layouts
 from ...bpf.kernel_filter import KernelFilter
-from ...kernel import clock
+from ...kernel import processes
 from ...kernel.bpf import Descriptor, Map
 from ...rules.table import KEEPER_KINDS
 
@@ -39,19 +39,6 @@ class Record(NamedTuple):
         keeper.put(layouts.FIRST, _LAYOUT.pack(*self))
 
 
-RETIRED = Record(birth=1)
-
-
-def birth(pid: int) -> int:
-    """In clock ticks since the host booted, or 0 if /proc hides the process."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            ticks = int(file.read().rpartition(b")")[2].split()[19])
-    except OSError:
-        return 0
-    return ticks - clock.boot_offset() * os.sysconf("SC_CLK_TCK") // 10**9
-
-
 def _is_running(number: int) -> bool:
     """This does not use /proc, where hidepid= hides a keeper even from its own user."""
     try:
@@ -70,7 +57,7 @@ def pid(loaded: KernelFilter) -> int | None:
     known = Record.read(loaded["keeper"]) if "keeper" in loaded else Record()
     if not known.pid or not _is_running(known.pid):
         return None
-    seen = birth(known.pid)
+    seen = processes.birth(known.pid)
     # A time namespace's offset may be rounded either way.
     return None if seen and known.birth and abs(seen - known.birth) > 1 else known.pid
 
@@ -92,4 +79,4 @@ def problems(loaded: KernelFilter) -> list[str]:
 def retire(loaded: KernelFilter) -> None:
     """Tell the keeper to end, since its filter is off."""
     if "keeper" in loaded:
-        RETIRED.write(loaded["keeper"])
+        Record(birth=1).write(loaded["keeper"])
