@@ -1,4 +1,4 @@
-"""The guests' disk images, built once and cached under a hash of their recipe."""
+"""The guests' files, built once and cached under a hash of their recipe. As a program, it builds them ahead."""
 
 import fcntl
 import hashlib
@@ -32,7 +32,7 @@ def run_on_host(*command):
 
 
 def cached_image(release):
-    """Return the directory that holds this release's disk.img, vmlinuz and root/, and build it if there is none."""
+    """Return the directory that holds this release's vmlinuz and root/, and build it if there is none."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "alfwrapper-tests")
     cache.mkdir(parents=True, exist_ok=True)
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in RECIPE)).hexdigest()
@@ -46,7 +46,6 @@ def cached_image(release):
 
 def _build(suite, image):
     require("mmdebstrap", "mmdebstrap")
-    require("mke2fs", "e2fsprogs")
     if os.geteuid() != 0:
         raise GuestError("building a guest image needs root")
     partial = Path(tempfile.mkdtemp(prefix="partial-", dir=image.parent))
@@ -56,3 +55,8 @@ def _build(suite, image):
         partial.rename(image)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    for each in SUITES:
+        cached_image(each)

@@ -2,9 +2,9 @@
 
 import base64
 import contextlib
-import functools
 import itertools
 import json
+import os
 import socket
 import subprocess
 import tempfile
@@ -13,9 +13,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from guest_image import GuestError, cached_image, require, run_on_host
+from guest_image import HERE, GuestError, cached_image, require, run_on_host
 
-TREE = Path(__file__).resolve().parents[2]
+TREE = HERE.parents[1]
 CACHE = "/var/cache/alfwrapper"
 BOOT_TIMEOUT = 300
 # Debian 12 runs first, while the other tests keep a core busy. A second processor would then slow it down.
@@ -25,24 +25,12 @@ REPLY_MARGIN = 30
 # With randomised addresses, QEMU translates the same libraries again for every process.
 # Retpolines and page clearing are slow to emulate too. mitigations=off would relax the verifier, so it is not used.
 # With two processors, the kernel would give up the TSC for a clock that is much slower to emulate.
+# The last line turns off checks that the tests do not use. Of the security modules, only Yama has any rules here.
 KERNEL_ARGUMENTS = (
     "root=/dev/nvme0n1 rootwait rw console=ttyS0 quiet no_timer_check panic=-1 "
-    "norandmaps spectre_v2=off pti=off init_on_alloc=0 tsc=reliable"
+    "norandmaps spectre_v2=off pti=off init_on_alloc=0 tsc=reliable "
+    "lsm=yama audit=0 psi=0 hardened_usercopy=off randomize_kstack_offset=0 cryptomgr.notests nowatchdog"
 )
-# Generators have nothing to do here, and run at every daemon-reload.
-MASK_GENERATORS = """
-    mkdir -p /etc/systemd/system-generators
-    for path in /lib/systemd/system-generators/*; do : > "/etc/systemd/system-generators/${path##*/}"; done
-"""
-
-# What an installation compiles, and the parts that go around a user's own filter.
-COMPILE = """
-from alfwrapper.bpf import stock
-stock.compile_all()
-for hardened in (False, True):
-    for variant in ("tcp", "udp"):
-        stock.StockPrograms(hardened).image(stock.VARIANTS[variant], is_chained=True)
-"""
 
 
 @dataclass(frozen=True)
@@ -60,41 +48,23 @@ def build_package(directory):
     return package
 
 
-@functools.cache
-def _compiled_natively(release):
-    """A cache with the working tree's stock filters, as a tar archive. That release's BCC makes it."""
-    script = f"""
-        mount --bind "$0" mnt; mount -t proc proc proc
-        for folder in tmp var/cache; do mount -t tmpfs -o mode=755 tmpfs $folder; done
-        chroot . env -i -C /mnt /usr/bin/python3 -B -c "$1"
-        tar -c {CACHE[1:]}
-    """
-    root = cached_image(release) / "root"
-    return subprocess.check_output(["unshare", "--mount", "sh", "-ec", script, TREE, COMPILE], cwd=root)
-
-
-def spare_the_compile(guest):
-    """It takes minutes under emulation."""
-    guest.put("/root/compiled.tar", _compiled_natively(guest.release))
-    guest.run("tar -x -f /root/compiled.tar -C /")
-
-
 @contextlib.contextmanager
-def booted(release, package):
-    """Yield a fresh Guest of this Debian release with the package installed. Its disk is thrown away afterwards."""
+def booted(release, package, natively=""):
+    """Yield a fresh Guest of this Debian release with the package installed. Its disk is thrown away afterwards.
+
+    The script `natively` prepares that disk, at the speed of this machine.
+    """
     require("qemu-system-x86_64", "qemu-system-x86")
+    require("mke2fs", "e2fsprogs")
     require("setpriv", "util-linux")
     image = cached_image(release)
-    # The copy has no name, so nothing is left behind however the tests end.
+    # The disk has no name, so nothing is left behind however the tests end.
     with tempfile.TemporaryFile(dir=image.parent) as disk, tempfile.TemporaryFile() as console:
-        subprocess.run(["cp", "--sparse=always", image / "disk.img", "/dev/stdout"], stdout=disk, check=True)
+        path = f"/proc/{os.getpid()}/fd/{disk.fileno()}"
+        run_on_host("unshare", "--mount", HERE / "make-disk", image / "root", package, path, natively)
         guest = Guest(release, image / "vmlinuz", disk, console)
         try:
             guest.power_on()
-            guest.run(MASK_GENERATORS)
-            spare_the_compile(guest)
-            guest.put("/root/alfwrapper.deb", package.read_bytes())
-            guest.run("dpkg --install /root/alfwrapper.deb", timeout=1200)
             yield guest
         finally:
             guest.power_off()

@@ -56,7 +56,7 @@ class Scene:
         self._cleanups.append(textwrap.dedent(script))
 
     def close(self):
-        """Whoever next writes a unit has systemd reload, which is too slow to do twice."""
+        """systemd forgets a unit that has stopped, and load() deals with one that it has not."""
         stops = [f"systemctl stop {' '.join(self._units)}", "systemctl reset-failed"] if self._units else []
         script = "\n".join(["set +e", *stops, *reversed(self._cleanups)])
         self.run(script, check=False)
@@ -85,7 +85,16 @@ class Scene:
         self.unit("web.socket", f"{unlimited}[Socket]\nListenStream={PORT}\n{hook}\n{section}{install}")
         self.unit("web.service", f"{unlimited}[Service]\nExecStart={wrapper} {WITNESS} {log}\n{service}\n")
         self.afterwards(f"rm -f {LOG}")
-        self.run("systemctl daemon-reload")
+        self.load()
+
+    def load(self):
+        """systemd reads a unit on first use. Only one that it has already needs a reload, which is slow."""
+        loaded = f"systemctl list-units --all --quiet {' '.join(self._units)}"
+        self.run(f'[ -z "$({loaded})" ] || systemctl daemon-reload')
+
+    def start(self, units, **how):
+        self.load()
+        return self.run(f"systemctl start {units}", **how)
 
     def witnessed(self):
         return self.output(f"touch {LOG}; cat {LOG}").split()

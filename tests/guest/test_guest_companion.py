@@ -14,7 +14,7 @@ CGROUP = "/sys/fs/cgroup/system.slice/app.service"
 def test_nothing_of_a_protected_service_runs_as_root(scene):
     make_thief(scene)
     scene.afterwards("alfwrapper protect --undo thief.service")
-    scene.run("systemctl daemon-reload; systemctl start thief.service")
+    scene.start("thief.service")
     scene.run(f"alfwrapper protect thief.service --allow {ALLOWED} --interface lo; systemctl restart thief.service")
     scene.assert_filtered(THIEF_PORT)
     assert loot(scene) == []
@@ -65,7 +65,7 @@ def test_denied_client_gets_through_no_restart_or_crash_of_a_template_in_a_slice
         f"ExecStart={GREETER} {PORT}\n{RULES}",
     )
     scene.hammer()
-    scene.run(f"systemctl daemon-reload; systemctl start hammer.service {quoted}")
+    scene.start(f"hammer.service {quoted}")
     scene.run(f"""
         run() {{ systemctl show --value --property=InvocationID {quoted}; }}
         next() {{
@@ -92,7 +92,7 @@ def test_filter_outlasts_a_reload_of_systemd_and_a_leftover_process_that_ends_at
     )
     scene.file("/run/in-between", "systemctl daemon-reload; systemctl daemon-reexec")
     scene.unit("alfwrapper@app.service.service.d/slow.conf", "[Service]\nExecStartPost=sh -e /run/in-between\n")
-    scene.run("systemctl daemon-reload; systemctl start --no-block app.service")
+    scene.start("--no-block app.service")
     scene.await_listener(PORT)
     scene.assert_filtered()
 
@@ -116,7 +116,7 @@ def test_companion_waits_for_what_the_service_waits_for(scene):
         f"NetworkNamespacePath=/run/netns/own\nExecStart={GREETER} {PORT}\n"
         "[X-Alfwrapper]\nAllowFile=/run/late.txt\nInterface=inner\n",
     )
-    scene.run("systemctl daemon-reload; systemctl start app.service")
+    scene.start("app.service")
     answers = scene.output(f"ip netns exec own {PYTHON} {INSIDE}/ask.py tcp {PORT} {ALLOWED} {DENIED}")
     assert answers.splitlines() == [SERVED, "dropped"]
 
@@ -162,8 +162,9 @@ def test_start_that_comes_to_nothing_leaves_no_filter_for_a_later_one(scene):
     scene.unit("crashing.service", f"{COMPANION}{limit}[Service]\nExecStart=false\nRestart=always\n{RULES}")
     scene.afterwards("rm -f /run/app-may-start")
     settle = 'while [ -n "$(systemctl list-jobs --no-legend)" ]; do sleep 0.5; done'
+    scene.load()
     scene.run(f"""
-        systemctl daemon-reload; systemctl start app.service needy.service crashing.service || true
+        systemctl start app.service needy.service crashing.service || true
         until systemctl is-failed crashing.service; do sleep 0.5; done; {settle}
     """)
     assert scene.status() == {}
@@ -186,7 +187,7 @@ def test_rules_that_a_companion_cannot_enforce_are_refused(scene):
     scene.unit("app@.service", f"{COMPANION}[Service]\nStandardInput=socket\nExecStart=echo hello\n{RULES}")
     stays = "[Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=echo\nExecStop=echo\n"
     scene.unit("stays.service", f"{COMPANION}{stays}[X-Alfwrapper]\nConnectDeny=any\n")
-    scene.run("systemctl daemon-reload; systemctl start app.socket stays.service")
+    scene.start("app.socket stays.service")
     assert scene.ask(DENIED)[0] in ("closed", "reset")
     assert "move it to the socket unit" in scene.said()
     assert scene.show("app.socket", "NConnections") == "0"

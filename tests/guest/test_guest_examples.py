@@ -10,7 +10,8 @@ def start(scene, folder, unit):
     names = scene.output(f"cd {EXAMPLES}/{folder}; ls | grep -E '[.](socket|service)$'").split()
     scene.stop_afterwards(*names)
     scene.afterwards(f"cd {UNITS}; rm {' '.join(names)}")
-    scene.run(f"cd {EXAMPLES}/{folder}; cp {' '.join(names)} {UNITS}; systemctl daemon-reload; systemctl start {unit}")
+    scene.run(f"cd {EXAMPLES}/{folder}; cp {' '.join(names)} {UNITS}")
+    scene.start(unit)
 
 
 def test_python_service_gets_a_filtered_socket_from_listen_fds(scene):

@@ -26,7 +26,7 @@ def test_sandboxed_service_ships_rules_for_each_of_its_ports(scene):
         Allow={OTHER}
         """,
     )
-    scene.run("systemctl daemon-reload; systemctl start app.service", timeout=300)
+    scene.start("app.service", timeout=300)
     assert scene.ask(ALLOWED, OTHER, port=8081) == [SERVED, "dropped"]
     assert scene.ask(ALLOWED, OTHER, port=8082) == ["dropped", f"hello, {OTHER}"]
     scene.run(f"sed -i s/{OTHER}/{DENIED}/ {UNITS}/app.service; systemctl daemon-reload; alfwrapper reload app")
@@ -43,7 +43,8 @@ def test_run_in_a_unit_covers_the_whole_program_and_leaves_no_cgroup(scene):
     start = f"ExecStart=alfwrapper run --allow {ALLOWED} -- {GREETER} 8081"
     scene.unit("app.service", f"[Service]\nType=notify\nTimeoutStartSec=5min\n{start}\n")
     leaves = "find /sys/fs/cgroup -name 'alfwrapper-run-*' | wc -l"
-    scene.run("systemctl daemon-reload; systemctl start app.service; systemctl restart app.service", timeout=400)
+    scene.start("app.service")
+    scene.run("systemctl restart app.service")
     scene.assert_filtered(8081)
     assert scene.output(leaves) == "1"
     assert scene.output(f"systemctl stop app.service; {leaves}") == "0"
@@ -56,7 +57,7 @@ def test_second_thoughts_and_typos_neither_open_a_service_nor_stop_it_in_silence
     scene.file("/run/allowed.txt", ALLOWED)
     scene.afterwards("systemctl stop app.service; alfwrapper protect --undo --all")
     protect, drop_in = "alfwrapper protect app.service", f"{UNITS}/app.service.d/alfwrapper.conf"
-    scene.run("systemctl daemon-reload; systemctl start app.service")
+    scene.start("app.service")
     assert "gone after a reboot" in scene.run(f"{protect} --allow-file /run/allowed.txt", timeout=400).stderr
     for rules in (f"--deny {OTHER}", f"--port {PORT} --deny {OTHER}"):
         assert "was closed to unlisted addresses" in scene.run(f"{protect} {rules}", check=False).stderr
@@ -79,7 +80,7 @@ def test_protect_covers_a_service_s_socket_unit_and_a_socket_s_port_cannot_be_re
     scene.unit("app.socket", f"[Socket]\nListenStream=127.0.0.1:{PORT}\n")
     scene.unit("app.service", f"[Service]\nType=notify\nExecStart={GREETER} 8081 127.0.0.4:{PORT}\n")
     scene.afterwards("alfwrapper protect --undo --all")
-    scene.run("systemctl daemon-reload; systemctl start app.socket app.service")
+    scene.start("app.socket app.service")
     pid = scene.show("app.service", "MainPID")
     assert f"tcp:127.0.0.1:{PORT}" in scene.output(f"alfwrapper protect app.service --allow {ALLOWED}", timeout=400)
     assert scene.show("app.service", "MainPID") == pid
@@ -122,7 +123,7 @@ def test_protect_covers_a_service_s_socket_unit_and_a_socket_s_port_cannot_be_re
 def test_user_s_service_gets_both_directions_through_the_broker(scene):
     scene.unit("upstream.service", f"[Service]\nExecStart={PYTHON} {INSIDE}/upstream.py\n")
     scene.afterwards(f"systemctl stop user@$(id -u alice).service; rm -r {ALICE}")
-    scene.run("systemctl daemon-reload; systemctl start upstream.service user@$(id -u alice).service")
+    scene.start("upstream.service user@$(id -u alice).service")
     scene.as_alice(f"mkdir -p {ALICE}")
     rules = f"Allow={ALLOWED}\nConnectAllow=127.0.0.5 port 9001"
     start = f"ExecStart={GREETER} 8081 to=127.0.0.5:9001 to=127.0.0.5:9002 to=127.0.0.6:9001"

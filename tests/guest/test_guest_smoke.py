@@ -29,10 +29,12 @@ def test_modules_load_on_demand(guest):
     assert {"veth", "tun", "inet_diag", "tcp_diag", "udp_diag", "nf_tables"} <= set(modules)
 
 
+@pytest.mark.only_on("debian12")
 def test_python_has_the_bindings(guest):
     guest.run("python3 -c 'import alfwrapper, bcc, systemd.daemon'")
 
 
+@pytest.mark.only_on("debian12")
 def test_lingering_user_has_a_manager(guest):
     try:
         result = guest.run("""
@@ -47,16 +49,19 @@ def test_lingering_user_has_a_manager(guest):
     assert result.stdout == "smoke\n"
 
 
+@pytest.mark.only_on("debian12")
 def test_background_child_outlives_its_script(guest):
     child = int(guest.run("sleep 600 & echo $!", timeout=30).stdout)
     guest.run(f"kill {child}")
 
 
+@pytest.mark.only_on("debian12")
 def test_failure_shows_the_journal(guest):
     with pytest.raises(GuestError, match=r"(?s)exited with 3.*--- journal.*smoke-42"):
         guest.run("logger smoke-$((6 * 7)); exit 3")
 
 
+@pytest.mark.only_on("debian12")
 def test_guest_is_usable_after_a_timeout(guest):
     with pytest.raises(GuestError, match="did not end"):
         guest.run("sleep 600", timeout=1)

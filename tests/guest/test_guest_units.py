@@ -74,7 +74,7 @@ def test_template_takes_its_drop_ins_and_leaves_a_unix_socket_alone(scene):
     scene.unit("site@.socket.d/10-all.conf", f"[X-Alfwrapper]\nAllow=\nAllow={ALLOWED}\n")
     scene.unit("site@8082.socket.d/20-one.conf", "[X-Alfwrapper]\nAllow=127.0.0.3 \\\n  ::1\n")
     scene.unit("site@.service", f"[Service]\nExecStart=alfwrapper run -- {WITNESS}\n")
-    scene.run("systemctl daemon-reload; systemctl start site@8081.socket site@8082.socket")
+    scene.start("site@8081.socket site@8082.socket")
     sources = (ALLOWED, DENIED, "127.0.0.3", "::1")
     assert scene.ask(*sources, port=8081) == [SERVED, "dropped", "dropped", "dropped"]
     assert scene.ask(*sources, port=8082) == [SERVED, "dropped", "hello, 127.0.0.3", "hello, ::1"]

@@ -15,6 +15,12 @@ FIRST_DROP_INS = {
     "web.socket.d/alfwrapper.conf": SOCKET_DROP_IN.replace("192.0.2.0/24 localhost", f"{ALLOWED}\nKnockKeyFile={KEY}"),
     "web.service.d/alfwrapper-web.conf": SERVICE_DROP_IN,
 }
+# That release compiles a filter for each kind of rule at its first use, which takes long under emulation.
+COMPILE = f"""
+    printf '[Service]\\nExecStart=true\\n[X-Alfwrapper]\\nAllow={ALLOWED}\\n' >{UNITS}/sample.service
+    python3 -I -m alfwrapper.packaging.upgrade
+    rm {UNITS}/sample.service
+"""
 
 
 @pytest.fixture
@@ -22,7 +28,7 @@ def scene(tmp_path):
     """A guest of its own, which has never seen the current package."""
     run_on_host(extract(tmp_path / "tree", SECOND) / "debian/build", tmp_path)
     (package,) = tmp_path.glob("*.deb")
-    with booted(GUESTS["debian12"], package) as guest:
+    with booted(GUESTS["debian12"], package, COMPILE) as guest:
         prepare(guest)
         yield Scene(guest)
 
