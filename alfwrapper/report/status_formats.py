@@ -54,6 +54,8 @@ def _where(report: Report) -> str:
 def _details(report: Report, whole: bool) -> Iterator[tuple[str, str]]:
     if report["dry_run"]:
         scope = " in the sections with DryRun=" if report["sections"] else ""
+        for direction in (each for each in ("incoming", "outgoing") if f"DryRun={each}" in report["rules"]):
+            scope = f" by the {direction} rules"
         yield "DRY RUN", f"nothing is dropped{scope}; the counts say what would be"
     if report["cgroup"] and report["type"] == "cgroup":
         yield "cgroup", report["cgroup"]

@@ -58,7 +58,9 @@ class Scene:
     def close(self):
         """systemd forgets a unit that has stopped, and load() deals with one that it has not."""
         stops = [f"systemctl stop {' '.join(self._units)}", "systemctl reset-failed"] if self._units else []
-        script = "\n".join(["set +e", *stops, *reversed(self._cleanups)])
+        # Another test's unit of the same name must not start with this one's rules.
+        copies = [f"rm -rf /var/lib/alfwrapper/last-good/{unit.replace('@*', '@')}" for unit in self._units]
+        script = "\n".join(["set +e", *stops, *reversed(self._cleanups), *copies])
         self.run(script, check=False)
 
     def output(self, script, **how):

@@ -148,6 +148,15 @@ def test_a_service_that_cannot_start_is_rolled_back_and_dependent_units_keep_run
     )
     scene.assert_filtered()
 
+    # A second protect does not open the socket, and neither does a restart after its rule was misspelt.
+    result = scene.run("alfwrapper protect web.socket --deny ::1", check=False)
+    assert result.returncode == 2 and "to everyone" in result.stderr
+    scene.run(
+        f"sed -i s/^Allow=/Alow=/ {UNITS}/web.socket.d/alfwrapper.conf; systemctl restart web.socket", timeout=300
+    )
+    scene.assert_filtered()
+    assert "last in force" in scene.status()["web"]["problems"][0]
+
 
 def test_a_socket_that_conflicts_with_an_enabled_service_as_on_fedora(scene):
     install = "[Install]\nWantedBy=multi-user.target\n"
@@ -206,7 +215,9 @@ def test_sections_add_up_and_only_a_confirmed_trial_stays(scene):
 
     # A plain protect ends a trial, keeps nothing of it, and replaces only its own section.
     protect(f"--try 1h --port {other_port} --allow any")
-    assert "trust alone keeps nobody out" in protect(f"--trust {DENIED}").stderr
+    for words, cause in ((f"--trust {DENIED}", "trust alone"), (f"--port {other_port} --deny ::1", "Allow=any")):
+        assert cause in scene.run(f"alfwrapper protect web.socket {words}", check=False).stderr
+    protect("--allow any")
     scene.await_trials()
     assert (admitted(PORT), admitted(other_port)) == ([ALLOWED, DENIED, third], [third])
 

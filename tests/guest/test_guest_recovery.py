@@ -30,11 +30,12 @@ def test_an_allowed_login_stays_possible(scene):
     assert admitted(scene) == [FRIEND]
     assert scene.status()["ssh"]["problems"] == []
 
-    # A deleted key and a broken list. Both stay that way to the end.
+    # A deleted key and a broken list, which stay that way to the end, and an edit that would open the port.
+    scene.file(edit := f"{UNITS}/ssh.service.d/edit.conf", "[X-Alfwrapper]\nDryRun=yes\n")
     scene.run(f"rm {KEY}; echo '<html>502 Bad Gateway</html>' >{LIST}; systemctl restart ssh.service", timeout=300)
     assert admitted(scene) == [FRIEND]
     problems = " ".join(scene.status()["ssh"]["problems"])
-    assert KEY in problems and LIST in problems
+    assert KEY in problems and LIST in problems and "last in force" in problems
 
     # What an upgrade runs, and then a purge.
     scene.run("python3 -I -m alfwrapper.packaging.upgrade")
@@ -48,6 +49,7 @@ def test_an_allowed_login_stays_possible(scene):
     scene.run(NETWORK)
     assert admitted(scene) == [FRIEND]
     assert compiled and scene.output(f"ls {CACHE}") == compiled, "the boot had to compile"
+    scene.run(f"rm {edit}")
 
     # A trial whose SSH session dies in the middle, and whose time then runs out.
     scene.far(
