@@ -51,7 +51,7 @@ def test_watch_works_with_high_descriptor_numbers(lab):
 
 
 def test_only_a_section_in_a_dry_run_says_would(lab):
-    rules = f"Deny=127.0.0.3 127.0.0.5\n[X-Alfwrapper {PORT}:udp]\nDeny=127.0.0.4 127.0.0.5\nDryRun=yes\n"
+    rules = f"Deny=127.0.0.3 127.0.0.5\n[X-Alfwrapper {PORT}:udp]\nAllow=any 127.0.0.3\nDeny=127.0.0.4\nDryRun=yes\n"
     lab.serve("--rules", lab.write("rules", f"[X-Alfwrapper]\n{rules}"))
     watch = Watch(lab)
     tap("127.0.0.3")
