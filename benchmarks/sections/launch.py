@@ -13,6 +13,8 @@ _RULES = ("--allow", f"{commands.ALLOWED} 192.0.2.0/24 2001:db8::/32")
 _BARE, _WARM = "`python3 -c pass`", "`run --listen`, short list, warm cache"
 _WHOLE = "`run RULES -- PROGRAM`, which filters a cgroup"
 _SERVER = f"import socket; server = socket.create_server(('', {PORT})); print('ready', flush=True); open(0).read()"
+_STANDARD = "argparse, ctypes, enum, hashlib, json, mmap, re, signal, socket, typing"
+_IMPORTS = "import gc, sys; gc.disable(); sys.path += sys.argv[1:]; import alfwrapper.control.run.starting; gc.freeze()"
 _CACHE = Path("/var/cache/alfwrapper")  # A tmpfs in the benchmark's own mount namespace.
 
 
@@ -30,6 +32,7 @@ def run(bench: Bench) -> Section:
     _check_whole_program(bench)
     whole = commands.launcher(bench, *_RULES, listen=False)
     bare, short = [lab.PYTHON, "-c", "pass"], commands.launcher(bench, *_RULES)
+    isolated = [lab.PYTHON, "-IS", "-c"]
     kept = commands.launcher(bench, *_RULES, "--interface", "lo")
 
     def start(command: list[object]) -> float:
@@ -43,6 +46,8 @@ def run(bench: Bench) -> Section:
 
     cases = {
         _BARE: lambda _: start(bare),
+        "only importing the standard modules that `run` needs": lambda _: start([*isolated, f"import {_STANDARD}"]),
+        "only importing all that `run` needs": lambda _: start([*isolated, _IMPORTS, bench.lab.product]),
         _WARM: lambda _: start(short),
         "the same with `--interface`, which starts a keeper": lambda _: start(kept),
         _WHOLE: lambda _: start(whole),
@@ -53,6 +58,6 @@ def run(bench: Bench) -> Section:
     rows.append(["`run --listen`, short list, empty cache", first["cold"], first["cold"] / first["bare"]])
     table = Table("Wall time through an installed entry script", ["command", "ms", "starts of bare Python"], rows)
     targets = [
-        Target(f"{name}: starts of bare Python", times[name] / times[_BARE], "at most", 6) for name in (_WARM, _WHOLE)
+        Target(f"{name}: starts of bare Python", times[name] / times[_BARE], "at most", 3) for name in (_WARM, _WHOLE)
     ]
     return Section("Launch", [table], targets)

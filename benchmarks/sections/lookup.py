@@ -52,5 +52,5 @@ def run(bench: Bench) -> Section:
     if real:
         tables.append(Table("The same on published lists", _HEAD, [[*row, row[3] / row[2]] for row in real]))
         worst = lowest(trie / ours for _, _, ours, trie in real)
-        targets.append(Target("the worst published list: times as fast as the LPM trie", worst, "at least", 1))
+        targets.append(Target("the worst published list: times as fast as the LPM trie", worst, "at least", 3))
     return Section("Address lookup", tables, targets, [Plot("lookup", "prefixes", "ns a verdict", panels, True)])

@@ -42,6 +42,8 @@ ALF_INLINE u64 alf_reached(const u64 *item, u64 size, u64 high, u64 low)
 {
     if (size == 4)
         return alf_at_most(*(const u32 *)item, high);
+    if (!ALF_HARDENED && high != item[1]) /* Nearly always, so this branch is predicted, and halves the arithmetic. */
+        return ~alf_borrow(high, item[1], 0);
     return ~alf_borrow(high, item[1], alf_borrow(low, item[0], 0));
 }
 
@@ -93,7 +95,9 @@ ALF_INLINE u64 alf_search(struct alf_search *search, u64 size)
 #else
     u64 open_page = -1;
     const u8 *page = NULL;
+    struct alf_search *result = search, own = *search; /* A copy stays in registers, and no step waits for a store. */
 
+    search = &own;
 #pragma nounroll
     for (u64 step = 0; step < 24; step++) {
         u64 number = alf_offset(search, size, search->left / 2) / ALF_PAGE;
@@ -104,6 +108,8 @@ ALF_INLINE u64 alf_search(struct alf_search *search, u64 size)
         if (!alf_halve_in(search, size, page))
             break;
     }
+    result->at = own.at;
+    result->left = own.left;
 #endif
     return 0;
 }
