@@ -194,6 +194,10 @@ def test_service_that_moves_to_another_port_keeps_both_closed(lab):
         assert last_good.read(origin, UNIT, slots={81}).section(81).closed
         with pytest.raises(Error, match="unknown key"):
             last_good.read(origin, UNIT, slots={82})
+        lab.write("rules", f"Rate=9/s\n[X-Alfwrapper 81]\nAllow={FRIEND}")
+        last_good.remember(origin.read(slots={80, 81}), UNIT)
+        with pytest.raises(Error, match="correct the port"):
+            last_good.read(origin, UNIT, slots={80, 82})
 
 
 def test_unit_of_the_last_release_keeps_starting_with_rules_that_are_now_refused(lab):
@@ -255,14 +259,48 @@ def test_commenting_out_the_last_allowed_address_revokes_it(lab, etc, rule, how)
     assert dropped("127.0.0.3") and is_closed()
 
 
-def test_last_good_copy_does_not_bring_back_a_row_that_is_marked_revoked(lab):
-    rows = f"address,status\n{FRIEND},active\n127.0.0.3,{{}}\n"
-    service = start(lab, "--allow-file", lab.write("list", rows.format("active")))
-    lab.write("list", rows.format("revoked"))
-    assert "list:3" in lab.fails("reload", "web")
+@pytest.mark.parametrize("note", ["", "replaces the expired lease"])
+def test_revoked_row_is_left_out_and_a_doubtful_note_locks_nobody_out(lab, note):
+    service = start(lab, "--allow-file", lab.write("list", f"{FRIEND}\n127.0.0.3\n"))
+    lab.write("list", f"# do not block\n{FRIEND} # {note}\n127.0.0.3 # removed 2025-01-01\n")
+    assert lab.run("reload", "web").returncode == (2 if note else 0) and dropped("127.0.0.3") != bool(note)
     service.stop()
     start(lab, "--allow-file", lab.folder / "list")
     assert is_closed() and dropped("127.0.0.3")
+
+
+@pytest.mark.parametrize(
+    ("flag", "note", "entries"),
+    [
+        ("--deny-file", "User root not allowed because not listed in AllowUsers", 2),
+        ("--deny-file", "tried expired credentials", 2),
+        ("--deny-file", "never block", 0),
+        ("--deny-file", "expired", 0),
+        ("--allow-file", "admin, do not block", 2),
+        ("--allow-file", "no longer allowed", 0),
+        ("--allow-file", "until 2020-01-01", 1),
+    ],
+)
+def test_note_that_fits_its_rule_is_only_a_note(lab, flag, note, entries):
+    done = lab.run("check", flag, lab.write("list", f"192.0.2.1\n192.0.2.2 # {note}\n"))
+    assert f"({entries} entr" in done.stdout if entries else "list:2: " in done.stderr and done.returncode == 2
+
+
+@pytest.mark.parametrize(
+    ("after", "cause"),
+    [
+        ("Allow=any\nConnectAllow=any port 443\n", "deny rules shrank from 5"),
+        ("Allow=any\nDenyFile=list\nConnectAllow=any", "ends in the middle"),
+    ],
+)
+def test_lost_deny_rules_and_a_line_that_is_cut_but_valid_are_refused(lab, after, cause):
+    lab.write("list", "".join(f"127.0.9.{number}\n" for number in range(5)))
+    service = start(lab, "--rules", lab.write("rules", "Allow=any\nDenyFile=list\nConnectAllow=any port 443\n"))
+    lab.write("rules", after)
+    assert cause in lab.fails("reload", "web")
+    service.stop()
+    start(lab, "--rules", "rules")
+    assert dropped("127.0.9.1") and served(FRIEND) and "ConnectAllow=any port 443" in lab.status()["rules"]
 
 
 def test_deleting_a_key_and_reloading_revokes_it_and_its_grants(lab):

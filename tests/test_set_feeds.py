@@ -251,3 +251,14 @@ def test_reload_refuses_a_set_that_lost_text(lab):
         assert served("127.0.0.2") and dropped("127.0.0.3")
     lab.ok("reload", "web", "--force")
     assert served("127.0.0.3")
+
+
+def test_row_that_a_feed_revokes_is_no_longer_admitted_and_stays_denied(lab, server):
+    rows = "ip,status,expires\n127.0.0.2,active,never\n127.0.0.3,{},2999-01-01\n"
+    fetched(server, rows.format("active"))
+    lab.serve("--allow", "@feed")
+    lab.serve("--deny", "@feed", name="other", port=4243)
+    server.pages["/feed"] = rows.format("revoked")
+    lab.ok("update", "feed")
+    assert served("127.0.0.2") and dropped("127.0.0.3") and dropped("127.0.0.3", 4243) and served("127.0.0.4", 4243)
+    assert server.requests[-1].headers["If-None-Match"] is None, "a date may pass while the text stays the same"

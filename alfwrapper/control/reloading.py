@@ -88,9 +88,11 @@ def _reload(filters: list[RunningFilter], caution: Caution, done: list[Job]) -> 
             candidates = _read(filters, reads_files=caution is not Caution.UNATTENDED)
             try:
                 apply(lambda: _steps(filters, candidates), caution)  # noqa: B023
-            except NeedsRestart:
+            except NeedsRestart as error:
                 for job in (each.rules.job for each in candidates if caution is Caution.FORCED):
                     last_good.remember(job.policy, job.unit)  # Otherwise the restart would refuse what was forced.
+                    if job.unit:
+                        raise Error(f"{error}, and that restart will apply the forced rules") from None
                 raise
             done[:] = [each.rules.job for each in candidates]
             for each in candidates:

@@ -23,6 +23,8 @@ def check_opening(before: Outline, earlier: Reading, policy: Policy, slots: set[
         raise Error(cause)
     for path, size in policy.files.sizes.items():
         size.require_not_cut(path, earlier.sizes.get(path))
+    if not typed:
+        earlier.require_nothing_lost(policy)
     for found in policy.address_sets.values():
         earlier.require_no_lost_text(found)
 

@@ -59,6 +59,10 @@ def require_verdict(source: str, verdict: str, denies: bool, cause: str = "") ->
         raise Error(f"{source}: {cause or f'its rows say to {verdict}'}, but this is {rule}; {fix}")
 
 
+def has_halved(before: int, after: int) -> bool:
+    return 2 * after < before and before - after >= _FEW
+
+
 class Size(NamedTuple):
     """What shows later that a list was cut short."""
 
@@ -70,14 +74,13 @@ class Size(NamedTuple):
         """An allow list may shrink as it likes, since that admits fewer."""
         if not (earlier and self.denies and self.entries < earlier.entries):
             return
-        has_halved = 2 * self.entries < earlier.entries and earlier.entries - self.entries >= _FEW
-        if has_halved or (earlier.ends_whole and not self.ends_whole):
+        if (is_halved := has_halved(earlier.entries, self.entries)) or (earlier.ends_whole and not self.ends_whole):
             cause = f"the list shrank from {earlier.entries:,} entries to {self.entries:,}"
-            cause += "" if has_halved else ", and its last line is unfinished"
+            cause += "" if is_halved else ", and its last line is unfinished"
             raise Error(f"{path}: {cause}; restore it, or if that is right, use --force")
 
 
-def _ends_whole(path: str) -> bool:
+def ends_whole(path: str) -> bool:
     with suppress(OSError):
         if not is_stream(path):
             with open(path, "rb", opener=ownership.opener) as file:
@@ -112,7 +115,7 @@ class FileReader:
         self.stamp(path)
         identity = list_identity(path, how)
         try:
-            entries = lists.read_list(path, limit, **how)
+            entries = lists.read_list(path, limit, denies=denies, **how)
         except lists.EmptyList as empty:
             # A failed download leaves a blank file, and a feed whose format has changed leaves nothing to select.
             is_revoked = empty.has_commented_address or (identity[0] in self._loaded and not empty.is_blank)
@@ -123,7 +126,7 @@ class FileReader:
         require_verdict(path, entries.verdict, denies, entries.verdict_cause)
         if not denies and (prefix := strangers.covering(entries.codes)):
             raise Error(f"{entries.place(entries.line_of(prefix) or 0)}: {strangers.in_a_list(prefix)}")
-        self.sizes[identity[0]] = Size(len(entries), _ends_whole(path), denies)
+        self.sizes[identity[0]] = Size(len(entries), ends_whole(path), denies)
         self.used[identity] = entries
         return entries
 

@@ -6,12 +6,34 @@ import os
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import Error
-from .files import Size
-from .model import Policy, Setting
+from .files import Size, ends_whole, has_halved
+from .model import DENY, Policy, Setting
 
 if TYPE_CHECKING:
     from ..addresses.sets import AddressSet
     from ..addresses.sets.definition import Definition
+
+
+_WRITTEN = "written"  # The source that stands for all addresses in rules and in sets' own files.
+
+
+def _denials(policy: Policy) -> dict[str, int]:
+    denied = [each for part in policy.parts for each in (*part.addresses, *part.outgoing) if each.listing == DENY]
+    found = {
+        _WRITTEN: sum(
+            len(codes) for each in denied if not (each.locate or each.is_inherited) for codes in each.codes.values()
+        )
+    }
+    found.update((path, size.entries) for path, size in policy.files.sizes.items() if size.denies)
+    locators = {each.locate for each in denied}
+    for source, count in (
+        item for each in policy.address_sets.values() if each.locate in locators for item in each.sizes
+    ):
+        if source.key == "Address":
+            found[_WRITTEN] += count
+        elif source.refresh:
+            found[str(source)] = count
+    return found
 
 
 class Reading(NamedTuple):
@@ -20,16 +42,19 @@ class Reading(NamedTuple):
     sizes: dict[str, Size]  # By a list's path.
     purpose: str  # See FileReader.
     slots: list[int]
+    denials: dict[str, int]  # How many entries the deny rules have from each source.
 
     @classmethod
     def of(cls, policy: Policy) -> Reading:
         settings = [each._replace(folder=os.path.abspath(each.folder)) for each in policy.settings]
         sets = {name: (each.definition.path, each.definition.text) for name, each in policy.address_sets.items()}
-        return cls(settings, sets, policy.files.sizes, policy.files.purpose, sorted(policy.slots or ()))
+        return cls(
+            settings, sets, policy.files.sizes, policy.files.purpose, sorted(policy.slots or ()), _denials(policy)
+        )
 
     @classmethod
     def from_json(
-        cls, settings: Any = (), sets: Any = (), sizes: Any = (), purpose: Any = "", slots: Any = ()
+        cls, settings: Any = (), sets: Any = (), sizes: Any = (), purpose: Any = "", slots: Any = (), denials: Any = ()
     ) -> Reading:
         """Raises TypeError or ValueError."""
         return cls(
@@ -41,6 +66,7 @@ class Reading(NamedTuple):
             },
             str(purpose),
             list(map(int, slots)),
+            {source: int(count) for source, count in dict(denials).items()},
         )
 
     def definition(self, name: str) -> Definition | None:
@@ -54,3 +80,22 @@ class Reading(NamedTuple):
 
         if (before := self.definition(found.name)) and (cause := widening(before, found.definition)):
             raise Error(f"{cause}; restore it, or if that is right, use --force")
+
+    def require_nothing_lost(self, policy: Policy) -> None:
+        """What a source holds is checked where it is read. Here it is the rules, whose lines may be cut or gone."""
+        earlier = {os.path.abspath(each.place): each.value for each in self.settings}
+        for setting in {each.place.rpartition(":")[0]: each for each in policy.settings if each.place}.values():
+            old = earlier.get(os.path.abspath(setting.place), "")
+            if (
+                old != setting.value
+                and old.startswith(setting.value)
+                and not ends_whole(setting.place.rpartition(":")[0])
+            ):
+                fix = "restore it, or if that is right, end the line"
+                raise Error(f"{setting.place}: the file ends in the middle of what this line said before; {fix}")
+        if all(part.drops_strangers and not any(map(part.says_everyone, (4, 6))) for part in policy.parts):
+            return
+        now = _denials(policy)
+        left = sum(count if source == _WRITTEN else self.denials.get(source, count) for source, count in now.items())
+        if has_halved(before := sum(self.denials.values()), left):
+            raise Error(f"the deny rules shrank from {before:,} entries to {left:,}; restore them, or use --force")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import re
 from contextlib import suppress
+from typing import Any
 
 from ...errors import Error, printable
 from ..prefixes import MAX_ENTRIES
@@ -13,7 +14,7 @@ from .entries import AddressList, Refusal
 from .rows import Rows
 from .values import looks_like_address
 
-__all__ = ["AddressList", "EmptyList", "marked_in", "parse_list", "read_list"]
+__all__ = ["AddressList", "EmptyList", "ended_in", "parse_list", "read_list"]
 
 # A bracket also opens an IPv6 address, as in [2001:db8::]/32.
 JSON = re.compile(r'\s*(?:\{|\[\s*(?:["{\[\]]|\Z))')
@@ -38,36 +39,45 @@ class EmptyList(Error):
         self.has_commented_address = bool(re.search(r"\d\.\d+\.\d+\.\d|[0-9A-Fa-f]::|(:[0-9A-Fa-f]+){7}", text))
 
 
-def read_list(
-    path: str, limit: int = MAX_ENTRIES, *, select: str = "", match: str = "", may_be_empty: bool = False
-) -> AddressList:
-    """Read at most `limit` entries, or raise Error. The options are a set's Select=, Match= and MayBeEmpty=."""
-    return _read(None, path, limit, select, match, may_be_empty)
+def read_list(path: str, limit: int = MAX_ENTRIES, **how: Any) -> AddressList:
+    """Read at most `limit` entries, or raise Error.
+
+    `select`, `match` and `may_be_empty` are a set's options. `denies` says which kind of rule the list is for.
+    """
+    return _read(None, path, limit, **how)
 
 
-def parse_list(
-    data: bytes, name: str, limit: int = MAX_ENTRIES, *, select: str = "", match: str = "", may_be_empty: bool = False
-) -> AddressList:
+def parse_list(data: bytes, name: str, limit: int = MAX_ENTRIES, **how: Any) -> AddressList:
     """Like read_list(), for downloaded bytes. Messages call them `name`."""
-    return _read(data, name, limit, select, match, may_be_empty)
+    return _read(data, name, limit, **how)
 
 
-def marked_in(path: str, *, select: str = "", match: str = "", **_: object) -> dict[int, set[int]]:
-    """The codes that a file marks as revoked or expired, by IP version, as far as it can be read."""
+def ended_in(path: str, *, select: str = "", match: str = "", **_: object) -> dict[int, set[int]]:
+    """The codes that an allow list marks as revoked or expired, by IP version, as far as it can be read."""
     entries = AddressList(path)
-    entries.marked = {4: set(), 6: set()}
+    entries.denies, entries.forgives = False, True
     with suppress(Error, Refusal):
         _read_text(source.decode(source.read_bytes(path)), entries, select, match)
-    return entries.marked
+    return {version: set(codes) for version, codes in entries.ended.items()}
 
 
-def _read(data: bytes | None, name: str, limit: int, select: str, match: str, may_be_empty: bool) -> AddressList:
+def _read(
+    data: bytes | None,
+    name: str,
+    limit: int,
+    *,
+    select: str = "",
+    match: str = "",
+    may_be_empty: bool = False,
+    denies: bool | None = None,
+) -> AddressList:
     entries, text, was_collecting = AddressList(name, limit), "", gc.isenabled()
+    entries.denies = denies
     gc.disable()  # It would scan the millions of parsed JSON values again and again, and they form no cycles.
     try:
         text = source.decode(source.read_bytes(name) if data is None else data)
         _read_text(text, entries, select, match)
-        if not entries and not may_be_empty:
+        if not (entries or may_be_empty or any(entries.ended.values())):
             cause = f"{entries.selection or 'the file'} lists no addresses" if text else "the file is empty"
             raise EmptyList(printable(f"{name}: {cause}; check it, or use it in a set with MayBeEmpty=yes"), text)
     except Refusal as refusal:

@@ -24,8 +24,8 @@ class Refusal(Exception):
         return self
 
 
-class Marked(Refusal):
-    """A row says that its entry does not count."""
+class Ended(Refusal):
+    """A row says that its entry was revoked, or has expired."""
 
 
 def shown(text: str) -> str:
@@ -41,7 +41,10 @@ class AddressList:
 
     def __init__(self, name: str, limit: int = MAX_ENTRIES) -> None:
         self.codes: dict[int, list[int]] = {4: [], 6: []}
-        self.marked: dict[int, set[int]] | None = None  # If given, it collects such rows, and they are not refused.
+        self.denies: bool | None = None  # Whether it is read for a deny rule, if that is known.
+        self.ended: dict[int, list[int]] = {4: [], 6: []}  # What an allow list has left out as revoked or expired.
+        self.forgives = False  # Whether a doubtful mark is passed over.
+        self.has_expiry = False  # Whether the same text may give other entries later.
         self.form = "text"
         self.verdict = ""  # "allow" or "deny", if the rows carry one. Only such a rule may then use the list.
         self.verdict_cause = ""  # For messages: the first words that gave it.

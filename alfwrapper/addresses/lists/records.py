@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable, Iterator
 
 from ..prefixes import BITS, cover
-from .entries import HOST_BITS, AddressList, Marked, Refusal, shown
+from .entries import HOST_BITS, AddressList, Ended, Refusal, shown
 from .values import MASK_LIKE, Value, between, is_address, looks_like_address, parse_value, split_words, with_length
-from .words import Cell, Marks, marks_of, marks_under
+from .words import EXPIRY, Cell, Marks, has_ended, is_harmless, mark_of, marks_of, marks_under
 
 NUMBER = re.compile(r"[(\[]?([0-9]{1,39})(?:\.0+)?[)\]]?( .*)?")
 # A note that says how far the address reaches, or that starts to: +255, len=24, 256 hosts, /24, "to 9".
@@ -61,13 +61,15 @@ class Records:
                 self.entries.warn(f"an address was skipped, because {cell.name} holds notes", line)
         if not found:
             return []
+        self.entries.has_expiry |= any(cell.role == "expiry" or EXPIRY.search(cell.text) for cell in notes)
         try:
-            self.account(found, lengths, notes, {**above, **marks_of(notes)})
-        except Marked:
-            if self.entries.marked is None:
+            self.account(found, lengths, notes, {**marks_of(notes), **above})
+        except Ended:
+            if self.entries.denies is not False:
                 raise
+            self.entries.warn("a row that is revoked or has expired was left out", line)
             for value in _values(found, lengths, notes):
-                self.entries.marked[value.version].update(prefix.code for prefix in cover(*value[:3]))
+                self.entries.ended[value.version] += [prefix.code for prefix in cover(*value[:3])]
             return found
         notes = [cell for cell in notes if cell.text and cell.role != "comment"]
         for value in _values(found, lengths, notes):
@@ -87,12 +89,10 @@ class Records:
             self._answers.add(cell)
             if {cell._replace(text="YES"), no := cell._replace(text="NO")} <= self._answers:
                 marks = {**marks, "off": no}
-        for mark, cell in sorted(marks.items(), key=lambda item: item[0] != "off"):
+        if "off" in marks:
+            self._require_counting([marks["off"], *(cell for cell in notes if mark_of(cell) == "off")])
+        for mark, cell in (item for item in marks.items() if item[0] != "off"):
             said, verdict = f"{cell.name or 'the list'} says {shown(cell.text)}", mark.rstrip("?")
-            # To skip the row would open a deny list, and to read it would open an allow list.
-            if mark == "off":
-                fix = "delete an entry that has ended, move an exception to the opposite rule, or reword the note"
-                raise Marked(f"{said}, so the entry may not count; {fix}")
             if mark == "date":
                 raise Refusal(f"{said}, which may be in the past; write the date like 2030-01-31")
             if self.entries.verdict not in ("", verdict):
@@ -104,6 +104,15 @@ class Records:
         self._judged = judged
         self.entries.used.update({cell.name: None for cell in found + lengths})
         self.entries.ignored.update({cell.name: None for cell in notes if cell.text and cell.role != "comment"})
+
+    def _require_counting(self, cells: list[Cell]) -> None:
+        """To skip a row in doubt could open a deny list or lock someone out. To read it could open an allow list."""
+        denies = self.entries.denies
+        for cell in sorted(cells, key=has_ended, reverse=True):
+            if has_ended(cell) or not (self.entries.forgives or (denies is not None and is_harmless(cell, denies))):
+                fix = "delete an entry that has ended, move an exception to the opposite rule, or reword the note"
+                cause = f"{cell.name or 'the list'} says {shown(cell.text)}, so the entry may not count"
+                raise (Ended if has_ended(cell) else Refusal)(f"{cause}; {fix}")
 
     def _check_beside(self, address: Value, cell: Cell, line: int) -> None:
         """An unexplained cell never widens an address. Refuse the file if its author may have meant it to."""

@@ -41,6 +41,12 @@ OFF = re.compile(
 )
 # These mark a row only if they stand alone, since "moved from the former office" is an ordinary note.
 OFF_ALONE = re.compile("former|retired|removed?|deleted?|obsolete|cancell?ed|pending|absent|ignored?|skip|bypass")
+# These leave no doubt that it is the entry itself that has ended.
+ENDED = re.compile(
+    r"(?:(?:status|access)[=:]? ?)?(?:revoked|inactive|disabled|expired|deactivated|suspended|withdrawn|terminated"
+    r"|removed|deleted|retired)(?: (?:on|since|by|in) .*| \d.*)?"
+)
+NEGATED = re.compile(rf"\b(?:not|never|no longer|don't) (?:yet |be )?({VERDICT})\b")
 EXCEPTION = re.compile(r"^!|~~|\b(?:except\w*|excl|exclud\w+|nomatch|exempt|dunno|unblock\w*)\b|^(?:not|but)$")
 EXPIRY = re.compile(r"\b(?:expir\w+|exp|until|till|ends|valid (?:to|through|thru))\b\D{0,12}(\d.{0,30})", re.I)
 BRIEF = re.compile(r"\W*(?:[^\W\d]+\b[^\w,;|\t]*){1,3}")  # A comment this short is a heading.
@@ -103,7 +109,12 @@ def mark_of(cell: Cell) -> str:
         return heading_mark(cell.name) if YES.fullmatch(text) else "off" if text or not heading_mark(cell.name) else ""
     if role == "expiry" or (role == "end" and re.search(r"\d[./-]\d+[./-]\d", text)):
         return "" if text in ("", "0", "-", "none", "null", "never", "n/a", "permanent") else _date_mark(cell.text)
-    if OFF.search(text) or OFF_ALONE.fullmatch(text) or (role != "comment" and EXCEPTION.search(text)):
+    if (
+        OFF.search(text)
+        or OFF_ALONE.fullmatch(text)
+        or ENDED.fullmatch(text)
+        or (role != "comment" and EXCEPTION.search(text))
+    ):
         return "off"
     expiry = EXPIRY.search(cell.text)
     if expiry and re.search(r"20\d\d|\d[./-]\d+[./-]\d", expiry[1]) and (mark := _date_mark(expiry[1])):
@@ -115,6 +126,33 @@ def mark_of(cell: Cell) -> str:
     if role in ("verdict", "status"):
         return "" if not text or (role == "status" and YES.fullmatch(text)) else "off"
     return "off" if role == "unknown" and NO.fullmatch(text) and cell.text != "NO" else ""  # NO is Norway.
+
+
+def has_ended(cell: Cell) -> bool:
+    """For a cell that gave the mark "off": whether it surely says that its entry was revoked or has expired."""
+    text, name = cell.text.lower().strip(" #/;:()[].*"), _plain(cell.name)
+    if cell.role == "switch":
+        return bool(re.search(ON, name) and (NO.fullmatch(text) or text == "0"))
+    if cell.role == "exception":
+        return bool(ENDED.search(name) and (YES.fullmatch(text) or re.match(r"\d{4}-", text)))
+    return cell.role in ("expiry", "end") or bool(ENDED.fullmatch(text) or EXPIRY.match(text))
+
+
+def is_harmless(cell: Cell, denies: bool) -> bool:
+    """For a cell that gave the mark "off": whether it is a note that fits the rule, like "never block" beside a friend.
+
+    In a deny list, a sentence such as "tried an expired password" only says why the address is there.
+    """
+    text = cell.text.lower()
+    if cell.role not in ("note", "comment", "unknown") or has_ended(cell) or EXCEPTION.search(text):
+        return False
+    if any((heading_mark(verdict) == "allow") != denies for verdict in NEGATED.findall(text)):
+        return False
+    return (
+        len(text.strip(" #").split()) > 1
+        if denies
+        else bool(NEGATED.search(text)) and not OFF.search(NEGATED.sub("", text))
+    )
 
 
 def _date_mark(text: str) -> str:

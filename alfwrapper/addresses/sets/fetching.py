@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from ...errors import Error, printable
 from ...files import shipped
+from ..prefixes import parse_prefix
 from .definition import Source, headers_of
 from .sources import DAY
 from .store import State
@@ -35,6 +36,7 @@ class Answer(NamedTuple):
     facts: State
     verdict: str
     unanswered: list[int]  # As in hosts.Lookup.
+    ended: tuple[str, ...] = ()  # As in AddressList.
 
 
 def _memory_file() -> int:
@@ -44,7 +46,7 @@ def _memory_file() -> int:
 def _parse_answer(output: bytes, is_list: bool) -> Answer:
     header, _, body = output.partition(b"\n")
     try:
-        fields = json.loads(header[: 1 << 20])
+        fields = json.loads(header[: 16 << 20])
         if "error" in fields:
             wait = float(min(max(0, int(fields.get("retry_after", 0))), _MAX_WAIT))
             raise Failure(printable(str(fields["error"])[:_MAX_TEXT]), wait)
@@ -54,9 +56,10 @@ def _parse_answer(output: bytes, is_list: bool) -> Answer:
         facts = State(**texts, data_date=float(fields.get("data_date", 0)), is_sentence=bool(fields.get("is_sentence")))
         verdict = fields.get("verdict", "")
         unanswered = [version for version in (4, 6) if version in fields.get("unanswered", ())]
+        ended = tuple(str(parse_prefix(text)[0]) for text in fields.get("ended", "").split())
         is_plain = not is_list or re.fullmatch(rb"[0-9a-f.:/\n]*", body)
         if is_plain and 0 <= facts.data_date < _MAX_DATE and verdict in ("", "allow", "deny"):
-            return Answer(None if fields.get("unchanged") else body, facts, verdict, unanswered)
+            return Answer(None if fields.get("unchanged") else body, facts, verdict, unanswered, ended)
     except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
         pass
     raise Error("the process that fetched it gave a malformed answer; try again")

@@ -30,9 +30,9 @@ def _covers_half(entries: AddressList, space: Prefix) -> bool:
     return 2 * _covered(entries, space) > space.last - space.network
 
 
-def _shrinkage(new: AddressList, old: AddressList, known: State) -> str:
+def _shrinkage(new: AddressList, old: AddressList, known: State, ended: int) -> str:
     before = max(len(old), known.entries)  # The state has the number too, in case the copy is damaged.
-    if 2 * len(new) <= before:
+    if 2 * (len(new) + ended) <= before:
         return f"the list shrank from {before:,} entries to {len(new):,}"
     for version, codes in old.codes.items():
         if len(codes) >= _FEW and not new.codes[version]:
@@ -49,7 +49,7 @@ def _doubt(definition: Definition, source: Source, copy: Copy, new: AddressList,
     if not source.may_be_empty:
         if last is None and known.entries < 0 and (stored.exists or known.succeeded):
             return "the stored copy is damaged, so nothing shows whether the list has shrunk"
-        if shrinkage := _shrinkage(new, old, known):
+        if shrinkage := _shrinkage(new, old, known, len(copy.lapsed)):
             return shrinkage
     if facts.is_sentence and known.succeeded and not known.is_sentence:
         return "the download looks like a message that mentions an address, and not like a list"
@@ -66,7 +66,7 @@ def _doubt(definition: Definition, source: Source, copy: Copy, new: AddressList,
 def check(definition: Definition, source: Source, copy: Copy, facts: State, accept: bool) -> None:
     """Raises Error if the old copy must stay."""
     new = copy.entries("the fetched list")
-    if not new and not source.may_be_empty:
+    if not (new or copy.lapsed or source.may_be_empty):
         raise Error("it has no addresses; if that is normal, set MayBeEmpty=yes")
     for version, bits in BITS.items():
         if _covered(new, Prefix(version, 0, 0)) == 1 << bits:

@@ -40,7 +40,7 @@ def what_is_in_force(definition: Definition, source: Source) -> str:
     """What follows the cause in the report of a failure."""
     stored, failed = store.newest(definition, source), store.failure(definition, source)
     state, copy, notes = stored.state, stored.copy(), []
-    if copy and copy.lapsed:
+    if copy and copy.lapsed and source.key == "Host":
         notes.append(f"its last addresses have lapsed, and only a deny rule still has them: {' '.join(copy.lapsed)}")
     if state.leaving:
         notes.append(f"its last addresses lapse at {_time(min(state.leaving.values()))}")

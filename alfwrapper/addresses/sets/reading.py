@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ...errors import Error, printable
 from .. import lists
 from ..lists import AddressList
-from ..prefixes import MAX_ENTRIES, Prefix, codes_of, parse_address, parse_prefixes
+from ..prefixes import MAX_ENTRIES, Prefix, codes_of, parse_prefix, parse_prefixes
 from . import health, store
 from .definition import Definition, Source, read_definition
 from .headers import HARMLESS
@@ -41,7 +41,7 @@ class AddressSet:
     def __init__(self, definition: Definition) -> None:
         self.name = definition.name
         self.codes: dict[int, list[int]] = {4: [], 6: []}
-        # The last addresses of host names that no longer resolve. They are only for rules that deny.
+        # Only for rules that deny: a feed's revoked rows, and the last addresses of names that no longer resolve.
         self.lapsed: list[Prefix] = []
         self.warnings = list(definition.warnings)
         self.doubts = list(definition.doubts)
@@ -62,6 +62,10 @@ class AddressSet:
             return self.codes
         return {version: self.codes[version] + codes for version, codes in codes_of(self.lapsed).items()}
 
+    @property
+    def sizes(self) -> list[tuple[Source, int]]:
+        return [(part.source, len(part.codes[4]) + len(part.codes[6])) for part in self._parts]
+
     def locate(self, prefix: Prefix) -> str:
         """Which source lists this prefix, or else the longest one around it. It is empty if none does."""
         around = {prefix.widened(length).code for length in range(prefix.length + 1)}
@@ -69,7 +73,7 @@ class AddressSet:
             (code & 0xFF, part) for part in self._parts for code in around.intersection(part.codes[prefix.version])
         ]
         if not found:
-            return "a Host= name that no longer resolves" if prefix in self.lapsed else ""
+            return "a revoked row, or a Host= name that no longer resolves" if prefix in self.lapsed else ""
         length, part = max(found, key=lambda pair: pair[0])
         line = part.entries.line_of(prefix.widened(length)) if part.entries else None
         if part.source.key == "File":
@@ -118,7 +122,7 @@ class AddressSet:
             cause = f"has a damaged copy in {stored.path}" if stored.exists else "was never fetched"
             raise NeverFetched(self.name, source, cause)
         entries = copy.entries(stored.path, limit)
-        self.lapsed += map(parse_address, copy.lapsed)
+        self.lapsed += (parse_prefix(text)[0] for text in copy.lapsed)
         details = [f"updated {age(state.succeeded)} ago" if state.succeeded else "", state.form]
         if state.data_date:
             made = time.strftime("%Y-%m-%d", time.gmtime(state.data_date))

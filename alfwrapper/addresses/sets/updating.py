@@ -80,7 +80,7 @@ def _store_list(task: Task, answer: Answer, accept: bool) -> str:
     if answer.body is None:
         stored.write_state(stored.state._replace(attempted=now, succeeded=now, problem="", retry_after=0.0))
         return "unchanged"
-    copy = Copy(answer.body, answer.verdict)
+    copy = Copy(answer.body, answer.verdict, answer.ended)
     facts = answer.facts._replace(succeeded=now, digest=copy.digest, selection=task.source.selection)
     if task.source.key == "URL":
         facts = facts._replace(url_digest=store.url_digest(task.source))

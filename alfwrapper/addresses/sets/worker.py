@@ -75,15 +75,19 @@ def _prepare_url(source: Source, job: dict[str, Any]) -> Step:
             select=source.select,
             match=source.match,
             may_be_empty=source.may_be_empty,
+            denies=False,  # A deny rule gets the rows that have ended too.
         )
         if received.body.strip() and received.is_web_page and not entries:
             # Match= finds nothing in an error page, which MayBeEmpty= would otherwise take for an empty list.
             raise Error("the server sent a web page with no addresses; check the URL, or try again later")
         form = "; ".join([entries.description, *entries.warnings])
         texts = {"etag": received.etag, "last_modified": received.last_modified, "form": form}
+        if entries.has_expiry:  # It must be read again even if it is unchanged.
+            texts.update(etag="", last_modified="")
         answer: dict[str, object] = {name: headers.hide(text, secrets) for name, text in texts.items()}
         is_sentence = len(entries) == 1 and not entries.selection and _is_sentence(received.body)
-        return {**answer, "verdict": entries.verdict, "is_sentence": is_sentence}, _rows(entries.codes)
+        answer.update(verdict=entries.verdict, is_sentence=is_sentence, ended=_rows(entries.ended).decode())
+        return answer, _rows(entries.codes)
 
     def fetch() -> Result:
         try:

@@ -43,12 +43,11 @@ class _ForgivingReader(FileReader):
             cause = error
         try:
             codes, stamp, saved = self._copies.of_list(identity)
-            # A file that an earlier release read, and that is unchanged, may only seem to have marks.
-            if not denies and (identity[0] in self._last.sizes or stamp != self.stamps.get(identity[0])):
-                from ...addresses.lists import marked_in
+            if not denies:
+                from ...addresses.lists import ended_in
 
-                marked = marked_in(path, **how)
-                codes = {key: [code for code in each if code not in marked[int(key)]] for key, each in codes.items()}
+                ended = ended_in(path, **how)
+                codes = {key: [code for code in each if code not in ended[int(key)]] for key, each in codes.items()}
             entries = self.use_copy(identity, codes, self._last.sizes.get(identity[0]))
         except DAMAGE:
             raise cause from None
@@ -89,6 +88,8 @@ class _Start:
     def _read(self, earlier: list[Setting] | None = None, distrust: bool = False) -> Policy:
         reader = _ForgivingReader(self._copies, self._purpose, self._last, distrust)
         policy = self._origin.read(reader, self._slots, earlier)
+        if self._last:
+            self._last.reading.require_nothing_lost(policy)
         for cause in opening.unsaid(self._last.outline, policy, policy.slots) if self._last else ():
             self._refused = self._refused or policy.settings
             raise Error(cause)
@@ -108,8 +109,13 @@ class _Start:
         ]
 
     def _covers_new_sockets(self, policy: Policy) -> bool:
-        known = self._last.reading.slots if self._last else ()
-        return not known or all(policy.section(slot).filters_incoming for slot in {*(policy.slots or ())} - {*known})
+        """A section for a port that is gone may have been meant for a new one, which must then be closed too."""
+        slots, known = policy.slots or set(), self._last.reading.slots if self._last else ()
+        new = [policy.section(slot) for slot in slots.difference(known)] if known else []
+        is_stale = any(part.ports and not any(map(part.ports.covers, slots)) for part in policy.sections)
+        if is_stale:
+            return all(part.drops_strangers and not any(map(part.says_everyone, (4, 6))) for part in new)
+        return all(part.filters_incoming for part in new)
 
     def policy(self) -> Policy:
         try:
