@@ -18,6 +18,7 @@ from .lists import Listing, batch
 from .results import Samples
 
 BATCH = 4096
+PORT = 2000  # To which the probes go.
 # The low byte of a pass and of a drop, for each kind of program.
 _RESULTS = {bpf.SOCKET_FILTER: (0xFF, 0), bpf.CGROUP_SKB: (1, 0), bpf.XDP: (programs.XDP_PASS, programs.XDP_DROP)}
 
@@ -28,8 +29,8 @@ class Probes(NamedTuple):
 
 
 def _frame(source: Prefix, protocol: int) -> bytes:
-    """A datagram, or a SYN."""
-    datagram: bytes = frames.frame(source)
+    """A datagram, or a SYN. Each source has a port of its own."""
+    datagram: bytes = frames.frame(source)[:-8] + struct.pack(">4H", 32768 + source.network % 28229, PORT, 8, 0)
     if protocol == socket.IPPROTO_UDP:
         return datagram
     frame = bytearray(datagram + struct.pack(">IBBH4x", 0, 0x50, 0x02, 65535))

@@ -40,6 +40,10 @@ def handshakes(listener: socket.socket, peers: Sequence[bytes], outgoing: bool =
     return _call("handshakes", listener.fileno(), PORT, b"".join(peers), len(peers), outgoing) / len(peers)
 
 
+def echoes(server: socket.socket, client: socket.socket, sources: Sequence[bytes]) -> float:
+    return _call("echoes", server.fileno(), client.fileno(), PORT, b"".join(sources), len(sources)) / len(sources)
+
+
 def inject(sock: socket.socket, frames: Sequence[bytes]) -> float:
     return _call("inject", sock.fileno(), b"".join(frames), len(frames[0]), len(frames)) / len(frames)
 

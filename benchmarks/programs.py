@@ -10,7 +10,9 @@ from contextlib import contextmanager, nullcontext
 from alfwrapper.bpf.compiler import compile_filter
 from alfwrapper.bpf.kernel_filter import KernelFilter
 from alfwrapper.bpf.loader import Loader
+from alfwrapper.enforce import metadata
 from alfwrapper.kernel import bpf, privileges
+from alfwrapper.systemd.origin import Origin
 
 from . import loops
 from .bench import frames
@@ -46,14 +48,17 @@ def as_the_broker() -> Iterator[None]:
         privileges.set_capabilities(effective, permitted, inheritable)
 
 
-def copies(flags: list[tuple[str, str]], variant: str, hardened: bool = False) -> list[bpf.Program]:
+def copies(
+    flags: list[tuple[str, str]], variant: str, hardened: bool = False
+) -> tuple[KernelFilter, list[bpf.Program]]:
     """One filter's program, loaded several times. Its place in memory changes its speed by a few nanoseconds."""
-    with socket.socket(socket.AF_INET6) as sock, as_the_broker() if hardened else nullcontext():
+    origin = Origin(flags)
+    image = metadata.image(policy := origin.read(), origin, "")
+    with as_the_broker() if hardened else nullcontext():
         loader = Loader(0)
-        loaded = frames.load(flags, [sock], loader)[1]
-        if variant == "ingress":
-            loader.cgroup_programs(loaded)  # Adds the maps that a cgroup needs.
-        return [loader.program(loaded, variant) for _ in range(COPIES)]
+        loaded = loader.create("bench", policy.kinds, ["cgroup" if variant == "ingress" else variant], [], image.pages)
+        image.write(loaded["table"])
+        return loaded, [loader.program(loaded, variant) for _ in range(COPIES)]
 
 
 def _baseline(name: str, **defines: int) -> tuple[bpf.Program, bpf.Map]:

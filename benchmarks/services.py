@@ -7,6 +7,7 @@ service's sockets. The other end of each connection stays outside.
 from __future__ import annotations
 
 import os
+import select
 import socket
 import struct
 from collections.abc import Iterator
@@ -22,12 +23,11 @@ from alfwrapper.kernel import bpf, cgroups
 from alfwrapper.systemd.origin import Origin
 
 from . import contenders, programs
-from .bench import PORT, Bench, tool
+from .bench import PORT, Bench, lab, tool
 from .hosts import PATIENCE, Host
 from .lists import Listing
 
 MTU = 1280
-EGRESS = 1  # The hook that alfwrapper does not use.
 Setup = Callable[[str], object]  # Takes the cgroup's path, and runs in the host's network namespace.
 
 
@@ -48,7 +48,7 @@ def unfiltered(cgroup: str) -> None:
 def empty_programs(hooks: list[int], cgroup: str) -> None:
     """The floor: programs that let everything through without reading it."""
     for hook in hooks:
-        kind = bpf.CGROUP_SKB if hook == bpf.INGRESS else bpf.CGROUP_SOCK_ADDR
+        kind = bpf.CGROUP_SKB if hook in (bpf.INGRESS, bpf.EGRESS) else bpf.CGROUP_SOCK_ADDR
         programs.constant(1, kind, hook).attach_to(cgroups.open_folder(cgroup), hook)
 
 
@@ -64,7 +64,7 @@ def alfwrapper_hardened(flags: list[tuple[str, str]], cgroup: str) -> None:
 
 
 def trie(listing: Listing, cgroup: str) -> None:
-    for hook, program in zip((bpf.INGRESS, EGRESS), programs.cgroup_tries(listing)):
+    for hook, program in zip((bpf.INGRESS, bpf.EGRESS), programs.cgroup_tries(listing)):
         program.attach_to(cgroups.open_folder(cgroup), hook)
 
 
@@ -91,6 +91,21 @@ class ServerHost(Host):
                 return listen() if listen else contenders.open_socket(True)
 
         super().__init__(bench, name, serve)
+        self._bench = bench
+
+    def datagram_client(self) -> socket.socket:
+        """It may send from any address, and gets the answers to all of them."""
+        with self.namespace.entered():
+            sock = self._bench.enter_context(socket.socket(socket.AF_INET6, socket.SOCK_DGRAM))
+        sock.bind(("::", 0))
+        return sock
+
+    def reaches(self, peer: Prefix, wait: float = PATIENCE) -> bool:
+        if self.service.type == socket.SOCK_STREAM:
+            return super().reaches(peer, wait)
+        with self.namespace.entered():
+            lab.tap(str(peer), udp=True)
+        return bool(select.select([self.service], [], [], wait)[0] and self.service.recv(100))
 
 
 class ClientHost(Host):

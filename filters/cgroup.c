@@ -1,32 +1,37 @@
 /* The stock rules on a cgroup: for every socket that its processes create, now or later.
- * `filter` sees what comes in, from the IP header on. The other entries see connect() and sendto().
- * All of them return 1 to let it through. */
-#include "alfwrapper.h"
+ * `filter` sees what comes in, from the IP header on. The other entries see what the service does.
+ * All of them return 1 to let it through. docs/architecture.md explains how UDP is treated.
+ *
+ * ALF_GUARD is on for a guard without outgoing rules. Like the socket filter that it stands in for, it judges every
+ * datagram, and remembers nothing. */
+#include "stock/headers.h"
 
-enum { ALF_PROTO_TCP = 6, ALF_PROTO_UDP = 17, ALF_PROTO_UDP_LITE = 136 };
+enum { ALF_PROTO_TCP = 6, ALF_PROTO_UDP = 17, ALF_PROTO_SCTP = 132, ALF_PROTO_UDP_LITE = 136, ALF_SOCK_RAW = 3 };
+#define alf_is_plain(protocol) ((protocol) == ALF_PROTO_TCP || (protocol) == ALF_PROTO_UDP)
+#define alf_is_udp(protocol) ((protocol) == ALF_PROTO_UDP || (protocol) == ALF_PROTO_UDP_LITE)
+#define alf_is_icmp(protocol) ((protocol) == 1 || (protocol) == 58)
 #define ALF_LOOPBACK4 __builtin_bswap32(0x7f000001)
 
 struct alf_packet {
     struct __sk_buff *skb;
-    u64 tcp, connected, port;
-    u64 source_port, transport; /* Where that header starts. On TCP, both are found only for the rules that need them. */
+    u64 tcp, port;
+    u64 ports, transport; /* Where that header starts. On TCP, both are found only for the rules that need them. */
+    u64 excuses, reason;  /* The reasons for a drop that do not hold for it, as bits, and the one that the rules gave. */
     struct alf_address source;
 };
-
-/* In network order. With CAP_BPF alone, Linux 6.1 refuses narrow stores to the stack, so the variable is wide. */
-ALF_INLINE u64 alf_load(struct __sk_buff *skb, u64 offset, u64 size)
-{
-    u64 value = 0;
-
-    bpf_skb_load_bytes(skb, offset, &value, size);
-    return value;
-}
 
 #define alf_packet_source(packet, to) (*(to) = (packet)->source, (packet)->source.version)
 #define alf_packet_is_tcp(packet) ((packet)->tcp)
 #define alf_packet_port(packet) ((packet)->port)
-#define alf_packet_source_port(packet) ((packet)->source_port)
+#define alf_packet_ports(packet) ((packet)->ports)
+#define alf_packet_source_port(packet) ((packet)->ports & 0xffff)
 #define alf_hears_only_tokens() false
+
+ALF_INLINE u64 alf_packet_review(struct alf_packet *packet, u64 reason)
+{
+    packet->reason = reason;
+    return reason & ((packet->excuses >> reason & 1) - 1);
+}
 
 ALF_INLINE bool alf_packet_is_opening(const struct alf_packet *packet)
 {
@@ -38,22 +43,25 @@ ALF_INLINE u64 alf_packet_payload_at(const struct alf_packet *packet)
     return packet->transport + (packet->tcp ? alf_load(packet->skb, packet->transport + 12, 1) >> 4 << 2 : 8);
 }
 
-#include "stock/headers.h"
 #include "stock/verdict.h"
-#include "stock/peers.h"
+#include "stock/requests.h"
 #include "stock/outgoing.h"
+#include "stock/routes.h"
+#include "stock/token_ports.h"
 
 BPF_ARRAY(exempt, struct alf_exempt, 1);
 
-ALF_INLINE bool alf_admits(const struct alf_packet *packet)
+ALF_INLINE u64 alf_is_exempt(const struct alf_exempt *ports, u64 slot)
 {
-    u64 first = 0, slot = packet->port + (packet->tcp ? 0 : ALF_UDP), word = slot / 64;
+    return ports->word[alf_index(slot / 64, 2 * ALF_UDP / 64)] >> slot % 64 & 1;
+}
+
+ALF_INLINE bool alf_admits(struct alf_packet *packet)
+{
+    u64 first = 0;
     const struct alf_exempt *ports = exempt.lookup((void *)&first);
 
-    ALF_OPAQUE(word);
-    if (ports && ports->word[word & (2 * ALF_UDP / 64 - 1)] >> slot % 64 & 1)
-        return true;
-    return ports && !ports->refuse && alf_passes(packet);
+    return ports && (alf_is_exempt(ports, packet->port + (packet->tcp ? 0 : ALF_UDP)) || (!ports->refuse && alf_passes(packet)));
 }
 
 /* Each stage fills in some of the packet, blurred. For a hardened verifier it is also a step, so that nothing else
@@ -72,28 +80,14 @@ ALF_INLINE u64 alf_find_source(struct alf_packet *packet)
     return 0;
 }
 
-ALF_INLINE u64 alf_find_source_port(struct alf_packet *packet)
+ALF_INLINE u64 alf_find_ports(struct alf_packet *packet)
 {
     u64 transport = alf_transport_at(packet->skb), zero = alf_unknown_zero(packet->skb);
 
-    packet->source_port = alf_blur(alf_read_source_port(packet->skb, transport), zero);
+    packet->ports = alf_blur(alf_read_ports(packet->skb, transport), zero);
     packet->transport = alf_blur(transport, zero);
     packet->source.version = alf_blur(transport ? packet->source.version : 0, zero); /* 0 counts as malformed. */
     return 0;
-}
-
-ALF_INLINE struct alf_peer alf_sender(const struct alf_packet *packet)
-{
-    return alf_peer(&packet->source, packet->port, packet->source_port);
-}
-
-#define alf_has_sender(packet) (!(packet)->tcp && (packet)->source.version)
-
-ALF_INLINE u64 alf_answers_us(struct alf_packet *packet)
-{
-    struct alf_peer peer = alf_sender(packet);
-
-    return alf_has_sender(packet) && alf_is_reply(&peer, packet->connected);
 }
 
 u64 alf_step_find_source(void *packet)
@@ -101,14 +95,76 @@ u64 alf_step_find_source(void *packet)
     return alf_find_source(packet);
 }
 
-u64 alf_step_find_source_port(void *packet)
+u64 alf_step_find_ports(void *packet)
 {
-    return alf_find_source_port(packet);
+    return alf_find_ports(packet);
 }
 
-u64 alf_step_answers_us(void *packet)
+/* A banned peer's datagram is left to the rules, where only Trust= lets it in. */
+u64 alf_step_is_banned(void *state)
 {
-    return alf_answers_us(packet);
+    const struct alf_peer *peer = state;
+    struct alf_question question = {.address = {peer->head >> 32, .half = {peer->half[0], peer->half[1]}}};
+
+    return !alf_open(&question.table) || ALF_CALL(look_up_live, &question) == ALF_DENY;
+}
+
+/* One of ALF_UNASKED and the others. */
+ALF_INLINE u64 alf_expectation(const struct alf_packet *packet, u64 connected)
+{
+    const struct alf_peers *known = alf_peers();
+    struct alf_peer peer = alf_peer(&packet->source, packet->ports);
+
+    if (!known || !(connected || alf_may_be_expected(known, &peer)) || !packet->source.version)
+        return ALF_UNASKED;
+    struct alf_arrival arrival = {packet->skb, peer, connected};
+    u64 found = ALF_CALL(recognise, &arrival);
+    return found && found != ALF_EARLIER_CLIENT && alf_any_live() && ALF_CALL(is_banned, &arrival.peer) ? ALF_UNASKED : found;
+}
+
+/* A server may well get a client's datagram just after it has asked a group. So there, explicit rules still hold. */
+ALF_INLINE u64 alf_excuses(const struct alf_packet *packet)
+{
+    u64 explicit = 1 << ALF_R_DENIED | 1 << ALF_R_INTERFACE | 1 << ALF_R_MAC;
+
+    return 1 << ALF_R_UNLISTED | (explicit & alf_at_most(ALF_FIRST_EPHEMERAL_PORT, packet->port));
+}
+
+u64 alf_step_keep_client(void *peer)
+{
+    struct alf_peers *known = alf_peers();
+
+    if (known)
+        alf_keep_client(known, peer);
+    return 0;
+}
+
+/* Whoever gets no further than the rate limit is a client too, and so is one that a server's broadcast let in. */
+ALF_INLINE void alf_note_sender(const struct alf_packet *packet, u64 expectation, bool passes)
+{
+    bool is_excused = packet->excuses >> packet->reason & 1;
+
+    if (passes && !is_excused) {
+        struct alf_peers *known = alf_peers();
+        struct alf_peer peer = alf_peer(&packet->source, packet->ports);
+
+        if (known)
+            alf_note_heard(known, &peer);
+    } else if (is_excused ? packet->port < ALF_FIRST_EPHEMERAL_PORT
+                          : packet->reason == ALF_R_RATE || expectation == ALF_EARLIER_CLIENT) {
+        struct alf_peer peer = alf_peer(&packet->source, packet->ports);
+
+        ALF_CALL(keep_client, &peer);
+    }
+}
+
+ALF_INLINE bool alf_remembers(const struct alf_packet *packet)
+{
+    if (ALF_GUARD)
+        return false;
+    u64 tcp = packet->tcp;
+    ALF_OPAQUE(tcp); /* Or the two tests become one, and the switch cuts nothing off. */
+    return !tcp;
 }
 
 int filter(struct __sk_buff *skb)
@@ -122,42 +178,60 @@ int filter(struct __sk_buff *skb)
 
     if (protocol == ALF_PROTO_TCP && connected)
         return 1;
-    u64 port = sk->src_port;
-    if (protocol != ALF_PROTO_TCP && protocol != ALF_PROTO_UDP) { /* An extension header, or another protocol. */
+    u64 port = sk->src_port, raw = false;
+    /* An extension header, another protocol, or perhaps a raw socket, which has its protocol in place of a port. */
+    if (!alf_is_plain(protocol) || port == protocol) {
         if (!(sk = bpf_sk_fullsock(sk)))
             return 0;
         protocol = sk->protocol == ALF_PROTO_UDP_LITE ? ALF_PROTO_UDP : sk->protocol;
-        /* Raw and ping sockets have no port to protect. The rest, such as SCTP, count as TCP. */
-        if (sk->type == 3 || protocol == 1 || protocol == 58 || (protocol != ALF_PROTO_UDP && connected))
+        raw = sk->type == ALF_SOCK_RAW;
+        /* Ping sockets and most raw ones have no port to protect. The rest, such as SCTP, count as TCP. */
+        if (raw ? !alf_is_plain(protocol) : alf_is_icmp(protocol) || (protocol != ALF_PROTO_UDP && connected))
             return 1;
     }
 
-    u64 zero = alf_unknown_zero(skb), tcp = alf_blur(protocol != ALF_PROTO_UDP, zero);
-    struct alf_packet packet = {skb, tcp, alf_blur(connected, zero), alf_blur(port, zero), zero, zero};
+    u64 zero = alf_unknown_zero(skb), tcp = alf_blur(protocol != ALF_PROTO_UDP, zero), expectation = zero;
+    u64 is_connected = alf_blur(connected, zero);
+    struct alf_packet packet = {skb, tcp, alf_blur(port, zero), zero, zero, zero, zero};
 
+    raw = alf_blur(raw, zero);
     ALF_STAGE(find_source, &packet);
-    if (!packet.tcp || ALF_KEYS || ALF_SOURCE_PORTS || ALF_RATE)
-        ALF_STAGE(find_source_port, &packet);
-    if (!packet.tcp && ALF_STAGE(answers_us, &packet))
-        return 1;
-    if (!alf_admits(&packet))
-        return 0;
-    if (alf_has_sender(&packet)) {
-        struct alf_peer peer = alf_sender(&packet);
-
-        alf_note_client(&peer);
+    if (!packet.tcp || raw || ALF_KEYS || ALF_SOURCE_PORTS || ALF_RATE || ALF_FLOW_RATE)
+        ALF_STAGE(find_ports, &packet);
+    packet.port ^= (packet.port ^ packet.ports >> 16) & -raw;
+    if (alf_remembers(&packet)) {
+        expectation = alf_blur(alf_expectation(&packet, is_connected), zero);
+        if (expectation == ALF_REPLY)
+            return 1;
+        if (expectation == ALF_GROUP_ANSWER)
+            packet.excuses = alf_blur(alf_excuses(&packet), zero);
+        expectation = alf_blur(expectation, zero);
     }
-    return 1;
+    u64 passes = alf_blur(alf_admits(&packet), zero);
+    if (alf_remembers(&packet))
+        alf_note_sender(&packet, expectation, passes);
+    return passes != 0;
+}
+
+/* An answer needs no outgoing rule. Since a crowd can make a stranger look like a client, the incoming rules must agree. */
+ALF_INLINE bool alf_is_answer(const struct alf_departure *departure, const struct alf_address *to)
+{
+    u64 first = 0, port = alf_our_port(&departure->peer);
+    const struct alf_exempt *ports = exempt.lookup((void *)&first);
+    struct alf_candidate candidate = {.question.address = *to, .port = port};
+
+    return departure->standing & ALF_HEARD && ports &&
+           (alf_is_exempt(ports, port + ALF_UDP) || ALF_CALL(could_be_client, &candidate));
 }
 
 /* `datagram` tells sendto() from connect(). */
 ALF_INLINE int alf_leaves(struct bpf_sock_addr *call, struct alf_address *to, bool datagram)
 {
     u64 port = __builtin_bswap16(call->user_port), protocol = call->protocol;
-    bool udp = protocol == ALF_PROTO_UDP || protocol == ALF_PROTO_UDP_LITE;
+    bool udp = alf_is_udp(protocol);
 
     /* A connected socket that sends control messages comes here too, with no address. Ping sockets connect. */
-    if ((datagram && !port) || protocol == 1 || protocol == 58)
+    if ((datagram && !port) || alf_is_icmp(protocol) || !(udp || ALF_OUTGOING))
         return 1;
     if (to->version == 6 && alf_is_mapped(to))
         *to = (struct alf_address){4, .half = {to->half[1] >> 32}};
@@ -168,14 +242,16 @@ ALF_INLINE int alf_leaves(struct bpf_sock_addr *call, struct alf_address *to, bo
             to->half[1] = __builtin_bswap64(1);
     }
 
-    struct alf_peer peer = alf_peer(to, call->sk->src_port, port);
-    if (udp && alf_is_client(&peer))
-        return 1;
-    if (ALF_OUTGOING && !alf_may_reach(to, port + (udp ? ALF_UDP : 0)))
+    struct bpf_sock *sk = call->sk;
+    struct alf_departure departure = {sk, alf_peer(to, (u64)sk->src_port << 16 | port)};
+    if (udp)
+        departure.standing = ALF_CALL(find_standing, &departure);
+    if (ALF_OUTGOING && !(udp && alf_is_answer(&departure, to)) && !alf_may_reach(to, port + (udp ? ALF_UDP : 0), false))
         return 0;
-    if (datagram)
-        alf_expect_reply(&peer);
-    return 1;
+    if (udp && datagram)
+        ALF_CALL(note_datagram, &departure);
+    /* Without its history, a socket for a client could later pass for one of the service's own. */
+    return !udp || datagram || ALF_CALL(note_connect, &departure) || !departure.standing;
 }
 
 /* For 0.0.0.0 and ::, the kernel may pick any address of this machine, such as the one that the socket is bound to.
@@ -222,4 +298,98 @@ int alf_entry_connect4(struct bpf_sock_addr *call)
 int alf_entry_connect6(struct bpf_sock_addr *call)
 {
     return alf_leaves6(call, false);
+}
+
+/* A packet on its way out that no connect or sendmsg hook may have judged. Its fields are blurred. */
+struct alf_leaving {
+    struct alf_packet packet; /* Its `source` is the destination. */
+    u64 protocol, is_routed, zero;
+};
+
+u64 alf_step_read_leaving(void *state)
+{
+    struct alf_leaving *leaving = state;
+    struct __sk_buff *skb = leaving->packet.skb;
+    u64 zero = leaving->zero, six = alf_at_most(1, skb->protocol ^ __builtin_bswap16(0x0800));
+
+    leaving->packet.source.version = alf_blur(4 + (six & 2), zero);
+    leaving->packet.source.half[0] = alf_blur((alf_load(skb, 16, 4) & ~six) | (alf_load(skb, 24, 8) & six), zero);
+    leaving->packet.source.half[1] = alf_blur(alf_load(skb, 32, 8) & six, zero);
+    return 0;
+}
+
+u64 alf_step_answers_over_udp_lite(void *state)
+{
+    struct alf_leaving *leaving = state;
+    const struct alf_packet *packet = &leaving->packet;
+    struct bpf_sock *sk = packet->skb->sk;
+
+    if (!sk || !(sk = bpf_sk_fullsock(sk)))
+        return leaving->zero;
+    struct alf_departure departure = {sk, alf_peer(&packet->source, (packet->ports << 16 | packet->ports >> 16) & 0xffffffff)};
+    departure.standing = alf_blur(ALF_CALL(find_standing, &departure), leaving->zero);
+    return alf_blur(alf_is_answer(&departure, &packet->source), leaving->zero);
+}
+
+/* Only with outgoing rules. It stops what the hooks above cannot see: a source route, and other protocols. */
+ALF_INLINE bool alf_may_leave(struct __sk_buff *skb)
+{
+    struct bpf_sock *sk = skb->sk;
+
+    if (!sk || !(sk = bpf_sk_fullsock(sk))) /* The kernel gives this hook a full socket. */
+        return false;
+    if (sk->type == ALF_SOCK_RAW)
+        return true;
+    u64 zero = alf_unknown_zero(skb);
+    struct alf_leaving leaving = {{skb, zero, zero, zero, zero, zero, zero}, zero + sk->protocol, zero, zero};
+
+    leaving.is_routed = ALF_CALL(has_route, skb);
+    if (!leaving.is_routed && (alf_is_plain(leaving.protocol) || alf_is_icmp(leaving.protocol)))
+        return true;
+    ALF_CALL(read_leaving, &leaving);
+    ALF_CALL(find_ports, &leaving.packet);
+    /* Only an INIT chunk opens an SCTP association. */
+    if (!leaving.is_routed && leaving.protocol == ALF_PROTO_SCTP && alf_load(skb, leaving.packet.transport + 12, 1) != 1)
+        return true;
+    if (!leaving.is_routed && leaving.protocol == ALF_PROTO_UDP_LITE && ALF_CALL(answers_over_udp_lite, &leaving))
+        return true;
+    u64 udp = alf_equal(leaving.protocol, ALF_PROTO_UDP) | alf_equal(leaving.protocol, ALF_PROTO_UDP_LITE);
+    return alf_may_reach(&leaving.packet.source, (leaving.packet.ports >> 16 & 0xffff) + (udp & ALF_UDP), leaving.is_routed);
+}
+
+/* 0 for an IPv4 header with options. */
+#define alf_plain_protocol(header) ((header)[0] == 0x45 ? (header)[9] : (header)[0] >> 4 == 6 ? (header)[6] : 0)
+
+int alf_entry_egress(struct __sk_buff *skb)
+{
+    const u8 *header = alf_in_place(skb, 20);
+    u64 protocol = 0;
+
+    if (header) {
+        protocol = alf_plain_protocol(header);
+    } else {
+        u64 start[2] = {};
+
+        bpf_skb_load_bytes(skb, 0, start, sizeof(start));
+        protocol = alf_plain_protocol((const u8 *)start);
+    }
+    return alf_is_plain(protocol) || alf_may_leave(skb);
+}
+
+int alf_entry_options(struct bpf_sockopt *call)
+{
+    struct alf_history *history;
+
+    if (call->level == ALF_SOL_SOCKET && call->optname == ALF_SO_BROADCAST && (history = alf_history(call->sk, 1)))
+        history->may_broadcast = 1;
+    if (call->optlen > 4096) /* The hook gets only the first page. This makes the kernel use the caller's own value. */
+        call->optlen = 0;
+    return 1;
+}
+
+int alf_entry_bind(struct bpf_sock_addr *call)
+{
+    if (call->protocol == ALF_PROTO_UDP)
+        alf_claim_port(call);
+    return 1;
 }

@@ -10,6 +10,8 @@ struct alf_packet {
 #define alf_packet_is_tcp(packet) ALF_TCP
 #define alf_packet_is_opening(packet) alf_opening((packet)->skb)
 #define alf_packet_source_port(packet) alf_source_port((packet)->skb)
+#define alf_packet_ports(packet) (ALF_TCP ? 0 : alf_packet_port(packet) << 16 | alf_packet_source_port(packet))
+#define alf_packet_review(packet, reason) (reason)
 #define alf_hears_only_tokens() (!ALF_TCP && ALF_TOKENS_ONLY)
 
 ALF_INLINE u64 alf_packet_port(const struct alf_packet *packet)

@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from lab import PORT, dropped, served
+from lab import PORT, PYTHON, ROOT, dropped, served
 from own_ports import Program, upstream
 
 from alfwrapper.addresses.prefixes import BITS, Prefix, parse_address
@@ -29,6 +29,16 @@ def test_every_way_out_reaches_the_allowed_destination_and_fails_at_once_elsewhe
     ):
         answers = [program.ask(how, *where) for where in ((allowed, 5432), (allowed, 5433), (other, 5432))]
         assert answers == ["ping", REFUSED, REFUSED]
+
+
+def test_source_route_takes_no_packet_past_the_rules(lab):
+    """The program is root, since later kernels ask for privilege. Debian's do not, and a guest test covers them."""
+    script = lab.write("ways_out.py", (ROOT / "tests/guest/inside/ways_out.py").read_text())
+    ways = ["plain", "harmless-option", "option", "control-message", "tcp-option", "routing-header"]
+    for rule, routed in (("any", "left"), ("127.0.0.5 2001:db8::5", "stopped")):
+        rules = ("--allow", "any") if rule == "any" else ("--connect-allow", rule)
+        said = lab.ok("run", *rules, "--", PYTHON, script, *ways)
+        assert said.split() == ["left", "left", *[routed] * 4]
 
 
 def test_unspecified_address_counts_as_this_machine(lab):

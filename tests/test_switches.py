@@ -9,19 +9,20 @@ from alfwrapper.bpf import switches
 from alfwrapper.bpf.loader import Loader
 from alfwrapper.kernel.bpf import INSTRUCTION
 
-KINDS = switches.NAMES[:-1]
+KINDS = switches.NAMES[:-2]
 MAPS = {
     "interfaces": {"links", "altnames", "keeper"},
     "trusted_interfaces": {"links", "altnames", "keeper"},
     "macs": set(),
     "sequence": {"grants", "steps", "keeper"},
     "source_ports": {"grants", "steps"},
-    "keys": {"grants", "clock", "seen", "spent", "scratch", "keeper"},
+    "keys": {"grants", "clock", "seen", "spent", "scratch", "keeper", "held", "wanted"},
     "rate": {"rates"},
+    "flow_rate": {"rates", "open_flows"},
     "outgoing": {"refusals"},
     "sections": set(),
 }
-ALWAYS = {"rules", "live", "any_live", "counters", "watch", "events", "exempt", "flows", "clients"}
+ALWAYS = {"rules", "live", "any_live", "counters", "watch", "events", "exempt", "flows", "peers", "histories"}
 
 
 @pytest.mark.parametrize("hardened", [False, True])

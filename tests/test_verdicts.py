@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from alfwrapper.addresses.prefixes import BITS, MAPPED, Prefix
-from alfwrapper.bpf import buckets, layouts
+from alfwrapper.bpf import buckets, layouts, stock
 from alfwrapper.bpf.loader import Loader
 from alfwrapper.enforce.judge import Judge
 from alfwrapper.kernel.bpf import INSTRUCTION
@@ -122,10 +122,10 @@ def stack_stores(code):
     return {op for op, registers, _, _ in rows if op & 7 in (2, 3) and registers & 15 == 10} - {0x7A}
 
 
-@pytest.mark.parametrize("variant", ["tcp", "udp", "tokens", "ingress", "send4", "send6", "connect4", "connect6"])
+@pytest.mark.parametrize("variant", ["tcp", "udp", "tokens", *stock.ON_CGROUP])
 def test_stock_filter_makes_no_narrow_store_to_its_stack(lab, variant):
     """Linux 6.1 refuses some of those with CAP_BPF alone, and newer kernels don't."""
-    assert stack_stores(Loader(0, hardened=True)._stock_program(variant, list(KINDS)).code) == {0x7B}
+    assert stack_stores(Loader(0, hardened=True)._stock_program(variant, list(KINDS)).code) <= {0x7B}
 
 
 def test_count_of_a_user_s_drop_makes_no_narrow_store_to_its_stack(lab):

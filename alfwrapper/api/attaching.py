@@ -132,6 +132,7 @@ def attach(
     knock_skew: Time | None = None,
     knock_wide: bool = False,
     rate: str | None = None,
+    flow_rate: str | None = None,
     connect_allow: Texts | None = None,
     connect_deny: Texts | None = None,
     filter: Path | None = None,

@@ -42,6 +42,11 @@ def _sequence(policy: Policy, kind: str) -> Any:
     return layouts.Sequence(id=sequence_id(policy, kind), count=len(ports), multiplier=multiplier, slot=tuple(entries))
 
 
+def _pace(rate: values.Rate) -> Any:
+    interval = rate.period // rate.burst
+    return layouts.Pace(interval, interval * rate.burst)
+
+
 class TableImage:
     """`metadata` and `details` are for people and for `reload`. They are swapped with the rules they describe."""
 
@@ -51,6 +56,8 @@ class TableImage:
         self._names: set[int] = set()
         self._size = len(policy.sections) * layouts.SECTION_SIZE + ctypes.sizeof(layouts.Rules)
 
+        # These come first, since they must lie in the first page.
+        self._paces = [self._add(bytes(_pace(part.flow_rate))) if part.flow_rate else 0 for part in policy.parts]
         self._header, *sections = (self._section(number, part) for number, part in enumerate(policy.parts))
         self._parts += [(each.section * layouts.SECTION_SIZE, bytes(each)) for each in sections]
         if policy.sections:
@@ -69,7 +76,7 @@ class TableImage:
     def _section(self, number: int, policy: Policy) -> Any:
         grantors = [(key.id, key.secret) for key in policy.keys]
         grantors += [(sequence_id(policy, kind), b"") for kind in ("sequence", "source_ports") if getattr(policy, kind)]
-        interval = policy.rate.period // policy.rate.burst if policy.rate else 0
+        pace = _pace(policy.rate) if policy.rate else layouts.Pace()
         header = layouts.Rules(
             section=number,
             v4=self._ranges(ranges.of(policy)[4]),
@@ -85,8 +92,9 @@ class TableImage:
             open_ns=policy.knock_open,
             timeout_ns=policy.knock_timeout,
             skew_ms=policy.knock_skew // 10**6,
-            rate_interval_ns=interval,
-            rate_period_ns=interval * policy.rate.burst if policy.rate else 0,
+            rate_interval_ns=pace.interval_ns,
+            rate_period_ns=pace.period_ns,
+            flow_rate_at=self._paces[number],
             source_ports=_sequence(policy, "source_ports"),
             sequence=_sequence(policy, "sequence"),
         )

@@ -13,7 +13,7 @@ from ..kernel import bpf, clock, sockets
 from ..rules.table import BUILT_IN_KINDS
 from . import layouts, membership
 
-_ATTACHMENT_FORMAT = 2
+_ATTACHMENT_FORMAT = 3
 _RECORDS = ("cgroup_part", "cgroup")
 
 
@@ -55,7 +55,7 @@ class Attachment(NamedTuple):
 
     @property
     def is_outdated(self) -> bool:
-        """Its programs do not read all of today's table."""
+        """Its programs are those of an earlier release."""
         return self.format < _ATTACHMENT_FORMAT
 
     def fields(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 from ctypes import c_int64 as s64
 from ctypes import c_uint8 as u8
+from ctypes import c_uint16 as u16
 from ctypes import c_uint32 as u32
 from ctypes import c_uint64 as u64
 from functools import cache
@@ -27,6 +28,7 @@ FOREVER = 2**64 - 1
 MAX_LIVE, MAX_NESTING = 65536, 8
 ALTNAMES = 5  # Of each interface.
 KNOCK_TCP, KNOCK_UDP = 1 << 16, 2 << 16
+FIRST_EPHEMERAL_PORT = 32768  # Servers use the ports below it.
 SLOTS, CROWDED = 16, 0xFF  # See filters/stock/buckets.h.
 
 # The kernel keeps 15 characters of a name, and the owner takes 11. So each map and program has a short code.
@@ -35,10 +37,12 @@ CODES = {
     "counters": "coun", "watch": "watc", "events": "even", "links": "link", "grants": "gran", "steps": "step",
     "rates": "rate", "clock": "cloc", "seen": "seen", "spent": "spen", "scratch": "scra", "keeper": "keep",
     "sockets": "sock", "altnames": "altn",
-    "cgroup": "cgro", "cgroup_part": "cgpa", "exempt": "exem", "flows": "flow", "clients": "clie", "refusals": "refu",
+    "cgroup": "cgro", "cgroup_part": "cgpa", "exempt": "exem", "flows": "flow", "peers": "peer", "refusals": "refu",
+    "histories": "hist", "open_flows": "opfl", "held": "held", "wanted": "want",
     "own_types": "otyp", "own_sets": "oset", "pause": "paus",
     "tcp": "tcp", "udp": "udp", "tokens": "toke", "sequence": "sequ", "xdp": "xdp", "anchor": "anch",
     "ingress": "ingr", "send4": "snd4", "send6": "snd6", "connect4": "con4", "connect6": "con6",
+    "egress": "egre", "options": "opts", "bind4": "bnd4", "bind6": "bnd6",
 }  # fmt: skip
 ROLES = {code: role for role, code in CODES.items()}
 assert len(ROLES) == len(CODES) and max(map(len, ROLES)) <= 4
@@ -61,6 +65,7 @@ _CONSTANTS = {
     "ALF_SECTION_SIZE": SECTION_SIZE,
     "ALF_MAX_SECTIONS": model.MAX_SECTIONS,
     "ALF_UDP": ports.UDP,
+    "ALF_FIRST_EPHEMERAL_PORT": FIRST_EPHEMERAL_PORT,
     "ALF_PAGE": PAGE,
     "ALF_SLOTS": SLOTS,
     "ALF_CROWDED": CROWDED,
@@ -114,13 +119,15 @@ Rules = _struct(
     trusted_interfaces=Set,
     section=u32,  # Its own number. The header of section N is at N * SECTION_SIZE.
     sections_at=u32,  # A section's number for each slot.
-    sequence_section=u32,  # The one that has Knock=.
+    sequence_section=u16,  # The one that has Knock=.
+    flow_rate_at=u16,  # A Pace in the first page.
     destination_ports_at=u32,  # For each slot, which of the Destinations holds.
     destinations_at=u32,
     outgoing_closed=u32,
     names_at=u32, names_mask=u32,  # Buckets of Names, picked by a name's low bits.
 )  # fmt: skip
 assert ctypes.sizeof(Rules) <= 768, "the first tables have zeros up to here, and data from here on"
+Pace = _struct("pace", interval_ns=u64, period_ns=u64)
 Names = _struct("names", name=u64 * 4)  # The hashes of interface names, each XORed with its set's values_at.
 Destinations = _struct("destinations", v4=Ranges, v6=Ranges, unused=u64 * 2)
 
@@ -134,10 +141,24 @@ Event = _struct("event", source=Address, ifindex=u64, grantor=u64, clock_ahead_m
 # `watch` keeps pushing `until` ahead, so events stop however it ends.
 Watch = _struct("watch", until=u64, second=u64, sent=u64, left_out=u64)
 Clock = _struct("clock", started_ns=u64, tai_ahead_ms=s64, last_skew_ms=s64)
-_WORDS = {1: u8, 2: ctypes.c_uint16, 4: u32, 8: u64}
+_WORDS = {1: u8, 2: u16, 4: u32, 8: u64}
 _struct("token", **{name: _WORDS[width] * n if n > 1 else _WORDS[width] for name, (width, n) in token.FIELDS.items()})
 # On a cgroup. The other end of a datagram: `head` is the version, above our port and then theirs.
 Peer = _struct("peer", head=u64, half=u64 * 2)
+# Stamps of filters/stock/peers.h. clients.h and requests.h beside it say what they mean.
+Cell = _struct("cell", heard=u16, kept=u16)
+Asking = _struct("asking", ever=u16, widely=u16)
+Peers = _struct(
+    "peers",
+    attached_ns=u64,  # 0 once the sockets that are older than the filter have settled.
+    jiffy_ns=u64,
+    older_ports=u64 * (ports.UDP // 64),  # The ports on which those serve, as bits.
+    asked=u16 * 4096, asking=Asking * 65536,
+    **dict.fromkeys(("by_our_port", "by_network", "by_their_port", "by_address", "by_peer"), Cell * 65536),
+)  # fmt: skip
+_CONSTANTS["ALF_PEERS_SIZE"] = ctypes.sizeof(Peers)
+Held = _struct("held", port=u8 * 65536)  # The UDP ports on which the keeper hears tokens.
+Claim = _struct("claim", cookie=u64, port=u64)  # A socket of the service is binding one of them.
 Destination = _struct("destination", address=Address, slot=u64)
 # The slots that a filter leaves alone, as bits. With `refuse`, everything on the other slots is dropped.
 Exempt = _struct("exempt", refuse=u64, word=u64 * (ports.SLOTS // 64))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 from ..errors import Error
 from ..kernel import bpf, privileges, sockets
 from ..rules.table import KEEPER_KINDS
-from . import cgroup_hooks, finding, layouts, stock
+from . import cgroup_hooks, finding, layouts, peers, stock
 from .compiler import Compiled, cache
 from .kernel_filter import Attachment, KernelFilter, Label, frozen, kernel_name, role_of
 from .stock import VARIANTS
@@ -56,6 +56,10 @@ def table_shape(pages: int) -> bpf.Shape:
     return bpf.Shape(bpf.ARRAY, 4, layouts.PAGE, pages, bpf.MMAPABLE | bpf.INNER_MAP)
 
 
+def _switches(loaded: KernelFilter) -> list[str]:
+    return stock.switches_for(loaded.label.kinds, bool(loaded.label.cookies))
+
+
 def _bind(program: bpf.Program, loaded: KernelFilter, *others: bpf.Map) -> bpf.Program:
     """Make all maps findable through the program. The table is left out, since a reload must be able to free it."""
     for each in (*(each for role, each in loaded.maps.items() if role != "table"), *others):
@@ -77,15 +81,19 @@ class Loader:
     def shapes(self, kinds: list[str], variants: list[str]) -> dict[str, bpf.Shape]:
         """The maps of such a filter, besides its table and label. Only this step may need the compiler."""
         found = {"keeper": bpf.Shape(bpf.ARRAY, 4, 16, 1)} if KEEPER_KINDS.intersection(kinds) else {}
-        for variant in stock.programs_for(kinds, variants):
+        # A keeper may start before a guard is on, so a filter with keys has the maps that the two share from the start.
+        shared = ["bind4"] if "keys" in kinds else []
+        for variant in (*stock.programs_for(kinds, variants), *shared):
             found.update({name: table.shape for name, table in self._stock_program(variant, kinds).tables.items()})
         return found
 
     def _add_maps(self, loaded: KernelFilter, variants: list[str]) -> None:
-        for role, shape in self.shapes(loaded.label.kinds, variants).items():
+        for role, shape in self.shapes(_switches(loaded), variants).items():
             if role not in loaded:
                 template = loaded["table"] if role == "rules" else None
                 loaded.maps[role] = bpf.Map.create(kernel_name(self._owner, role), shape, template)
+                if role == "peers":
+                    peers.set_clock(loaded)
 
     def table(self, pages: int) -> bpf.Map:
         return bpf.Map.create(kernel_name(self._owner, "table"), table_shape(pages))
@@ -108,7 +116,7 @@ class Loader:
         return loaded
 
     def _code(self, loaded: KernelFilter, variant: str, entry: str = "") -> bytes:
-        compiled = self._stock_program(variant, loaded.label.kinds, entry)
+        compiled = self._stock_program(variant, _switches(loaded), entry)
         return compiled.patched({name: loaded[name].fd for _, name in compiled.uses})
 
     def finished(self, code: bytes) -> bytes:
@@ -116,7 +124,7 @@ class Loader:
         return code
 
     def program(self, loaded: KernelFilter, variant: str) -> bpf.Program:
-        blamed, code, start = self._stock_program(variant, loaded.label.kinds), self._code(loaded, variant), 0
+        blamed, code, start = self._stock_program(variant, _switches(loaded)), self._code(loaded, variant), 0
         if self._own and variant in self._own.compiled:
             from .rewriting import chain
 
@@ -134,7 +142,7 @@ class Loader:
     def cgroup_programs(self, loaded: KernelFilter) -> dict[str, bpf.Program]:
         """`loaded` gains the maps that they need, if it lacks them."""
         self._add_maps(loaded, ["cgroup"])
-        return {name: _bind(self.program(loaded, name), loaded) for name in stock.on_cgroup(loaded.label.kinds)}
+        return {name: _bind(self.program(loaded, name), loaded) for name in stock.on_cgroup(_switches(loaded))}
 
     def attach_cgroup(
         self,
@@ -153,6 +161,8 @@ class Loader:
             whole, part = (frozen(self._owner, role, fields) for role in ("cgroup", "cgroup_part"))
             attached = KernelFilter([*loaded.maps.values(), whole], loaded.programs.values())
             programs = self.cgroup_programs(attached)
+        if "peers" in attached and "peers" not in loaded and present:  # Until the caller says which ports they are.
+            peers.mark_older(attached, range(layouts.FIRST_EPHEMERAL_PORT))
         for name, program in programs.items():
             program.bind(whole if name == "ingress" else part)
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..files import shipped
@@ -19,10 +19,15 @@ class Variant(NamedTuple):
     hook: int = 0
     is_tcp: bool = False
     switches: tuple[str, ...] = ()
+    kind: str = ""  # The only kind of rule that needs it.
 
 
 # In the order of attaching: the service's own datagrams must be noted before their replies are judged.
 ON_CGROUP = {
+    "bind4": Variant("cgroup.c", bpf.CGROUP_SOCK_ADDR, "alf_entry_bind", bpf.BIND4, kind="keys"),
+    "bind6": Variant("cgroup.c", bpf.CGROUP_SOCK_ADDR, "alf_entry_bind", bpf.BIND6, kind="keys"),
+    "egress": Variant("cgroup.c", bpf.CGROUP_SKB, "alf_entry_egress", bpf.EGRESS, kind="outgoing"),
+    "options": Variant("cgroup.c", bpf.CGROUP_SOCKOPT, "alf_entry_options", bpf.SETSOCKOPT),
     "connect4": Variant("cgroup.c", bpf.CGROUP_SOCK_ADDR, "alf_entry_connect4", bpf.CONNECT4),
     "connect6": Variant("cgroup.c", bpf.CGROUP_SOCK_ADDR, "alf_entry_connect6", bpf.CONNECT6),
     "send4": Variant("cgroup.c", bpf.CGROUP_SOCK_ADDR, "alf_entry_send4", bpf.SENDMSG4),
@@ -42,7 +47,13 @@ VARIANTS = {
 
 def on_cgroup(kinds: list[str]) -> list[str]:
     """The variants that make up a cgroup's filter."""
-    return [each for each in ON_CGROUP if "outgoing" in kinds or not each.startswith("connect")]
+    always = ["ingress"] if "guard" in kinds else [name for name, each in ON_CGROUP.items() if not each.kind]
+    return [name for name, each in ON_CGROUP.items() if name in always or each.kind in kinds]
+
+
+def switches_for(kinds: Sequence[str], has_sockets: bool) -> list[str]:
+    """On a cgroup, a filter that was made for sockets is a guard. Only outgoing rules make it remember UDP peers."""
+    return [*kinds, "guard"] if has_sockets and "outgoing" not in kinds else [*kinds]
 
 
 def programs_for(kinds: list[str], variants: list[str]) -> list[str]:

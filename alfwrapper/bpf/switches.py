@@ -8,8 +8,8 @@ from collections.abc import Collection
 from ..kernel.bpf import CALL, INSTRUCTION, OWN_FUNCTION
 from ..rules.table import BUILT_IN_KINDS, KINDS
 
-# The last one is for the UDP socket that hears tokens for a TCP service.
-NAMES = (*(kind for kind in KINDS if kind not in BUILT_IN_KINDS), "tokens_only")
+# The last two are for the UDP socket that hears tokens for a TCP service, and for a guard that remembers nothing.
+NAMES = (*(kind for kind in KINDS if kind not in BUILT_IN_KINDS), "tokens_only", "guard")
 DEFINES = "".join(f"\n#define ALF_{name.upper()} ALF_SWITCH({number})" for number, name in enumerate(NAMES))
 
 _JUMP, _IF_EQUAL, _EXIT, _FRAME = 0x05, 0x15, 0x95, 10

@@ -35,7 +35,7 @@ def check_new_filter(policy: Policy, affects: Callable[[Connection], bool], caut
 def check_new_table(policy: Policy, current: RunningFilter, caution: Caution) -> None:
     # A start has compared its rules with the last good ones. A locked socket may still have others.
     differs = policy.outgoing and policy.dry_run != policy.outgoing_dry_run
-    if differs and any(each.guard and each.is_outdated for each in current.loaded.attachments):
+    if differs and any(each.guard and each.format < 2 for each in current.loaded.attachments):
         raise Error(f"{current.name} is too old for a dry run of one direction alone; restart it first")
     if caution is Caution.FORCED or (caution is Caution.STARTING and not current.target.is_locked):
         return

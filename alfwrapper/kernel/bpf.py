@@ -14,15 +14,16 @@ from .libc import address, buffer, syscall
 
 _MAP_CREATE, _LOOKUP, _UPDATE, _DELETE, _NEXT_KEY, _PROG_LOAD = range(6)
 _TEST_RUN, _PROG_NEXT_ID, _MAP_NEXT_ID, _PROG_BY_ID, _MAP_BY_ID, _INFO = range(10, 16)
-_ATTACH, _DETACH, _QUERY, _FREEZE, _LINK_CREATE, _BIND_MAP = 8, 9, 16, 22, 28, 35
+_ATTACH, _DETACH, _QUERY, _BTF_LOAD, _FREEZE, _LINK_CREATE, _BIND_MAP = 8, 9, 16, 18, 22, 28, 35
 
 HASH, ARRAY, PERCPU_HASH, PERCPU_ARRAY, LRU_HASH, LRU_PERCPU_HASH, LPM_TRIE = 1, 2, 5, 6, 9, 10, 11
-ARRAY_OF_MAPS, RINGBUF = 12, 27
+ARRAY_OF_MAPS, SK_STORAGE, RINGBUF = 12, 24, 27
 PER_CPU = (PERCPU_HASH, PERCPU_ARRAY, LRU_PERCPU_HASH)
 NO_PREALLOC, MMAPABLE, INNER_MAP = 1, 1 << 10, 1 << 12
-SOCKET_FILTER, XDP, CGROUP_SKB, CGROUP_SOCK_ADDR, SK_LOOKUP = 1, 6, 8, 18, 30
+SOCKET_FILTER, XDP, CGROUP_SKB, CGROUP_SOCK_ADDR, CGROUP_SOCKOPT, SK_LOOKUP = 1, 6, 8, 18, 25, 30
 _ATTACH_SK_LOOKUP = 36
-INGRESS, CONNECT4, CONNECT6, SENDMSG4, SENDMSG6 = 0, 10, 11, 14, 15  # A cgroup's hooks.
+# A cgroup's hooks.
+INGRESS, EGRESS, BIND4, BIND6, CONNECT4, CONNECT6, SENDMSG4, SENDMSG6, SETSOCKOPT = 0, 1, 8, 9, 10, 11, 14, 15, 22
 _ALLOW_MULTI, _REPLACE = 2, 4
 INSTRUCTION = struct.Struct("<BBhi")  # Operation, registers, offset, immediate.
 CALL, OWN_FUNCTION = 0x85, 1 << 4
@@ -86,6 +87,14 @@ class Shape(NamedTuple):
         return self.entries * (self.key_size + value + 72) * (2 if self.type == LPM_TRIE else 1)
 
 
+def _plain_types(size: int) -> Descriptor:
+    """BTF in which type 1 is an int, and type 2 an array of them with this many bytes."""
+    types = struct.pack("=4I6I", 1, 1 << 24, 4, 32, 0, 3 << 24, 0, 1, 1, size // 4)
+    names = b"\0int\0"
+    data = buffer(struct.pack("=HBx5I", 0xEB9F, 1, 24, 0, len(types), len(types), len(names)) + types + names)
+    return Descriptor(_bpf(_BTF_LOAD, "Q8xI", address(data), len(data)))
+
+
 class Map(Descriptor):
     def __init__(self, fd: int) -> None:
         super().__init__(fd)
@@ -95,7 +104,9 @@ class Map(Descriptor):
 
     @classmethod
     def create(cls, name: str, shape: Shape, template: Map | None = None) -> Map:
-        return cls(_bpf(_MAP_CREATE, "7I15sx", *shape, template.fd if template else 0, 0, name.encode()))
+        types = _plain_types(shape.value_size) if shape.type == SK_STORAGE else None  # The kernel insists on them.
+        typed = (types.fd, 1, 2) if types else (0, 0, 0)
+        return cls(_bpf(_MAP_CREATE, "7I15sx4x3I", *shape, template.fd if template else 0, 0, name.encode(), *typed))
 
     @classmethod
     def by_id(cls, number: int) -> Map:

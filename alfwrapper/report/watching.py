@@ -32,7 +32,7 @@ _FIELDS = (
 _LOOK_AGAIN = SECOND
 _SKEW_REASONS = ("clock_skew", "before_start")
 _TOKEN_REASONS = ("unknown_key", "forged", "wrong_port", "replayed", *_SKEW_REASONS)  # A dry run drops tokens too.
-_RULE_OF_REASON = {"interface": "Interface", "mac": "MAC", "rate": "Rate"}
+_RULES_OF_REASON = {"interface": ["Interface"], "mac": ["MAC"], "rate": ["Rate", "FlowRate"]}
 _LEASE = 5 * SECOND
 _WAIT_MS = 200
 
@@ -112,7 +112,8 @@ class _Describer:
             return section.facts.closed and not self._judge.listed(event.source, slot).listing
         if event.reason == "knock":
             return section.facts.knocks
-        return event.reason not in _RULE_OF_REASON or _RULE_OF_REASON[event.reason] in section.facts.quoted
+        keys = _RULES_OF_REASON.get(event.reason)
+        return not keys or any(key in section.facts.quoted for key in keys)
 
     def _is_dry_run(self, event: Event) -> bool | None:
         """An event does not have the port. So this is None when both kinds of section could have caused it."""

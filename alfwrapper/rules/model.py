@@ -120,6 +120,7 @@ class Policy:
         self.knock_skew = 120 * SECOND
         self.knock_wide = False
         self.rate: Rate | None = None
+        self.flow_rate: Rate | None = None
         self.filter = ""
         self.sets: list[tuple[str, str, str, str]] = []  # Map, key, value, and the rule to quote.
         self.denied_ports: list[tuple[range, str]] = []  # Slots, and the rule to quote.

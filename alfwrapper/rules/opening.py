@@ -13,7 +13,7 @@ from .model import DENY, NOT_LISTED, Policy
 from .verdict import RuleFacts
 
 _CONDITIONS = ("Interface", "MAC", "Filter")
-_DROPPING = (*_CONDITIONS, "Deny", "DenyFile", "DenyPort", "Rate")
+_DROPPING = (*_CONDITIONS, "Deny", "DenyFile", "DenyPort", "Rate", "FlowRate")
 
 
 class Stance(NamedTuple):

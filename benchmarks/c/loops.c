@@ -76,6 +76,30 @@ long handshakes(long listener, long port, const struct in6_addr *peers, long cou
     return cpu_time() - start;
 }
 
+/* Sends a datagram from each source to ::1. The server echoes it, and the client reads the echo. */
+long echoes(long server, long client, long port, const struct in6_addr *sources, long count)
+{
+    struct sockaddr_in6 to = {.sin6_family = AF_INET6, .sin6_port = htons(port), .sin6_addr = in6addr_loopback}, from;
+    struct {
+        struct cmsghdr header;
+        struct in6_pktinfo source;
+    } control = {{CMSG_LEN(sizeof(struct in6_pktinfo)), IPPROTO_IPV6, IPV6_PKTINFO}};
+    char data[64] = {};
+    struct msghdr message = {&to, sizeof(to), &(struct iovec){data, sizeof(data)}, 1, &control, sizeof(control)};
+    long start = cpu_time();
+
+    setsockopt(client, SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){2}, sizeof(struct timeval));
+    for (long i = 0; i < count; i++) {
+        socklen_t size = sizeof(from);
+
+        control.source.ipi6_addr = sources[i];
+        if (sendmsg(client, &message, 0) < 0 || recvfrom(server, data, sizeof(data), 0, (void *)&from, &size) < 0 ||
+            sendto(server, data, sizeof(data), 0, (void *)&from, size) < 0 || recv(client, data, sizeof(data), 0) < 0)
+            return -errno;
+    }
+    return cpu_time() - start;
+}
+
 /* Sends frames of one size from a bound packet socket. */
 long inject(long sock, char *frames, long size, long count)
 {

@@ -7,6 +7,7 @@ NAMES = (
     "denied",
     "connections",
     "service",
+    "udp",
     "outgoing",
     "flood",
     "xdp",

@@ -1,4 +1,4 @@
-"""The filter on a service's cgroup, and the filters that the broker loads: established TCP, and single verdicts."""
+"""The filter on a service's cgroup, and the filters that the broker loads: established TCP, and verdicts on SYNs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .. import contenders, judging, programs, services, streams
 from ..bench import Bench, Case
 from ..hosts import Host
 from ..lists import LOCAL_SUBNETS, NEIGHBOUR_ADDRESSES, Listing, host_in
-from ..results import Samples, Section, Table, Target, lowest
+from ..results import Section, Table, Target, lowest
 from ..services import MTU, ServerHost
 
 _PLAIN, _FLOOR, _SOCKET_FLOOR = "unfiltered", "an empty ingress program on the cgroup", "an empty socket filter"
@@ -20,7 +20,6 @@ _ROOT, _BROKER = "loaded by root", "loaded as the broker does"
 _ON_CGROUP = {loader: f"alfwrapper on the cgroup, {loader}" for loader in (_ROOT, _BROKER)}
 _ON_SOCKET = {loader: f"alfwrapper on the socket, {loader}" for loader in (_ROOT, _BROKER)}
 _TRIE, _NFT = "LPM trie on the cgroup, in both directions", "nftables with conntrack"
-_KNOWN_CLIENTS = 512
 
 
 def _hosts(bench: Bench, listing: Listing) -> dict[str, Host]:
@@ -74,40 +73,23 @@ def _established(bench: Bench) -> tuple[Table, list[Target]]:
     return table, targets
 
 
-def _verdict_times(bench: Bench, listing: Listing) -> dict[str, dict[tuple[str, str], Samples]]:
-    """For each kind of packet, by loader and place."""
-    size = bench.pick(12, 1) * judging.BATCH
-    allowed, denied = listing.allowed(size), listing.denied(size)
-    traffic = {
-        "TCP SYN, half of the sources allowed": (True, allowed, denied),
-        "UDP from denied sources": (False, [], denied),
-        f"UDP from {_KNOWN_CLIENTS} regular clients": (False, allowed[:_KNOWN_CLIENTS] * (size // _KNOWN_CLIENTS), []),
-        "UDP from a new client each time": (False, allowed, []),
-    }
-    times = {}
-    for packets, (tcp, passed, dropped) in traffic.items():
-        cases: dict[tuple[str, str], Case] = {}
-        for place, kind in (("socket", bpf.SOCKET_FILTER), ("cgroup", bpf.CGROUP_SKB)):
-            given = judging.probes(passed, dropped, kind, socket.IPPROTO_TCP if tcp else socket.IPPROTO_UDP)
-            variant = "ingress" if place == "cgroup" else "tcp" if tcp else "udp"
-            for loader in (_ROOT, _BROKER):
-                copies = programs.copies(listing.flags, variant, hardened=loader == _BROKER)
-                cases[loader, place] = partial(judging.rotating, f"the {place} filter, {loader}", copies, given)
-        times[packets] = judging.net_times(bench, packets, cases, given)
-    return times
-
-
 def _verdicts(bench: Bench, listing: Listing, entries: str) -> tuple[Table, list[Target]]:
-    rows, targets = [], []
-    for packets, times in _verdict_times(bench, listing).items():
+    size = bench.pick(12, 1) * judging.BATCH
+    sources, cases = (listing.allowed(size), listing.denied(size)), dict[tuple[str, str], Case]()
+    for variant, kind in (("tcp", bpf.SOCKET_FILTER), ("ingress", bpf.CGROUP_SKB)):
+        given = judging.probes(*sources, kind, socket.IPPROTO_TCP)
         for loader in (_ROOT, _BROKER):
-            on_socket, on_cgroup = times[loader, "socket"], times[loader, "cgroup"]
-            rows.append([packets, loader, on_socket, on_cgroup, on_cgroup / on_socket])
-            if loader == _ROOT:
-                measure = f"a verdict on a cgroup at {entries}, {packets}: times the socket filter's"
-                targets.append(Target(measure, on_cgroup / on_socket, "at most", 1))
-    head = ["packets", "filter", "on a socket, ns", "on a cgroup, ns", "ratio"]
-    return Table(f"A whole verdict at {entries}", head, rows), targets
+            copies = programs.copies(listing.flags, variant, hardened=loader == _BROKER)[1]
+            cases[loader, variant] = partial(judging.rotating, f"the {variant} filter, {loader}", copies, given)
+    times = judging.net_times(bench, "SYNs", cases, given)
+    ratios = {loader: times[loader, "ingress"] / times[loader, "tcp"] for loader in (_ROOT, _BROKER)}
+    table = Table(
+        f"A whole verdict on a TCP SYN at {entries}, with half of the sources allowed",
+        ["filter", "on a socket, ns", "on a cgroup, ns", "ratio"],
+        [[loader, times[loader, "tcp"], times[loader, "ingress"], ratio] for loader, ratio in ratios.items()],
+    )
+    measure = f"a verdict on a cgroup at {entries}, TCP SYN: times the socket filter's"
+    return table, [Target(measure, ratios[_ROOT], "at most", 1)]
 
 
 def run(bench: Bench) -> Section:

@@ -2,6 +2,8 @@
 #pragma once
 #include "addresses.h"
 
+#define ALF_KNOCKS (ALF_SOURCE_PORTS || ALF_SEQUENCE || ALF_KEYS)
+
 /* Only finished knocks write here, so no flood of half-finished ones evicts a grant. */
 BPF_TABLE("lru_hash", struct alf_prefix, struct alf_grant, grants, 16384);
 

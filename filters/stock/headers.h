@@ -5,6 +5,15 @@
 
 #define alf_is_ipv4(skb) ((skb)->protocol == __builtin_bswap16(0x0800))
 
+/* In network order. With CAP_BPF alone, Linux 6.1 refuses narrow stores to the stack, so the variable is wide. */
+ALF_INLINE u64 alf_load(struct __sk_buff *skb, u64 offset, u64 size)
+{
+    u64 value = 0;
+
+    bpf_skb_load_bytes(skb, offset, &value, size);
+    return value;
+}
+
 /* The first bytes of the packet. NULL when they must be fetched with a helper. */
 ALF_INLINE const u8 *alf_in_place(struct __sk_buff *skb, u64 size)
 {
@@ -93,14 +102,18 @@ ALF_INLINE u64 alf_transport_at(struct __sk_buff *skb)
     return ALF_CALL(find_transport, &walk);
 }
 
-/* `transport` is where that header starts. Nearly always, it follows an IP header with no options. */
-ALF_INLINE u64 alf_read_source_port(struct __sk_buff *skb, u64 transport)
+/* The destination port above the source port. `transport` is where that header starts.
+ * Nearly always, it follows an IP header with no options. */
+ALF_INLINE u64 alf_read_ports(struct __sk_buff *skb, u64 transport)
 {
     const u8 *header;
+    u32 both;
 
-    if (transport == 20 && (header = alf_in_place(skb, 22)))
-        return __builtin_bswap16(*(const u16 *)(header + 20));
-    if (transport == 40 && (header = alf_in_place(skb, 42)))
-        return __builtin_bswap16(*(const u16 *)(header + 40));
-    return __builtin_bswap16(alf_load(skb, transport, 2));
+    if (transport == 20 && (header = alf_in_place(skb, 24)))
+        both = *(const u32 *)(header + 20);
+    else if (transport == 40 && (header = alf_in_place(skb, 44)))
+        both = *(const u32 *)(header + 40);
+    else
+        both = alf_load(skb, transport, 4);
+    return (u64)__builtin_bswap16(both >> 16) << 16 | __builtin_bswap16(both);
 }

@@ -26,7 +26,8 @@ u64 alf_step_look_up_destination(void *state)
     return lists ? alf_listed_in(table, &lists->v4, &lists->v6, &route->to.address) + table->rules->zero : ALF_DENY;
 }
 
-ALF_INLINE bool alf_may_reach(const struct alf_address *address, u64 slot)
+/* No rule allows a packet that `is_routed`: one that names further destinations. */
+ALF_INLINE bool alf_may_reach(const struct alf_address *address, u64 slot, bool is_routed)
 {
     struct alf_route route = {.to = {*address, slot}};
 
@@ -35,7 +36,7 @@ ALF_INLINE bool alf_may_reach(const struct alf_address *address, u64 slot)
     const struct alf_rules *plain = route.table.rules;
     if (!plain->destination_ports_at) /* A reload has removed the outgoing rules. */
         return true;
-    u64 listing = ALF_CALL(look_up_destination, &route), once = 1;
+    u64 listing = is_routed ? ALF_DENY : ALF_CALL(look_up_destination, &route), once = 1;
     if (listing == ALF_ALLOW || (listing == ALF_NOT_LISTED && !plain->outgoing_closed)) {
         alf_count(ALF_R_SENT);
         return true;

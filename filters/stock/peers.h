@@ -1,52 +1,63 @@
-/* Tells the replies to a service's own datagrams from its clients' requests. Whoever sent first decides.
- * So an answer to a client opens no way in for that client, and is not outgoing traffic. */
+/* What clients.h and requests.h share: the other end of a datagram, and a clock that is cheap to read. */
 #pragma once
-#include "table.h"
+#include "search.h"
 
-#define ALF_REPLY_TIME (120 * ALF_SECOND)
+/* BCC would spend minutes on code to print each element of the real struct. It takes bytes for one string. */
+struct alf_peers_bytes {
+    u8 byte[ALF_PEERS_SIZE];
+};
 
-/* Two maps, so that a flood of clients cannot push out the service's own requests. */
-BPF_TABLE("lru_hash", struct alf_peer, u64, flows, 8192); /* Until when a reply is expected. */
-BPF_TABLE("lru_hash", struct alf_peer, u64, clients, 16384);
+BPF_F_TABLE("array", int, struct alf_peers_bytes, peers, 1, BPF_F_MMAPABLE);
 
-ALF_INLINE struct alf_peer alf_peer(const struct alf_address *address, u64 our_port, u64 their_port)
+ALF_INLINE struct alf_peers *alf_peers(void)
 {
-    return (struct alf_peer){address->version << 32 | our_port << 16 | their_port, {address->half[0], address->half[1]}};
+    u64 first = 0;
+
+    return (void *)peers.lookup((void *)&first);
 }
 
-ALF_INLINE bool alf_is_client(struct alf_peer *peer)
+/* `ports` has ours above theirs. */
+ALF_INLINE struct alf_peer alf_peer(const struct alf_address *address, u64 ports)
 {
-    return clients.lookup(peer);
+    return (struct alf_peer){address->version << 32 | ports, {address->half[0], address->half[1]}};
 }
 
-ALF_INLINE void alf_note_client(struct alf_peer *peer)
-{
-    u64 present = 1;
+#define alf_is_ipv4_peer(peer) ((peer)->head >> 32 == 4)
+#define alf_our_port(peer) alf_index((peer)->head >> 16, 65536)
+#define alf_their_port(peer) alf_index((peer)->head, 65536)
 
-    if (!alf_is_client(peer))
-        clients.update(peer, &present);
+ALF_INLINE u64 alf_index(u64 number, u64 count)
+{
+    ALF_OPAQUE(number);
+    return number & (count - 1);
 }
 
-ALF_INLINE bool alf_is_pending(struct alf_peer *peer)
-{
-    const u64 *until = flows.lookup(peer);
+#define ALF_GOLDEN 0x9e3779b97f4a7c15ULL
 
-    return until && bpf_ktime_get_boot_ns() < *until;
+/* The top bits of these two are the good ones. */
+ALF_INLINE u64 alf_hash_address(const struct alf_peer *peer)
+{
+    u64 sum = peer->half[0] + __builtin_bswap64(peer->half[1]) * ALF_GOLDEN;
+
+    return (sum ^ sum >> 32) * ALF_GOLDEN;
 }
 
-/* A connected socket hears only the peer that the service chose, unless that peer came as a client. */
-ALF_INLINE bool alf_is_reply(struct alf_peer *peer, bool connected)
+ALF_INLINE u64 alf_hash_peer(const struct alf_peer *peer)
 {
-    return connected ? !alf_is_client(peer) : alf_is_pending(peer);
+    u64 address = alf_hash_address(peer);
+
+    return ((address ^ address >> 32) + peer->head) * ALF_GOLDEN;
 }
 
-ALF_INLINE void alf_expect_reply(struct alf_peer *peer)
+/* A stamp has 16 bits, and advances by 2 every 34 seconds. It is odd, so that 0 means never.
+ * Jiffies are the only clock that needs no call. */
+ALF_INLINE u64 alf_stamp(const struct alf_peers *known)
 {
-    /* A socket that is older than the filter may still be answering requests that the filter never saw.
-     * For as long as that may last, its port has an entry with no peer. */
-    struct alf_peer port_alone = {peer->head & 0xffff0000};
-    u64 until = bpf_ktime_get_boot_ns() + ALF_REPLY_TIME;
+    return (bpf_jiffies64() * known->jiffy_ns >> 34 | 1) & 0xffff;
+}
 
-    if (!alf_is_pending(&port_alone))
-        flows.update(peer, &until);
+/* 1 for two to three minutes after it was written. Another CPU may have read the clock one tick later than this one. */
+ALF_INLINE u64 alf_is_fresh(u64 stamp, u64 now)
+{
+    return stamp & alf_at_most((now + 2 - stamp) & 0xffff, 10) & 1;
 }

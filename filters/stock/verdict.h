@@ -9,6 +9,8 @@
  *     alf_packet_is_opening(packet)         a datagram, or the SYN that asks for a connection
  *     alf_packet_source_port(packet), alf_packet_port(packet)
  *     alf_packet_payload_at(packet)         an offset for bpf_skb_load_bytes()
+ *     alf_packet_ports(packet)              the destination port above the source port
+ *     alf_packet_review(packet, reason)     the reason that stands, or 0 to pass the packet after all
  *     alf_hears_only_tokens()               on the UDP socket that hears tokens for a TCP service
  */
 #pragma once
@@ -20,8 +22,6 @@
 #include "report.h"
 #include "sequence.h"
 #include "token.h"
-
-#define ALF_KNOCKS (ALF_SOURCE_PORTS || ALF_SEQUENCE || ALF_KEYS)
 
 /* A socket with UDP_GRO gets several datagrams as one packet. */
 ALF_INLINE u64 alf_datagrams(const struct alf_packet *packet)
@@ -72,8 +72,19 @@ ALF_INLINE u64 alf_screen(const struct alf_table *table, const struct alf_packet
     return *listing == ALF_DENY ? ALF_R_DENIED : 0;
 }
 
+ALF_INLINE u64 alf_limit(const struct alf_table *table, const struct alf_packet *packet, const struct alf_address *source)
+{
+    u64 tcp = alf_packet_is_tcp(packet);
+
+    if (ALF_FLOW_RATE && table->rules->flow_rate_at && !alf_within_flow_rate(table, source, tcp, alf_packet_ports(packet)))
+        return ALF_R_RATE;
+    if (ALF_RATE && table->rules->rate_interval_ns && !alf_within_rate(table, source, tcp, alf_datagrams(packet)))
+        return ALF_R_RATE;
+    return 0;
+}
+
 /* Before a user's filter, it returns 2 for a packet that passes only in a dry run, and so is counted already. */
-ALF_INLINE u64 alf_passes(const struct alf_packet *packet)
+ALF_INLINE u64 alf_passes(struct alf_packet *packet)
 {
     struct alf_table table;
 
@@ -102,9 +113,9 @@ ALF_INLINE u64 alf_passes(const struct alf_packet *packet)
         reason = alf_unlisted(&table, packet, &event);
     if ((ALF_SOURCE_PORTS || ALF_KEYS) && reason == ALF_R_GRANTED)
         alf_grant(&table, &event.source, event.grantor);
-    if (ALF_RATE && !reason && listing != ALF_TRUST && table.rules->rate_interval_ns && alf_packet_is_opening(packet) &&
-        !alf_within_rate(&table, &event.source, alf_datagrams(packet)))
-        reason = ALF_R_RATE;
+    if ((ALF_RATE || ALF_FLOW_RATE) && !reason && listing != ALF_TRUST && alf_packet_is_opening(packet))
+        reason = alf_limit(&table, packet, &event.source);
+    reason = alf_packet_review(packet, reason);
     if (reason || !ALF_CHAINED) /* Behind a user's filter, the end of the chain counts a pass. */
         alf_report(&event, reason);
     return !reason ? 1 : pass ? 1 + ALF_CHAINED : 0;

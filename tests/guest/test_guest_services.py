@@ -135,6 +135,16 @@ def test_reverse_proxy_reaches_its_one_back_end(daemons):
     scene.run("grep -q 'Operation not permitted' /var/log/nginx/error.log")
 
 
+def test_resolver_with_outgoing_rules_serves_a_crowd_and_no_banned_client(daemons):
+    scene = daemons.scene
+    scene.run(
+        f"alfwrapper protect unbound.service --allow {ALLOWED},127.16.0.0/12 --connect-allow '{DENIED} port 5300'"
+    )
+    scene.run("alfwrapper deny unbound 127.16.0.7")
+    assert scene.output(f"{PYTHON} {INSIDE}/crowd.py 2000", timeout=400) == "127.16.0.7"
+    assert daemons.talk("dns:after.example.net") == ["192.0.2.99"] and daemons.leaks() == set()
+
+
 def test_all_holds_after_a_reboot(daemons):
     daemons.scene.run(f"sync {LOG}")
     daemons.scene.guest.reboot()

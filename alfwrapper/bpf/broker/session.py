@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ...errors import Error
 from ...kernel import bpf, cgroups, privileges, sockets
-from .. import membership
+from .. import membership, stock
 from ..compiler.cache import Cache
 from ..kernel_filter import KernelFilter, owner_of, role_of
 from ..loader import Loader, table_shape, variants_for
@@ -118,8 +118,10 @@ class Session:
             self._loader.detach_cgroup(loaded, cgroup)
             self._send(wire.DONE)
             return
-        shapes = self._loader.shapes([*loaded.label.kinds, *request.kinds], ["cgroup"])
-        memory = sum(shape.memory for role, shape in shapes.items() if role not in loaded) + 5 * _PROGRAM_MEMORY
+        kinds = stock.switches_for([*loaded.label.kinds, *request.kinds], bool(loaded.label.cookies))
+        shapes = self._loader.shapes(kinds, ["cgroup"])
+        memory = sum(shape.memory for role, shape in shapes.items() if role not in loaded)
+        memory += len(stock.on_cgroup(kinds)) * _PROGRAM_MEMORY
         how = request.operation == wire.GUARD, request.kinds, sockets.namespace(witness), self._within_quota(0, memory)
         attached = self._loader.attach_cgroup(loaded, cgroup, *how)
         self._send_filter(wire.DONE, attached)

@@ -20,6 +20,7 @@ from ...kernel import clock, privileges, processes
 from ...kernel.bpf import Map, Ring
 from . import interfaces, lifetime, record, spent
 from .record import Record
+from .token_ports import TokenPorts
 
 NAP = 0.5
 READY = b"ready"
@@ -35,7 +36,8 @@ def _follow_clock(clock_map: Map) -> None:
 
 
 class _Keeper:
-    def __init__(self, fds: dict[str, int]) -> None:
+    def __init__(self, fds: dict[str, int], token_ports: TokenPorts | None) -> None:
+        self._token_ports = token_ports
         self._record_map = Map(fds["keeper"])
         self._interfaces = interfaces.Follower(fds) if "links" in fds else None
         self._clock = Map(fds["clock"]) if "clock" in fds else None
@@ -46,6 +48,8 @@ class _Keeper:
         self._poller = select.poll()
         if self._ring:
             self._poller.register(self._ring, select.POLLIN)
+        if token_ports and token_ports.claims:
+            self._poller.register(token_ports.claims, select.POLLIN)
         if self._interfaces:
             self._poller.register(self._interfaces.changes, select.POLLIN)
 
@@ -73,6 +77,8 @@ class _Keeper:
             self._record.write(self._record_map)
 
     def work(self) -> None:
+        if self._token_ports:
+            self._token_ports.give_way()
         if self._clock and self._ring:
             _follow_clock(self._clock)
             self._save_tokens(self._ring)
@@ -95,7 +101,8 @@ def main() -> int:
         os._exit(0)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # The thread that started it may have blocked some.
     orders = json.loads(sys.argv[1])
-    keeper, service = _Keeper(orders["fds"]), lifetime.Service(orders)
+    service = lifetime.Service(orders)
+    keeper = _Keeper(orders["fds"], service.token_ports)
     privileges.hide_memory()
     keeper.work()
     _drop_privileges(privileges.NET_BIND_SERVICE if service.may_bind_low_ports else 0)

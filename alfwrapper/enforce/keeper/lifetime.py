@@ -41,10 +41,8 @@ class Service:
         self._cookies, self._slots = set(orders["cookies"]), set(orders["slots"])
         self._members = Map(fds["sockets"]) if "sockets" in fds else None
         self._epoll_info = os.open(f"/proc/self/fdinfo/{fds['epoll']}", os.O_RDONLY) if "epoll" in fds else None
-        self._token_ports, ports = None, Ports(tuple(map(tuple, orders["token_ports"])))
-        if "tokens" in fds:
-            opened = [socket.socket(fileno=fd) for role, fd in fds.items() if role.startswith("socket ")]
-            self._token_ports = TokenPorts(fds["tokens"], ports, opened)
+        ports = Ports(tuple(map(tuple, orders["token_ports"])))
+        self.token_ports = TokenPorts(fds, ports) if "tokens" in fds else None
         self.may_bind_low_ports = bool(self._cgroup or not self._watched) and ports.overlaps(Ports.parse("1-1023"))
         self._listed: list[diag.Entry] = []
         self._last_seen, self._list_at = time.monotonic(), 0.0
@@ -71,8 +69,8 @@ class Service:
             listed += self._dump(ids)  # A dump can skip a socket while others come and go.
         self._listed = listed
         self._list_at = time.monotonic() + min((time.process_time() - started) * _REST_PER_WORK, _MAX_REST)
-        if self._token_ports:
-            self._token_ports.follow(listed)
+        if self.token_ports:
+            self.token_ports.follow(listed)
 
     def is_at_work(self) -> bool:
         open_count = self._open_count()
@@ -83,7 +81,7 @@ class Service:
             self._cookies.update(members)
             self._slots.update(members.values())
         if self._cgroup and cgroups.exists(self._cgroup["path"], self._cgroup["id"]):
-            if self._token_ports:
+            if self.token_ports:
                 self._list(cgroups.ids(self._cgroup["path"]))
             return True
         if not open_count and self._cookies <= self._watched:

@@ -122,6 +122,7 @@ class Starter:
         ports = ports or Ports.of(range(each.port, each.port + 1) for each in wanted)
         if ports.spans:
             self._orders["token_ports"] = ports.spans
+            self._descriptors.update({role: self._loaded[role] for role in ("held", "wanted") if role in self._loaded})
             self._descriptors["tokens"] = program = backend.program(self._loaded, "tokens")
             for where in wanted:
                 self._descriptors[f"socket {where}"] = bpf.Descriptor(_token_socket(where, wanted, program).detach())

@@ -10,15 +10,15 @@ the program from closing those sockets and binding the ports again without a fil
 from __future__ import annotations
 
 import os
+import socket
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, Callable
 
 from ...addresses import ports
-from ...addresses.values import SECOND
-from ...bpf import backends, layouts
+from ...bpf import backends, layouts, peers
 from ...bpf.image import TableImage
-from ...bpf.kernel_filter import Attachment, KernelFilter, now
+from ...bpf.kernel_filter import Attachment, KernelFilter
 from ...bpf.loader import Backend
 from ...errors import Error, NeedsRestart
 from ...kernel import cgroups, diag, leaf, sockets
@@ -29,10 +29,6 @@ from .base import Connection, Job, Name, RunningFilter, Site, Survey, Target
 
 if TYPE_CHECKING:
     from ..keeper.starter import Starter
-
-# How long a socket that is older than the filter may go on answering requests. Servers use low ports.
-_SETTLING = {True: 10 * SECOND, False: SECOND // 4}
-_FIRST_EPHEMERAL_PORT = 32768
 
 
 def require_supported(policy: Policy) -> None:
@@ -50,6 +46,12 @@ def _limit_to(loaded: KernelFilter, slots: Iterable[int], refuse: bool) -> None:
     for slot in slots:
         exempt.word[slot // 64] &= ~(1 << slot % 64)
     loaded["exempt"].put(layouts.FIRST, bytes(exempt))
+
+
+def _older_ports(path: str) -> set[int]:
+    """The UDP ports that may have clients. A connected socket on a high port is taken for the service's own."""
+    found = diag.listeners((socket.IPPROTO_UDP,), cgroups=cgroups.ids(path)) if cgroups.is_populated(path) else []
+    return {each.port for each in found if each.is_unconnected or each.port < layouts.FIRST_EPHEMERAL_PORT}
 
 
 def _is_unused_leaf(path: str) -> bool:
@@ -93,9 +95,11 @@ class CgroupTarget(Target):
         if lacking or has_moved or self.attachment.is_outdated:
             backend = backends.for_cgroup(job.policy)
             loaded = backend.attach_cgroup(loaded, cgroups.open_folder(self.cgroup), False, lacking)
+            if self.attachment.is_outdated:
+                peers.mark_older(loaded, _older_ports(self.cgroup))
         # The rules in force tell what the keeper does. The code does not, if an earlier change was killed after this.
         does_enough = new.keeper_kinds <= old.keeper_kinds and new.token_ports == old.token_ports
-        if does_enough and not has_moved and not keeper.is_missing(loaded):
+        if does_enough and not has_moved and not self.attachment.is_outdated and not keeper.is_missing(loaded):
             return loaded, None
         return loaded, keeper.prepare(running.backend, loaded, new, cgroup=self.cgroup, ports=new.token_ports)
 
@@ -183,10 +187,8 @@ class Cgroup(Site):
     def attach(self, job: Job) -> None:
         if not self.loaded:
             return
-        for entry in listeners_in(self._path, Survey()):  # filters/stock/peers.h says why.
-            if not entry.endpoint.tcp:
-                until = now() + _SETTLING[entry.port < _FIRST_EPHEMERAL_PORT]
-                self.loaded["flows"].put(bytes(layouts.Peer(head=entry.port << 16)), until.to_bytes(8, "little"))
+        if served := _older_ports(self._path):
+            peers.mark_older(self.loaded, served)
         self.loaded = self._backend.attach_cgroup(self.loaded, self._folder, guard=False)
 
     def take_back(self) -> None:

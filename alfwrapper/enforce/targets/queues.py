@@ -45,7 +45,9 @@ class Admission:
         return bool(self._policy.keys) and token.looks_like_one(payload)
 
     def unwanted(self, peers: list[prefixes.Prefix]) -> list[bool]:
-        rate, so_far = self._policy.rate, Counter[prefixes.Prefix]()
+        # Ports are not known here, so each queued datagram counts as a flow.
+        rate = min(filter(None, (self._policy.rate, self._policy.flow_rate)), key=lambda each: each.burst, default=None)
+        so_far = Counter[prefixes.Prefix]()
         found = []
         for peer in peers:
             if self._listing(peer) == TRUST and not self._policy.filter:
