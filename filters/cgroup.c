@@ -16,7 +16,7 @@ struct alf_packet {
     struct __sk_buff *skb;
     u64 tcp, port;
     u64 ports, transport; /* Where that header starts. On TCP, both are found only for the rules that need them. */
-    u64 excuses, reason;  /* The reasons for a drop that do not hold for it, as bits, and the one that the rules gave. */
+    u64 reasons;          /* As bits, those for a drop that do not hold for it. The top two are defined below. */
     struct alf_address source;
 };
 
@@ -27,10 +27,18 @@ struct alf_packet {
 #define alf_packet_source_port(packet) ((packet)->ports & 0xffff)
 #define alf_hears_only_tokens() false
 
+/* The packet passes although the rules have not admitted it, and its sender counts as a client although they have not.
+ * These share `reasons`, because the stack is nearly full. */
+#define ALF_EXCUSED (1ULL << 62)
+#define ALF_KEEP (1ULL << 63)
+
+/* Whoever gets no further than the rate limit is a client, and so is one that a server's broadcast lets in. */
 ALF_INLINE u64 alf_packet_review(struct alf_packet *packet, u64 reason)
 {
-    packet->reason = reason;
-    return reason & ((packet->excuses >> reason & 1) - 1);
+    u64 excused = -(packet->reasons >> reason & 1), on_server = alf_at_most(packet->port + 1, ALF_FIRST_EPHEMERAL_PORT);
+
+    packet->reasons |= (excused & ALF_EXCUSED) | (((excused & on_server) | alf_equal(reason, ALF_R_RATE)) & ALF_KEEP);
+    return reason & ~excused;
 }
 
 ALF_INLINE bool alf_packet_is_opening(const struct alf_packet *packet)
@@ -139,19 +147,15 @@ u64 alf_step_keep_client(void *peer)
     return 0;
 }
 
-/* Whoever gets no further than the rate limit is a client too, and so is one that a server's broadcast let in. */
-ALF_INLINE void alf_note_sender(const struct alf_packet *packet, u64 expectation, bool passes)
+ALF_INLINE void alf_note_sender(const struct alf_packet *packet, bool passes)
 {
-    bool is_excused = packet->excuses >> packet->reason & 1;
-
-    if (passes && !is_excused) {
+    if (passes && !(packet->reasons & ALF_EXCUSED)) {
         struct alf_peers *known = alf_peers();
         struct alf_peer peer = alf_peer(&packet->source, packet->ports);
 
         if (known)
             alf_note_heard(known, &peer);
-    } else if (is_excused ? packet->port < ALF_FIRST_EPHEMERAL_PORT
-                          : packet->reason == ALF_R_RATE || expectation == ALF_EARLIER_CLIENT) {
+    } else if (packet->reasons & ALF_KEEP) {
         struct alf_peer peer = alf_peer(&packet->source, packet->ports);
 
         ALF_CALL(keep_client, &peer);
@@ -190,9 +194,9 @@ int filter(struct __sk_buff *skb)
             return 1;
     }
 
-    u64 zero = alf_unknown_zero(skb), tcp = alf_blur(protocol != ALF_PROTO_UDP, zero), expectation = zero;
+    u64 zero = alf_unknown_zero(skb), tcp = alf_blur(protocol != ALF_PROTO_UDP, zero);
     u64 is_connected = alf_blur(connected, zero);
-    struct alf_packet packet = {skb, tcp, alf_blur(port, zero), zero, zero, zero, zero};
+    struct alf_packet packet = {skb, tcp, alf_blur(port, zero), zero, zero, zero};
 
     raw = alf_blur(raw, zero);
     ALF_STAGE(find_source, &packet);
@@ -200,17 +204,17 @@ int filter(struct __sk_buff *skb)
         ALF_STAGE(find_ports, &packet);
     packet.port ^= (packet.port ^ packet.ports >> 16) & -raw;
     if (alf_remembers(&packet)) {
-        expectation = alf_blur(alf_expectation(&packet, is_connected), zero);
+        u64 expectation = alf_blur(alf_expectation(&packet, is_connected), zero);
+
         if (expectation == ALF_REPLY)
             return 1;
-        if (expectation == ALF_GROUP_ANSWER)
-            packet.excuses = alf_blur(alf_excuses(&packet), zero);
-        expectation = alf_blur(expectation, zero);
+        if (expectation)
+            packet.reasons = alf_blur(expectation == ALF_GROUP_ANSWER ? alf_excuses(&packet) : ALF_KEEP, zero);
     }
-    u64 passes = alf_blur(alf_admits(&packet), zero);
+    bool passes = alf_admits(&packet);
     if (alf_remembers(&packet))
-        alf_note_sender(&packet, expectation, passes);
-    return passes != 0;
+        alf_note_sender(&packet, passes);
+    return passes ? 1 : 0;
 }
 
 /* An answer needs no outgoing rule. Since a crowd can make a stranger look like a client, the incoming rules must agree. */
@@ -242,10 +246,15 @@ ALF_INLINE int alf_leaves(struct bpf_sock_addr *call, struct alf_address *to, bo
             to->half[1] = __builtin_bswap64(1);
     }
 
+    /* A hardened verifier refuses an index that it knows on one way through the code, and not on another. */
     struct bpf_sock *sk = call->sk;
+    u64 zero = alf_zero_from(port << 48 | port << 32 | call->user_family);
+    to->version = alf_blur(to->version, zero);
+    to->half[0] = alf_blur(to->half[0], zero);
+    to->half[1] = alf_blur(to->half[1], zero);
     struct alf_departure departure = {sk, alf_peer(to, (u64)sk->src_port << 16 | port)};
     if (udp)
-        departure.standing = ALF_CALL(find_standing, &departure);
+        departure.standing = alf_blur(ALF_CALL(find_standing, &departure), zero);
     if (ALF_OUTGOING && !(udp && alf_is_answer(&departure, to)) && !alf_may_reach(to, port + (udp ? ALF_UDP : 0), false))
         return 0;
     if (udp && datagram)
@@ -331,6 +340,15 @@ u64 alf_step_answers_over_udp_lite(void *state)
     return alf_blur(alf_is_answer(&departure, &packet->source), leaving->zero);
 }
 
+u64 alf_step_judge_leaving(void *state)
+{
+    const struct alf_leaving *leaving = state;
+    u64 udp = alf_equal(leaving->protocol, ALF_PROTO_UDP) | alf_equal(leaving->protocol, ALF_PROTO_UDP_LITE);
+    u64 slot = (leaving->packet.ports >> 16 & 0xffff) + (udp & ALF_UDP);
+
+    return alf_may_reach(&leaving->packet.source, slot, leaving->is_routed);
+}
+
 /* Only with outgoing rules. It stops what the hooks above cannot see: a source route, and other protocols. */
 ALF_INLINE bool alf_may_leave(struct __sk_buff *skb)
 {
@@ -341,7 +359,7 @@ ALF_INLINE bool alf_may_leave(struct __sk_buff *skb)
     if (sk->type == ALF_SOCK_RAW)
         return true;
     u64 zero = alf_unknown_zero(skb);
-    struct alf_leaving leaving = {{skb, zero, zero, zero, zero, zero, zero}, zero + sk->protocol, zero, zero};
+    struct alf_leaving leaving = {{skb, zero, zero, zero, zero, zero}, zero + sk->protocol, zero, zero};
 
     leaving.is_routed = ALF_CALL(has_route, skb);
     if (!leaving.is_routed && (alf_is_plain(leaving.protocol) || alf_is_icmp(leaving.protocol)))
@@ -353,8 +371,7 @@ ALF_INLINE bool alf_may_leave(struct __sk_buff *skb)
         return true;
     if (!leaving.is_routed && leaving.protocol == ALF_PROTO_UDP_LITE && ALF_CALL(answers_over_udp_lite, &leaving))
         return true;
-    u64 udp = alf_equal(leaving.protocol, ALF_PROTO_UDP) | alf_equal(leaving.protocol, ALF_PROTO_UDP_LITE);
-    return alf_may_reach(&leaving.packet.source, (leaving.packet.ports >> 16 & 0xffff) + (udp & ALF_UDP), leaving.is_routed);
+    return ALF_CALL(judge_leaving, &leaving);
 }
 
 /* 0 for an IPv4 header with options. */

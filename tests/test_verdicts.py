@@ -128,6 +128,29 @@ def test_stock_filter_makes_no_narrow_store_to_its_stack(lab, variant):
     assert stack_stores(Loader(0, hardened=True)._stock_program(variant, list(KINDS)).code) <= {0x7B}
 
 
+def deepest_stack(code):
+    """As Linux 6.1 counts it: each function on the way takes a multiple of 32 bytes."""
+    rows = list(INSTRUCTION.iter_unpack(code))
+    calls = {at: at + 1 + row[3] for at, row in enumerate(rows) if row[:2] == (0x85, 0x10)}
+    starts = sorted({0, *calls.values(), len(rows)})
+
+    def depth(start):
+        own = range(start, starts[starts.index(start) + 1])
+        stored = [-rows[at][2] for at in own if rows[at][0] & 7 in (2, 3) and rows[at][1] & 15 == 10]
+        return (max([1, *stored]) + 31) // 32 * 32 + max(
+            map(depth, {calls[at] for at in own if at in calls}), default=0
+        )
+
+    return depth(0)
+
+
+@pytest.mark.parametrize("hardened", [False, True])
+def test_cgroup_programs_fit_the_stack_of_older_kernels(lab, hardened):
+    programs = stock.StockPrograms(hardened)
+    depths = {variant: deepest_stack(programs.program(variant, list(KINDS)).code) for variant in stock.ON_CGROUP}
+    assert 256 < max(depths.values()) <= 512, depths
+
+
 def test_count_of_a_user_s_drop_makes_no_narrow_store_to_its_stack(lab):
     loader = Loader(0, own=SimpleNamespace(compiled={"udp"}), hardened=True)
     assert stack_stores(loader._stock_program("udp", list(KINDS), "alf_entry_refused").code) == {0x7B}

@@ -75,6 +75,13 @@ ALF_INLINE bool alf_is_settling(const struct alf_peers *known, const struct alf_
            bpf_ktime_get_boot_ns() < known->attached_ns + (alf_has_fixed_port(peer) ? time : ALF_SECOND / 4);
 }
 
+u64 alf_step_has_grant(void *state)
+{
+    const struct alf_question *question = state;
+
+    return alf_granted(&question->table, &question->address, false);
+}
+
 /* Whether the incoming rules admit an address on a UDP port. Bans and the conditions on a packet are left out. */
 struct alf_candidate {
     struct alf_question question;
@@ -96,5 +103,5 @@ u64 alf_step_could_be_client(void *state)
         return true;
     if (alf_any_live() && ALF_CALL(look_up_live, question) == ALF_ALLOW)
         return true;
-    return ALF_KNOCKS && alf_granted(table, &question->address, false);
+    return ALF_KNOCKS && ALF_CALL(has_grant, question);
 }

@@ -1,7 +1,9 @@
 /* Reads a packet that starts at its IP header, as a cgroup program gets it.
  * Reading it in place is much faster than a helper, but a hardened verifier may refuse that. */
 #pragma once
-#include "steps.h"
+#include "search.h"
+
+#define alf_equal(one, other) alf_at_most((one) ^ (other), 0) /* All ones, or 0. */
 
 #define alf_is_ipv4(skb) ((skb)->protocol == __builtin_bswap16(0x0800))
 
@@ -50,9 +52,11 @@ ALF_INLINE void alf_read_source(struct __sk_buff *skb, struct alf_address *sourc
 }
 
 /* For alf_blur(), before the table is open. */
-ALF_INLINE u64 alf_unknown_zero(struct __sk_buff *skb)
+#define alf_unknown_zero(packet) alf_zero_from(((struct __sk_buff *)(packet))->tstamp)
+
+ALF_INLINE u64 alf_zero_from(u64 one)
 {
-    u64 one = skb->tstamp, other = one;
+    u64 other = one;
 
     asm volatile("" : "+r"(other));
     return one ^ other;

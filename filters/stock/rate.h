@@ -48,20 +48,42 @@ ALF_INLINE bool alf_within_rate(const struct alf_table *table, const struct alf_
     return alf_spend(table, source, tcp, false, count * table->rules->rate_interval_ns, table->rules->rate_period_ns);
 }
 
+struct alf_flow {
+    struct alf_peer peer;
+    u64 may_open;
+};
+
+/* Gives whether the flow is open now. */
+u64 alf_step_renew_flow(void *state)
+{
+    struct alf_flow *flow = state;
+    u64 now = bpf_ktime_get_boot_ns(), until = now + ALF_FLOW_TIME;
+
+    if (flow->may_open)
+        return !open_flows.update(&flow->peer, &until);
+    u64 *open = open_flows.lookup(&flow->peer);
+    if (!open || *open <= now)
+        return false;
+    *open = until;
+    return true;
+}
+
 /* `ports` has ours above theirs. */
+ALF_INLINE bool alf_renew_flow(const struct alf_address *source, u64 ports, u64 may_open)
+{
+    struct alf_flow flow = {{source->version << 32 | ports, {source->half[0], source->half[1]}}, may_open};
+
+    return ALF_CALL(renew_flow, &flow);
+}
+
 ALF_INLINE bool alf_within_flow_rate(const struct alf_table *table, const struct alf_address *source, u64 tcp, u64 ports)
 {
-    struct alf_peer flow = {source->version << 32 | ports, {source->half[0], source->half[1]}};
-    u64 until = bpf_ktime_get_boot_ns() + ALF_FLOW_TIME, *open = tcp ? NULL : open_flows.lookup(&flow);
-
-    if (open && until < *open + ALF_FLOW_TIME) {
-        *open = until;
+    if (!tcp && alf_renew_flow(source, ports, false))
         return true;
-    }
     const struct alf_pace *pace = alf_within(table->first_page, table->rules->flow_rate_at, sizeof(*pace));
     if (!pace || !alf_spend(table, source, tcp, true, pace->interval_ns, pace->period_ns))
         return false;
     if (!tcp)
-        open_flows.update(&flow, &until);
+        alf_renew_flow(source, ports, true);
     return true;
 }

@@ -2,11 +2,8 @@
  * A socket option or a control message sets one, and neither needs privilege. */
 #pragma once
 #include "headers.h"
-#include "search.h"
 
 enum { ALF_END_OF_OPTIONS = 0, ALF_NO_OPTION = 1, ALF_LOOSE_ROUTE = 131, ALF_STRICT_ROUTE = 137, ALF_ROUTING = 43 };
-
-#define alf_equal(one, other) alf_at_most((one) ^ (other), 0) /* All ones, or 0. */
 
 /* Moves on, unless it is at a route. It has no branch, so the verifier follows the whole walk once. */
 u64 alf_step_skip_option(void *state)
