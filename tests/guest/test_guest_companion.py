@@ -133,6 +133,7 @@ def test_service_never_starts_without_its_filter_and_a_second_start_changes_noth
     assert scene.show("app.service", "MainPID") == pid
     scene.assert_filtered()
 
+    scene.run("rm -r /var/lib/alfwrapper/last-good/app.service")  # With that, it would get its earlier rules.
     for how in ("restart --job-mode=ignore-dependencies", "start"):
         assert scene.run(f"systemctl {how} app.service", check=False).returncode
         assert scene.ask(ALLOWED) == ["refused"]
