@@ -60,6 +60,7 @@ class Scene:
         stops = [f"systemctl stop {' '.join(self._units)}", "systemctl reset-failed"] if self._units else []
         # Another test's unit of the same name must not start with this one's rules.
         copies = [f"rm -rf /var/lib/alfwrapper/last-good/{unit.replace('@*', '@')}" for unit in self._units]
+        copies.append("rm -rf /home/alice/.local/state/alfwrapper/last-good")
         script = "\n".join(["set +e", *stops, *reversed(self._cleanups), *copies])
         self.run(script, check=False)
 

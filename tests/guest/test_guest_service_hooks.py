@@ -32,10 +32,10 @@ def test_sandboxed_service_ships_rules_for_each_of_its_ports(scene):
     scene.run(f"sed -i s/{OTHER}/{DENIED}/ {UNITS}/app.service; systemctl daemon-reload; alfwrapper reload app")
     assert scene.ask(DENIED, OTHER, port=8082) == [f"hello, {DENIED}", "dropped"]
     scene.run(f"sed -i s/^Allow={ALLOWED}/Deny={ALLOWED}/ {UNITS}/app.service")
-    assert "open it to everyone" in scene.run("alfwrapper attach --unit app.service", check=False).stderr
+    assert "to everyone" in scene.run("alfwrapper attach --unit app.service", check=False).stderr
     scene.run(f"sed -i s/{DENIED}/nonsense/ {UNITS}/app.service; systemctl daemon-reload")
-    assert scene.run("systemctl restart app.service", check=False).returncode
-    assert scene.ask(ALLOWED, port=8081) == ["refused"]
+    scene.run("systemctl restart app.service")  # It gets the rules that were last in force.
+    assert scene.ask(ALLOWED, OTHER, port=8081) == [SERVED, "dropped"]
 
 
 @pytest.mark.only_on("debian13")
@@ -60,7 +60,7 @@ def test_second_thoughts_and_typos_neither_open_a_service_nor_stop_it_in_silence
     scene.start("app.service")
     assert "gone after a reboot" in scene.run(f"{protect} --allow-file /run/allowed.txt", timeout=400).stderr
     for rules in (f"--deny {OTHER}", f"--port {PORT} --deny {OTHER}"):
-        assert "was closed to unlisted addresses" in scene.run(f"{protect} {rules}", check=False).stderr
+        assert "Allow=any" in scene.run(f"{protect} {rules}", check=False).stderr
     scene.assert_filtered()
 
     scene.run(f"{protect} --try 1h --allow {DENIED}; echo Allow=typo >>{drop_in}")
@@ -71,6 +71,7 @@ def test_second_thoughts_and_typos_neither_open_a_service_nor_stop_it_in_silence
     scene.assert_filtered()
     assert scene.show("app.service", "MainPID") == pid
 
+    scene.run("rm -r /var/lib/alfwrapper/last-good/app.service")  # With that, the typo would not stop it.
     assert scene.run("systemctl daemon-reload; systemctl restart app.service", check=False).returncode
     assert "see `journalctl -u app.service`" in scene.output("alfwrapper audit", check=False)
 
