@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from alfwrapper.addresses.prefixes import BITS, MAPPED, Prefix
-from alfwrapper.bpf import buckets, layouts
+from alfwrapper.bpf import buckets, layouts, stock
 from alfwrapper.bpf.loader import Loader
 from alfwrapper.enforce.judge import Judge
 from alfwrapper.kernel.bpf import INSTRUCTION
@@ -122,10 +122,33 @@ def stack_stores(code):
     return {op for op, registers, _, _ in rows if op & 7 in (2, 3) and registers & 15 == 10} - {0x7A}
 
 
-@pytest.mark.parametrize("variant", ["tcp", "udp", "tokens", "ingress", "send4", "send6", "connect4", "connect6"])
+@pytest.mark.parametrize("variant", ["tcp", "udp", "tokens", *stock.ON_CGROUP])
 def test_stock_filter_makes_no_narrow_store_to_its_stack(lab, variant):
     """Linux 6.1 refuses some of those with CAP_BPF alone, and newer kernels don't."""
-    assert stack_stores(Loader(0, hardened=True)._stock_program(variant, list(KINDS)).code) == {0x7B}
+    assert stack_stores(Loader(0, hardened=True)._stock_program(variant, list(KINDS)).code) <= {0x7B}
+
+
+def deepest_stack(code):
+    """As Linux 6.1 counts it: each function on the way takes a multiple of 32 bytes."""
+    rows = list(INSTRUCTION.iter_unpack(code))
+    calls = {at: at + 1 + row[3] for at, row in enumerate(rows) if row[:2] == (0x85, 0x10)}
+    starts = sorted({0, *calls.values(), len(rows)})
+
+    def depth(start):
+        own = range(start, starts[starts.index(start) + 1])
+        stored = [-rows[at][2] for at in own if rows[at][0] & 7 in (2, 3) and rows[at][1] & 15 == 10]
+        return (max([1, *stored]) + 31) // 32 * 32 + max(
+            map(depth, {calls[at] for at in own if at in calls}), default=0
+        )
+
+    return depth(0)
+
+
+@pytest.mark.parametrize("hardened", [False, True])
+def test_cgroup_programs_fit_the_stack_of_older_kernels(lab, hardened):
+    programs = stock.StockPrograms(hardened)
+    depths = {variant: deepest_stack(programs.program(variant, list(KINDS)).code) for variant in stock.ON_CGROUP}
+    assert 256 < max(depths.values()) <= 512, depths
 
 
 def test_count_of_a_user_s_drop_makes_no_narrow_store_to_its_stack(lab):
