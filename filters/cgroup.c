@@ -108,11 +108,13 @@ u64 alf_step_find_ports(void *packet)
     return alf_find_ports(packet);
 }
 
+#define alf_address_of(peer) ((struct alf_address){(peer)->head >> 32, .half = {(peer)->half[0], (peer)->half[1]}})
+
 /* A banned peer's datagram is left to the rules, where only Trust= lets it in. */
 u64 alf_step_is_banned(void *state)
 {
     const struct alf_peer *peer = state;
-    struct alf_question question = {.address = {peer->head >> 32, .half = {peer->half[0], peer->half[1]}}};
+    struct alf_question question = {.address = alf_address_of(peer)};
 
     return !alf_open(&question.table) || ALF_CALL(look_up_live, &question) == ALF_DENY;
 }
@@ -218,49 +220,76 @@ int filter(struct __sk_buff *skb)
 }
 
 /* An answer needs no outgoing rule. Since a crowd can make a stranger look like a client, the incoming rules must agree. */
-ALF_INLINE bool alf_is_answer(const struct alf_departure *departure, const struct alf_address *to)
+ALF_INLINE bool alf_is_answer(const struct alf_departure *departure)
 {
+    if (!(departure->standing & ALF_HEARD))
+        return false;
     u64 first = 0, port = alf_our_port(&departure->peer);
     const struct alf_exempt *ports = exempt.lookup((void *)&first);
-    struct alf_candidate candidate = {.question.address = *to, .port = port};
+    struct alf_candidate candidate = {.question.address = alf_address_of(&departure->peer), .port = port};
 
-    return departure->standing & ALF_HEARD && ports &&
-           (alf_is_exempt(ports, port + ALF_UDP) || ALF_CALL(could_be_client, &candidate));
+    return ports && (alf_is_exempt(ports, port + ALF_UDP) || ALF_CALL(could_be_client, &candidate));
+}
+
+/* A connect() or a sendto(). Its fields are blurred, and each stage is a step, or a hardened verifier would walk the
+ * rules once for each way of writing the destination. */
+struct alf_call {
+    struct alf_departure departure;
+    u64 udp, zero;
+};
+
+u64 alf_step_normalise(void *state)
+{
+    struct alf_call *call = state;
+    struct alf_peer *peer = &call->departure.peer;
+    struct alf_address to = alf_address_of(peer);
+
+    if (to.version == 6 && alf_is_mapped(&to))
+        to = (struct alf_address){4, .half = {to.half[1] >> 32}};
+    if (!(to.half[0] | to.half[1])) { /* The reply will come from loopback. */
+        if (to.version == 4)
+            to.half[0] = ALF_LOOPBACK4;
+        else
+            to.half[1] = __builtin_bswap64(1);
+    }
+    peer->head = alf_blur(to.version << 32 | (peer->head & 0xffffffff), call->zero);
+    peer->half[0] = alf_blur(to.half[0], call->zero);
+    peer->half[1] = alf_blur(to.half[1], call->zero);
+    return 0;
+}
+
+u64 alf_step_judge_call(void *state)
+{
+    const struct alf_call *call = state;
+    const struct alf_peer *peer = &call->departure.peer;
+    struct alf_address to = alf_address_of(peer);
+
+    return alf_blur(alf_may_reach(&to, alf_their_port(peer) + (call->udp & ALF_UDP), false), call->zero);
 }
 
 /* `datagram` tells sendto() from connect(). */
-ALF_INLINE int alf_leaves(struct bpf_sock_addr *call, struct alf_address *to, bool datagram)
+ALF_INLINE int alf_leaves(struct bpf_sock_addr *hook, const struct alf_address *to, bool datagram)
 {
-    u64 port = __builtin_bswap16(call->user_port), protocol = call->protocol;
-    bool udp = alf_is_udp(protocol);
+    u64 port = __builtin_bswap16(hook->user_port), protocol = hook->protocol;
+    u64 udp = alf_equal(protocol, ALF_PROTO_UDP) | alf_equal(protocol, ALF_PROTO_UDP_LITE);
 
     /* A connected socket that sends control messages comes here too, with no address. Ping sockets connect. */
     if ((datagram && !port) || alf_is_icmp(protocol) || !(udp || ALF_OUTGOING))
         return 1;
-    if (to->version == 6 && alf_is_mapped(to))
-        *to = (struct alf_address){4, .half = {to->half[1] >> 32}};
-    if (!(to->half[0] | to->half[1])) { /* The reply will come from loopback. */
-        if (to->version == 4)
-            to->half[0] = ALF_LOOPBACK4;
-        else
-            to->half[1] = __builtin_bswap64(1);
-    }
+    struct bpf_sock *sk = hook->sk;
+    u64 zero = alf_zero_from(port << 48 | port << 32 | hook->user_family);
+    struct alf_call call = {{sk, alf_peer(to, (u64)sk->src_port << 16 | port), zero}, alf_blur(udp, zero), zero};
+    struct alf_departure *departure = &call.departure;
 
-    /* A hardened verifier refuses an index that it knows on one way through the code, and not on another. */
-    struct bpf_sock *sk = call->sk;
-    u64 zero = alf_zero_from(port << 48 | port << 32 | call->user_family);
-    to->version = alf_blur(to->version, zero);
-    to->half[0] = alf_blur(to->half[0], zero);
-    to->half[1] = alf_blur(to->half[1], zero);
-    struct alf_departure departure = {sk, alf_peer(to, (u64)sk->src_port << 16 | port)};
-    if (udp)
-        departure.standing = alf_blur(ALF_CALL(find_standing, &departure), zero);
-    if (ALF_OUTGOING && !(udp && alf_is_answer(&departure, to)) && !alf_may_reach(to, port + (udp ? ALF_UDP : 0), false))
+    ALF_CALL(normalise, &call);
+    if (call.udp)
+        departure->standing = alf_blur(ALF_CALL(find_standing, departure), call.zero);
+    if (ALF_OUTGOING && !alf_blur(alf_is_answer(departure), call.zero) && !ALF_CALL(judge_call, &call))
         return 0;
-    if (udp && datagram)
-        ALF_CALL(note_datagram, &departure);
+    if (call.udp && datagram)
+        ALF_CALL(note_datagram, departure);
     /* Without its history, a socket for a client could later pass for one of the service's own. */
-    return !udp || datagram || ALF_CALL(note_connect, &departure) || !departure.standing;
+    return !call.udp || datagram || ALF_CALL(note_connect, departure) || !departure->standing;
 }
 
 /* For 0.0.0.0 and ::, the kernel may pick any address of this machine, such as the one that the socket is bound to.
@@ -337,7 +366,7 @@ u64 alf_step_answers_over_udp_lite(void *state)
         return leaving->zero;
     struct alf_departure departure = {sk, alf_peer(&packet->source, (packet->ports << 16 | packet->ports >> 16) & 0xffffffff)};
     departure.standing = alf_blur(ALF_CALL(find_standing, &departure), leaving->zero);
-    return alf_blur(alf_is_answer(&departure, &packet->source), leaving->zero);
+    return alf_blur(alf_is_answer(&departure), leaving->zero);
 }
 
 u64 alf_step_judge_leaving(void *state)
