@@ -108,6 +108,21 @@ u64 alf_step_find_ports(void *packet)
     return alf_find_ports(packet);
 }
 
+/* What the tests so far have shown of a packet would make a hardened verifier walk the rules once for each outcome. */
+u64 alf_step_blur_packet(void *state)
+{
+    struct alf_packet *packet = state;
+    u64 zero = alf_unknown_zero(packet->skb);
+
+    packet->tcp = alf_blur(packet->tcp, zero);
+    packet->port = alf_blur(packet->port, zero);
+    packet->ports = alf_blur(packet->ports, zero);
+    packet->transport = alf_blur(packet->transport, zero);
+    packet->reasons = alf_blur(packet->reasons, zero);
+    packet->source.version = alf_blur(packet->source.version, zero);
+    return 0;
+}
+
 #define alf_address_of(peer) ((struct alf_address){(peer)->head >> 32, .half = {(peer)->half[0], (peer)->half[1]}})
 
 /* A banned peer's datagram is left to the rules, where only Trust= lets it in. */
@@ -213,6 +228,8 @@ int filter(struct __sk_buff *skb)
         if (expectation)
             packet.reasons = alf_blur(expectation == ALF_GROUP_ANSWER ? alf_excuses(&packet) : ALF_KEEP, zero);
     }
+    if (ALF_HARDENED)
+        ALF_CALL(blur_packet, &packet);
     bool passes = alf_admits(&packet);
     if (alf_remembers(&packet))
         alf_note_sender(&packet, passes);
