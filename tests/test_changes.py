@@ -13,6 +13,7 @@ from own_ports import Program
 from test_without_root import ALICE, Broker
 
 from alfwrapper.addresses.prefixes import parse_address
+from alfwrapper.bpf import stock
 from alfwrapper.enforce import live, running
 from alfwrapper.kernel import bpf
 
@@ -224,7 +225,7 @@ def test_rules_that_one_filter_of_a_service_cannot_take_change_none(lab, command
 
 @pytest.mark.parametrize("verb", ["attach", "detach"])
 def test_half_attached_filter_is_reported_and_the_next_command_copes(lab, verb):
-    scene, seen = Scene(lab, "cgroup"), 0
+    scene, seen, programs = Scene(lab, "cgroup"), 0, len(stock.on_cgroup(["outgoing"]))
     scene.write(scene.version, ["ConnectDeny=192.0.2.1"])
     commands = {"attach": scene.attach, "detach": ("detach", "web")}
     for count in range(1, 99):
@@ -233,13 +234,13 @@ def test_half_attached_filter_is_reported_and_the_next_command_copes(lab, verb):
             scene.run(*commands["detach"])
         if scene.run(*commands[verb], stop=stopped_at(count)):
             break
-        if 0 < len(scene.programs()) < 5:
+        if 0 < len(scene.programs()) < programs:
             seen += 1
             assert "killed halfway" in " ".join(lab.status()["problems"]) and lab.status()["addresses"] == []
             scene.run(*commands[verb])
-            assert list(scene.programs().values()) == ([1] * 5 if verb == "attach" else [])
+            assert list(scene.programs().values()) == ([1] * programs if verb == "attach" else [])
             assert scene.drops(host(scene.version)) == (verb == "attach") and not scene.drops(INNOCENT)
-    assert seen == 4
+    assert seen == programs - 1
 
 
 @pytest.mark.parametrize("command", ["reload", "attach", "deny", "detach"])
@@ -266,7 +267,7 @@ def test_detached_filter_that_another_process_still_has_open_does_not_count(lab)
     scene = Scene(lab, "cgroup")
     held = list(bpf.Program.every(each["id"] for each in json.loads(sh(f"bpftool -j cgroup show {scene.cgroup}"))))
     scene.run("detach", "web")
-    assert len(held) == 3 and "no filters" in lab.ok("status")
+    assert len(held) == len(stock.on_cgroup([])) and "no filters" in lab.ok("status")
     scene.run(*scene.attach)
     assert scene.version_in_force() == scene.version
 
