@@ -7,6 +7,7 @@
 #include "stock/headers.h"
 
 enum { ALF_PROTO_TCP = 6, ALF_PROTO_UDP = 17, ALF_PROTO_SCTP = 132, ALF_PROTO_UDP_LITE = 136, ALF_SOCK_RAW = 3 };
+enum { ALF_AF_INET6 = 10 };
 #define alf_is_plain(protocol) ((protocol) == ALF_PROTO_TCP || (protocol) == ALF_PROTO_UDP)
 #define alf_is_udp(protocol) ((protocol) == ALF_PROTO_UDP || (protocol) == ALF_PROTO_UDP_LITE)
 #define alf_is_icmp(protocol) ((protocol) == 1 || (protocol) == 58)
@@ -32,12 +33,13 @@ struct alf_packet {
 #define ALF_EXCUSED (1ULL << 62)
 #define ALF_KEEP (1ULL << 63)
 
-/* Whoever gets no further than the rate limit is a client, and so is one that a server's broadcast lets in. */
+/* Whoever gets no further than the rate limit is a client. So is one that a broadcast lets in, or an echo would
+ * count as a request and keep it in. */
 ALF_INLINE u64 alf_packet_review(struct alf_packet *packet, u64 reason)
 {
-    u64 excused = -(packet->reasons >> reason & 1), on_server = alf_at_most(packet->port + 1, ALF_FIRST_EPHEMERAL_PORT);
+    u64 excused = -(packet->reasons >> reason & 1);
 
-    packet->reasons |= (excused & ALF_EXCUSED) | (((excused & on_server) | alf_equal(reason, ALF_R_RATE)) & ALF_KEEP);
+    packet->reasons |= (excused & ALF_EXCUSED) | ((excused | alf_equal(reason, ALF_R_RATE)) & ALF_KEEP);
     return reason & ~excused;
 }
 
@@ -335,9 +337,18 @@ ALF_INLINE int alf_leaves6(struct bpf_sock_addr *call, bool datagram)
     return alf_leaves(call, &to, datagram);
 }
 
+/* The kernel names the address of an IPv6 socket's IPv4 peer on every send, although connect() has judged it. */
+ALF_INLINE bool alf_is_for_mapped_peer(const struct bpf_sock_addr *call)
+{
+    const volatile struct bpf_sock *sk = call->sk;
+
+    return sk->state == BPF_TCP_ESTABLISHED && sk->family == ALF_AF_INET6 && sk->dst_port == call->user_port &&
+           !(sk->dst_ip6[0] | sk->dst_ip6[1] | (sk->dst_ip6[2] ^ __builtin_bswap32(0xffff)) | (sk->dst_ip6[3] ^ call->user_ip4));
+}
+
 int alf_entry_send4(struct bpf_sock_addr *call)
 {
-    return alf_leaves4(call, true);
+    return alf_is_for_mapped_peer(call) || alf_leaves4(call, true);
 }
 
 int alf_entry_send6(struct bpf_sock_addr *call)

@@ -229,6 +229,30 @@ def test_answers_to_a_broadcast_or_multicast_reach_the_asking_socket_alone(lab, 
         eventually(lambda: not exchange(answerer, to=here))
 
 
+def test_echo_to_a_multicast_s_answer_on_a_high_port_does_not_keep_the_way_open(lab):
+    other = lab.neighbour()
+    sh("ip route add default via 10.1.0.2")
+    program = Program(lab, *RUN, "--allow", FRIEND).listen(41234)
+    with other.entered():
+        answerer = peer(lab, "10.1.0.2")
+    exchange = Exchange()
+    assert program("sockets['udp', 41234].sendto(b'who', ('::ffff:239.1.1.1', 1900))") == 3
+    assert exchange(answerer, 41234, "10.1.0.1")
+    eventually(lambda: not exchange(answerer, 41234, "10.1.0.1"))
+
+
+def test_ipv6_socket_that_is_connected_to_an_ipv4_peer_outlives_a_reload_and_reaches_no_other(lab):
+    program = Program(lab, *RUN, "--rules", lab.write("rules", "ConnectAllow=127.0.0.5"))
+    program("sockets.update(own=socket.socket(socket.AF_INET6, socket.SOCK_DGRAM))")
+    listener = peer(lab, "127.0.0.5", 5000)
+    assert program("sockets['own'].connect(('::ffff:127.0.0.5', 5000))") is None
+    lab.write("rules", "ConnectAllow=127.0.0.9")
+    lab.ok("reload", "web")
+    assert program("sockets['own'].send(b'ping')") == 4 and listener.recv(9) == b"ping"
+    for where in (("::ffff:127.0.0.5", 5001), ("::ffff:127.0.0.6", 5000)):
+        assert program(f"sockets['own'].sendto(b'ping', {where})") == REFUSED
+
+
 def test_address_that_only_looks_like_a_broadcast_opens_nothing_for_its_neighbours(lab):
     program = Program(lab, *RUN, "--allow", FRIEND).listen(PORT)
     exchange, asked = Exchange(), peer(lab, "127.0.0.255")
