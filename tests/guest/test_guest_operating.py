@@ -74,6 +74,7 @@ def test_units_survive_broken_files_follow_edits_and_are_audited(scene):
 def test_audit_sees_users_units_private_networks_and_the_kernels_ports(scene):
     rules = f"[X-Alfwrapper]\nAllow={ALLOWED}\n"
     start = f"[Service]\nExecStart=alfwrapper run --listen {PORT} --allow {ALLOWED} -- sleep infinity\n"
+    scene.as_alice("mkdir -p .config/systemd/user")  # Later tests need these folders to be hers.
     scene.file("/home/alice/.config/systemd/user/good.service", start)
     scene.file("/home/alice/.config/systemd/user/idle.service", f"[Service]\nExecStart=sleep infinity\n{rules}")
     scene.unit("apart.service", f"{COMPANION}[Service]\nPrivateNetwork=yes\nExecStart=sleep infinity\n{rules}")
