@@ -205,3 +205,8 @@ class Policy:
     @property
     def drops_strangers(self) -> bool:
         return self.closed or (not self.xdp and self.denies_any)
+
+    @property
+    def admits_only_some(self) -> bool:
+        """Unlike drops_strangers, this is false with Allow=any."""
+        return self.drops_strangers and not any(map(self.says_everyone, (4, 6)))

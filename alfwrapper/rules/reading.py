@@ -93,7 +93,7 @@ class Reading(NamedTuple):
             ):
                 fix = "restore it, or if that is right, end the line"
                 raise Error(f"{setting.place}: the file ends in the middle of what this line said before; {fix}")
-        if all(part.drops_strangers and not any(map(part.says_everyone, (4, 6))) for part in policy.parts):
+        if all(part.admits_only_some for part in policy.parts):
             return
         now = _denials(policy)
         left = sum(count if source == _WRITTEN else self.denials.get(source, count) for source, count in now.items())

@@ -103,10 +103,10 @@ class _Start:
         (plain, *sections), earlier = self._last.outline.sections, self._last.reading.settings
         named = [Ports.parse(each.ports) for each in sections]
         moved = [each for each in self._refused if each.ports and not any(map(Ports.parse(each.ports).overlaps, named))]
-        return [([*earlier, *moved], False)] * bool(moved and not plain.is_enforced) + [
-            (earlier, False),
-            (earlier, True),
-        ]
+        fallbacks = [(earlier, False), (earlier, True)]
+        if moved and not plain.is_enforced:
+            fallbacks.insert(0, ([*earlier, *moved], False))
+        return fallbacks
 
     def _covers_new_sockets(self, policy: Policy) -> bool:
         """A section for a port that is gone may have been meant for a new one, which must then be closed too."""
@@ -114,7 +114,7 @@ class _Start:
         new = [policy.section(slot) for slot in slots.difference(known)] if known else []
         is_stale = any(part.ports and not any(map(part.ports.covers, slots)) for part in policy.sections)
         if is_stale:
-            return all(part.drops_strangers and not any(map(part.says_everyone, (4, 6))) for part in new)
+            return all(part.admits_only_some for part in new)
         return all(part.filters_incoming for part in new)
 
     def policy(self) -> Policy:
