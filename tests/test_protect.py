@@ -210,6 +210,11 @@ def test_pending_trial_is_migrated_and_its_permanent_drop_in_does_not_count_as_e
     [
         ("--allow any", "no unit"),
         ("--undo", "or --all"),
+        ("web --machine --allow any", "takes one target"),
+        ("--container a --container b --allow any", "takes one target"),
+        ("--container ../a --allow any", "not a container's name"),
+        ("--containers --allow any", "--container NAME"),
+        ("--undo --all --machine", "--all goes with --undo"),
         ("--all", "--all goes with --undo"),
         ("--undo --all web", "--all goes with --undo"),
         ("--confirm web --allow any", "--confirm takes no rules"),

@@ -1,4 +1,4 @@
-"""What `protect` does alike for socket units and for services."""
+"""What `protect` does alike for all its targets."""
 
 from __future__ import annotations
 
@@ -115,24 +115,34 @@ def _last_words(units: Iterable[str], since: float) -> str:
 
 
 class Protected(ABC):
-    """A unit that `protect` changes. An instance makes one change, from the state that it found.
+    """A target that `protect` changes. An instance makes one change, from the state that it found.
 
-    Only apply() and change() write drop-ins, because a trial's go to another folder.
+    Only apply() and change() write files, because a trial's go to another folder. Those two, undo() and
+    read_texts() take the files to be a unit's drop-ins, so other targets override them.
     """
 
     def __init__(self, name: str, paths: Iterable[str]) -> None:
-        """`name` is systemd's Id for the unit. `paths` are all its drop-ins, and the first one holds the rules."""
+        """`name` is what finding.by_name() takes. `paths` are all its files, and the first one holds the rules."""
         self.name, self.paths = name, tuple(paths)
-        self.permanent: Texts = {path: storage.read(path) for path in self.paths}
-        self.in_force: Texts = {path: storage.read_in_force(path) for path in self.paths}  # With a trial's.
+        self.permanent, self.in_force = self.read_texts()
         self.is_trial = False
         self.caution = Caution.FORCED  # Only new rules are checked. A way back must always be open.
         self.policy: Policy | None = None  # The new rules, once they are checked.
         self.before_change: Callable[[], None] = lambda: None  # Runs after all checks, before anything is written.
 
+    def read_texts(self) -> tuple[Texts, Texts]:
+        """The permanent files, and those in force, which differ during a trial."""
+        permanent = {path: storage.read(path) for path in self.paths}
+        return permanent, {path: storage.read_in_force(path) for path in self.paths}
+
+    @property
+    def written_to(self) -> str:
+        """The file that protect() puts the rules in."""
+        return storage.trial_path(self.paths[0]) if self.is_trial else self.paths[0]
+
     @abstractmethod
-    def protect(self, origin: Origin, force: bool) -> Policy:
-        """Check the rules, compile them, and call change(). Returns all the rules that are in force."""
+    def protect(self, origin: Origin, force: bool) -> Policy | None:
+        """Check the rules, compile them, and call change(). Returns all the rules in force, if the target takes any."""
 
     @abstractmethod
     def activate(self, texts: Texts) -> None:
@@ -146,11 +156,16 @@ class Protected(ABC):
         """More lines to print after protect()."""
         return []
 
-    def rule_sections(self, origin: Origin, unit: Unit) -> str:
+    def check_undo(self) -> None:  # noqa: B027
+        """Raise an error if undo() needs --force."""
+
+    def rule_sections(self, origin: Origin, unit: Unit | None = None) -> str:
         """The text of the new rules, with the permanent ones that they do not replace."""
         # So that an error quotes the flag, and not a line that was never written. judge() sees the rules as a whole.
         added = read_fetching(lambda: origin.read(earlier=origin.settings())).settings
-        return drop_ins.rule_sections(added, self.permanent[self.paths[0]], self.paths[0], unit.rule_lines())
+        return drop_ins.rule_sections(
+            added, self.permanent[self.paths[0]], self.paths[0], unit.rule_lines() if unit else ()
+        )
 
     def apply(self, texts: Texts) -> None:
         """Write these drop-ins, and bring the running system in line. Paths that are left out are removed."""

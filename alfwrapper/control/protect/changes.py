@@ -18,13 +18,15 @@ from . import drop_ins, finding, storage, trials
 from .base import Protected, ignore_hangups
 
 
-def protect(protected: Protected, origin: Origin, force: bool, trial_seconds: float | None) -> Policy:
+def protect(protected: Protected, origin: Origin, force: bool, trial_seconds: float | None) -> Policy | None:
     trials.require_no_other(protected)
     protected.caution = Caution.FORCED if force else Caution.TYPED
     with trials.trying(protected, trial_seconds) if trial_seconds else nullcontext():
         policy = protected.protect(origin, force)
     if not trial_seconds:
         trials.close_all(protected.name)
+    if not policy:
+        return None
     last_good.remember(policy, protected.name)
     if any(each.refreshes for each in policy.address_sets.values()):
         try:
@@ -41,7 +43,7 @@ def _remove_files(paths: list[str]) -> None:
     systemctl("daemon-reload")
 
 
-def undo(name: str) -> None:
+def undo(name: str, force: bool = False) -> None:
     own_files = [path for path in storage.every() if drop_ins.owner(path) == name]
     try:
         protected = finding.by_name(name)
@@ -53,6 +55,8 @@ def undo(name: str) -> None:
         warn(f"{name}: only its drop-ins were removed, and a running filter stays until it stops: {error}")
     else:
         trials.require_no_other(protected)
+        if not force:
+            protected.check_undo()
         protected.undo()
         if left_over := [path for path in own_files if os.path.lexists(path)]:  # Its Service= has changed.
             _remove_files(left_over)
