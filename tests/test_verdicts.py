@@ -122,10 +122,13 @@ def stack_stores(code):
     return {op for op, registers, _, _ in rows if op & 7 in (2, 3) and registers & 15 == 10} - {0x7A}
 
 
-@pytest.mark.parametrize("variant", ["tcp", "udp", "tokens", *stock.ON_CGROUP])
+@pytest.mark.parametrize("variant", ["tcp", "udp", "tokens", *stock.on_cgroup(list(KINDS))])
 def test_stock_filter_makes_no_narrow_store_to_its_stack(lab, variant):
     """Linux 6.1 refuses some of those with CAP_BPF alone, and newer kernels don't."""
     assert stack_stores(Loader(0, hardened=True)._stock_program(variant, list(KINDS)).code) <= {0x7B}
+
+
+ON_MACHINE = ["machine", *(kind for kind in KINDS if kind != "outgoing")]
 
 
 def deepest_stack(code):
@@ -144,10 +147,10 @@ def deepest_stack(code):
     return depth(0)
 
 
-@pytest.mark.parametrize("hardened", [False, True])
-def test_cgroup_programs_fit_the_stack_of_older_kernels(lab, hardened):
-    programs = stock.StockPrograms(hardened)
-    depths = {variant: deepest_stack(programs.program(variant, list(KINDS)).code) for variant in stock.ON_CGROUP}
+@pytest.mark.parametrize(("hardened", "kinds"), [(False, [*KINDS]), (True, [*KINDS]), (False, ON_MACHINE)])
+def test_cgroup_programs_fit_the_stack_of_older_kernels(lab, hardened, kinds):
+    programs, variants = stock.StockPrograms(hardened), [*stock.on_cgroup(kinds), *["lookup"] * ("machine" in kinds)]
+    depths = {variant: deepest_stack(programs.program(variant, kinds).code) for variant in variants}
     assert 256 < max(depths.values()) <= 512, depths
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -54,7 +55,7 @@ def _programs_at_work(loaded: KernelFilter) -> list[bpf.Program] | None:
     with suppress(OSError, Error):
         if all(cgroups.exists(each.path, each.id) for each in loaded.attachments):
             for each in loaded.attachments:
-                programs += cgroup_hooks.programs_on(cgroups.open_folder(each.path), loaded).values()
+                programs += cgroup_hooks.programs_on(each.open(), loaded).values()
             return programs
     return None
 
@@ -69,6 +70,16 @@ def every(user: int, name: str | None = None) -> Iterator[KernelFilter]:
             loaded = _opened(at_work)
         if loaded:
             yield loaded
+
+
+def machine() -> KernelFilter | None:
+    """The machine's filter, if this process is under it and may see it. This needs no search."""
+    with suppress(Error, OSError):
+        own = cgroups.open_folder(cgroups.path_of(os.getpid()), may_be_root=True)
+        for program in bpf.Program.every(bpf.attached_ids(own, bpf.INGRESS, with_inherited=True)):
+            if owner_of(program) == 0 and (loaded := _opened([program])) and loaded.is_machine:
+                return loaded
+    return None
 
 
 def again(user: int, loaded: KernelFilter) -> KernelFilter | None:

@@ -89,6 +89,7 @@ class TableImage:
             dry_run=policy.dry_run,
             closed=policy.closed,
             wide=policy.knock_wide,
+            discovery=policy.discovery,
             open_ns=policy.knock_open,
             timeout_ns=policy.knock_timeout,
             skew_ms=policy.knock_skew // 10**6,

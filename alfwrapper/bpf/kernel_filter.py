@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import Error
-from ..kernel import bpf, clock, sockets
+from ..kernel import bpf, cgroups, clock, diag, sockets
 from ..rules.table import BUILT_IN_KINDS
 from . import layouts, membership
 
@@ -57,6 +57,9 @@ class Attachment(NamedTuple):
     def is_outdated(self) -> bool:
         """Its programs are those of an earlier release."""
         return self.format < _ATTACHMENT_FORMAT
+
+    def open(self) -> bpf.Descriptor:
+        return cgroups.open_folder(self.path, may_be_root="machine" in self.kinds)
 
     def fields(self) -> dict[str, Any]:
         return dict(zip(self._fields[:-1], self))
@@ -123,6 +126,15 @@ class KernelFilter:
     def first(self, role: str, layout: Any) -> Any:
         """The only element of an array."""
         return layout.from_buffer_copy(self[role].get(layouts.FIRST))
+
+    def fits(self, entry: diag.Entry) -> bool:
+        """Whether a socket uses enough option memory to have this filter on."""
+        program = self.programs.get("tcp" if entry.endpoint.tcp else "udp")
+        return bool(program and entry.option_memory >= max(program.size, 1))
+
+    @property
+    def is_machine(self) -> bool:
+        return "machine" in self.label.kinds
 
     @property
     def is_readable(self) -> bool:

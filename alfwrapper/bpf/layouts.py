@@ -26,6 +26,8 @@ SECTION_SIZE = 1024
 FIRST = bytes(4)  # The key of an array's only element.
 FOREVER = 2**64 - 1
 MAX_LIVE, MAX_NESTING = 65536, 8
+MAX_OPENINGS, BY_COOKIE = 65536, 1 << 63  # See filters/stock/openings.h.
+NO_PORTS, SOME_PORTS, ALL_PORTS = range(3)
 ALTNAMES = 5  # Of each interface.
 KNOCK_TCP, KNOCK_UDP = 1 << 16, 2 << 16
 FIRST_EPHEMERAL_PORT = 32768  # Servers use the ports below it.
@@ -43,6 +45,9 @@ CODES = {
     "tcp": "tcp", "udp": "udp", "tokens": "toke", "sequence": "sequ", "xdp": "xdp", "anchor": "anch",
     "ingress": "ingr", "send4": "snd4", "send6": "snd6", "connect4": "con4", "connect6": "con6",
     "egress": "egre", "options": "opts", "bind4": "bnd4", "bind6": "bnd6",
+    "home": "home", "openings": "open", "open_slots": "opsl", "trusting": "trus", "bridges": "brid", "tunnels": "tunn",
+    "hearing": "hear", "tallies": "tall", "no_tally": "nota",
+    "create": "crea", "bound4": "bou4", "bound6": "bou6", "lookup": "look", "learn": "lear",
 }  # fmt: skip
 ROLES = {code: role for role, code in CODES.items()}
 assert len(ROLES) == len(CODES) and max(map(len, ROLES)) <= 4
@@ -75,6 +80,10 @@ _CONSTANTS = {
     "ALF_MAX_STRAYS": values.MAX_STRAYS,
     "ALF_KNOCK_TCP": KNOCK_TCP,
     "ALF_KNOCK_UDP": KNOCK_UDP,
+    "ALF_MAX_OPENINGS": MAX_OPENINGS,
+    "ALF_BY_COOKIE": BY_COOKIE,
+    "ALF_SOME_PORTS": SOME_PORTS,
+    "ALF_ALL_PORTS": ALL_PORTS,
 }
 _STRUCTS: dict[Any, str] = {}
 
@@ -125,8 +134,10 @@ Rules = _struct(
     destinations_at=u32,
     outgoing_closed=u32,
     names_at=u32, names_mask=u32,  # Buckets of Names, picked by a name's low bits.
+    # A table of 0.2.0 has data from here on. So only a program that no such table can meet may trust these.
+    discovery=u32,
 )  # fmt: skip
-assert ctypes.sizeof(Rules) <= 768, "the first tables have zeros up to here, and data from here on"
+assert Rules.discovery.offset == 768 and ctypes.sizeof(Rules) <= SECTION_SIZE
 Pace = _struct("pace", interval_ns=u64, period_ns=u64)
 Names = _struct("names", name=u64 * 4)  # The hashes of interface names, each XORed with its set's values_at.
 Destinations = _struct("destinations", v4=Ranges, v6=Ranges, unused=u64 * 2)
@@ -165,6 +176,16 @@ Exempt = _struct("exempt", refuse=u64, word=u64 * (ports.SLOTS // 64))
 Tag = _struct("tag", half=u64 * 2)
 Spent = _struct("spent", tag=Tag, time_ms=u64)
 
+# On the machine. Its network namespace, by the cookie and by the kernel's pointer.
+Home = _struct("home", cookie=u64, pointer=u64)
+Opening = _struct("opening", filter=u32, extent=u16, only_root=u16)  # `filter` is the id of a label.
+_struct("slots", bits=u8 * (ports.SLOTS // 8))
+# By port and then by family, the low half of a cookie: of the kernel's latest socket, and of one that has closed.
+Tunnels = _struct("tunnels", bound=u32 * (2 * 65536), gone=u32 * (2 * 65536))
+_CONSTANTS["ALF_TUNNELS_SIZE"] = ctypes.sizeof(Tunnels)
+TallyKey = _struct("tally_key", cgroup=u64, slot=u64)
+Tally = _struct("tally", packets=u64, has_more=u64, source=Address * 4)
+
 # A reload sets `paused` while it changes the entries of Set=, whose digest this holds.
 Pause = _struct("pause", paused=u64, digest=u8 * 16)
 
@@ -180,7 +201,7 @@ def _declaration(name: str, kind: Any) -> str:
 @cache
 def c_header() -> str:
     """The text of "layouts.h"."""
-    lines = ["#pragma once", *(f"#define {name} {value}" for name, value in _CONSTANTS.items())]
+    lines = ["#pragma once", *(f"#define {name} {value}{'ULL' if value >> 32 else ''}" for name, value in _CONSTANTS.items())]
     for kind, name in _STRUCTS.items():
         if kind is not Address:
             lines.append(f"struct {name} {{ {' '.join(_declaration(*field) for field in kind._fields_)} }};")

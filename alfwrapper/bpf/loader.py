@@ -56,6 +56,16 @@ def table_shape(pages: int) -> bpf.Shape:
     return bpf.Shape(bpf.ARRAY, 4, layouts.PAGE, pages, bpf.MMAPABLE | bpf.INNER_MAP)
 
 
+def hearing_marks() -> bpf.Map:
+    """Root's keepers mark the sockets that hear tokens in this map, so that the machine's filter lets tokens by.
+
+    All of them share it, and whichever comes first makes it. The caller holds the lock.
+    """
+    name = kernel_name(0, "hearing")
+    found = next((each for each in bpf.Map.every() if each.name == name), None)
+    return found or bpf.Map.create(name, bpf.Shape(bpf.SK_STORAGE, 4, 8, 0, bpf.NO_PREALLOC))
+
+
 def _switches(loaded: KernelFilter) -> list[str]:
     return stock.switches_for(loaded.label.kinds, bool(loaded.label.cookies))
 
@@ -89,8 +99,10 @@ class Loader:
 
     def _add_maps(self, loaded: KernelFilter, variants: list[str]) -> None:
         for role, shape in self.shapes(_switches(loaded), variants).items():
-            if role not in loaded:
-                template = loaded["table"] if role == "rules" else None
+            if role == "hearing" and role not in loaded:
+                loaded.maps[role] = hearing_marks()
+            elif role not in loaded:
+                template = loaded["table"] if shape.type in (bpf.ARRAY_OF_MAPS, bpf.HASH_OF_MAPS) else None
                 loaded.maps[role] = bpf.Map.create(kernel_name(self._owner, role), shape, template)
                 if role == "peers":
                     peers.set_clock(loaded)

@@ -22,8 +22,12 @@ class Variant(NamedTuple):
     kind: str = ""  # The only kind of rule that needs it.
 
 
+MACHINE_SOURCE = "machine.c"  # With the kind "machine", it takes the place of cgroup.c.
 # In the order of attaching: the service's own datagrams must be noted before their replies are judged.
 ON_CGROUP = {
+    "create": Variant(MACHINE_SOURCE, bpf.CGROUP_SOCK, "alf_entry_create", bpf.SOCK_CREATE, kind="machine"),
+    "bound4": Variant(MACHINE_SOURCE, bpf.CGROUP_SOCK, "alf_entry_bound", bpf.POST_BIND4, kind="machine"),
+    "bound6": Variant(MACHINE_SOURCE, bpf.CGROUP_SOCK, "alf_entry_bound", bpf.POST_BIND6, kind="machine"),
     "bind4": Variant("cgroup.c", bpf.CGROUP_SOCK_ADDR, "alf_entry_bind", bpf.BIND4, kind="keys"),
     "bind6": Variant("cgroup.c", bpf.CGROUP_SOCK_ADDR, "alf_entry_bind", bpf.BIND6, kind="keys"),
     "egress": Variant("cgroup.c", bpf.CGROUP_SKB, "alf_entry_egress", bpf.EGRESS, kind="outgoing"),
@@ -41,6 +45,8 @@ VARIANTS = {
     "tokens": Variant("socket.c", bpf.SOCKET_FILTER, switches=("tokens_only",)),
     "sequence": Variant("watcher.c", bpf.SK_LOOKUP),
     "xdp": Variant("xdp.c", bpf.XDP),
+    "lookup": Variant(MACHINE_SOURCE, bpf.SK_LOOKUP, "alf_entry_lookup"),
+    "learn": Variant(MACHINE_SOURCE, bpf.SOCKET_FILTER, "alf_entry_learn"),
     **ON_CGROUP,
 }
 
@@ -48,7 +54,8 @@ VARIANTS = {
 def on_cgroup(kinds: list[str]) -> list[str]:
     """The variants that make up a cgroup's filter."""
     always = ["ingress"] if "guard" in kinds else [name for name, each in ON_CGROUP.items() if not each.kind]
-    return [name for name, each in ON_CGROUP.items() if name in always or each.kind in kinds]
+    found = [name for name, each in ON_CGROUP.items() if name in always or each.kind in kinds]
+    return [name for name in found if name != "options" or "machine" not in kinds]
 
 
 def switches_for(kinds: Sequence[str], has_sockets: bool) -> list[str]:
@@ -96,6 +103,8 @@ class StockPrograms:
 
     def program(self, name: str, kinds: list[str], is_chained: bool = False, entry: str = "") -> Compiled:
         variant = VARIANTS[name]
+        if "machine" in kinds and name in ON_CGROUP:
+            variant = variant._replace(source=MACHINE_SOURCE)
         on = frozenset((*kinds, *variant.switches))
         if (key := (name, is_chained, entry, on)) not in self._programs:
             self._programs[key] = switched(self.image(variant, is_chained)[entry or variant.entry], on)
@@ -104,6 +113,7 @@ class StockPrograms:
 
 def compile_all() -> None:
     """Fill the system's cache, so that no start with stock rules needs the compiler, whoever makes it."""
-    for programs in (StockPrograms(hardened=False), StockPrograms(hardened=True)):
-        for variant in VARIANTS.values():
+    for hardened in (False, True):
+        programs = StockPrograms(hardened)
+        for variant in (each for each in VARIANTS.values() if not hardened or each.source != MACHINE_SOURCE):
             programs.image(variant)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Callable
 
 from ..bpf.kernel_filter import KernelFilter
+from ..enforce import openings
 from ..enforce.targets import cgroup
 from ..enforce.targets.base import RunningFilter, Site
 from ..errors import CompileError, Error, warn
@@ -75,6 +76,7 @@ class _Detach(Step):
 
     @contextmanager
     def swap(self) -> Iterator[None]:
+        openings.withdraw(self._found.loaded)
         self._found.target.detach(self._found.loaded)
         yield
 

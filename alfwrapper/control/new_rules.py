@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from ..bpf import backends, layouts
 from ..bpf.kernel_filter import KernelFilter
 from ..bpf.loader import Backend, Loader
-from ..enforce import live, metadata, running
+from ..enforce import live, metadata, openings, running
 from ..enforce.stored import kept, last_good, ledger
 from ..enforce.targets.base import Job, RunningFilter, Site
 from ..errors import say, warn
@@ -130,6 +130,8 @@ class _Attach(Step):
             if self._site.keeper:
                 self._site.keeper.start()
             yield
+            if self._site.loaded:
+                openings.publish(self._site.loaded)
         except BaseException:
             self._site.take_back()
             raise
@@ -171,7 +173,7 @@ class _Replace(Step):
         if self._keeper:
             self._keeper.start()
         live.drop_void_grants(loaded, self._old)  # In case the last change was killed before it got to that.
-        with self._own_maps_changed:
+        with openings.changing(loaded, self._rules.job), self._own_maps_changed:
             loaded.swap(self._table)
             try:
                 yield

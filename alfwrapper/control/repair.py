@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ..bpf import backends
-from ..enforce import live, metadata
+from ..enforce import live, metadata, openings
 from ..enforce.stored import ledger
 from ..enforce.targets.base import RunningFilter
 from ..kernel import cgroups
@@ -15,7 +15,7 @@ def _attach_the_rest(each: RunningFilter) -> RunningFilter:
     """`attach` or `detach` stopped between two of a cgroup's programs. Its rules had passed all checks."""
     for attachment in each.loaded.attachments:
         if not attachment.is_whole and cgroups.exists(attachment.path, attachment.id):
-            backends.for_cgroup().attach_cgroup(each.loaded, cgroups.open_folder(attachment.path), attachment.guard)
+            backends.for_cgroup().attach_cgroup(each.loaded, attachment.open(), attachment.guard)
             each = each.again()
     return each
 
@@ -30,7 +30,9 @@ def _merge(older: RunningFilter, newer: RunningFilter) -> None:
     if entries:
         live.set_stamp(newer.loaded, live.UNRECORDED)
         live.put(newer.loaded, entries)
+    openings.withdraw(older.loaded)
     older.target.detach(older.loaded)
+    openings.publish(newer.loaded)
 
 
 def repair(found: Iterable[RunningFilter]) -> list[RunningFilter]:
@@ -52,5 +54,7 @@ def repair(found: Iterable[RunningFilter]) -> list[RunningFilter]:
         replaced = metadata.read(ahead.loaded).replaced
         for each in filters:
             if each.is_own and replaced.get(each.loaded.label.name) == each.loaded["table"].id:
+                openings.withdraw(each.loaded)
                 each.loaded.swap(ahead.loaded["table"])
+                openings.publish(each.loaded)
     return filters

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from itertools import starmap
 
 from ..addresses.prefixes import Prefix
+from ..bpf import finding
 from ..bpf.image import TableReader
 from ..bpf.kernel_filter import KernelFilter
+from ..bpf.opened import Opened
+from ..kernel import links
 from ..rules import verdict
-from ..rules.model import DENY, Policy
+from ..rules.model import DENY, TRUST, Policy
 from ..rules.opening import Outline, Stance
 from ..rules.verdict import Finding, RuleFacts, Verdict
 from . import live, metadata
@@ -49,7 +53,30 @@ class Judge:
         grants = live.grants_around(self._loaded, self.metadata, address)
         grant = next((f"a knock grant ({each.by})" for each in grants if each.by in section.grantors.values()), "")
         port = None if slot is None else self._port(slot)
+        if self._loaded.is_machine and (exempt := self._on_machine(address, slot, via)):
+            return exempt
         return verdict.decide(section.facts, self.listed(address, slot), via, grant, port)
+
+    @cached_property
+    def _opened(self) -> Opened:
+        return Opened.read(self._loaded.maps)
+
+    def _trusts(self, address: Prefix, slot: int | None, via: str) -> bool:
+        trusted = self.metadata.section(slot).facts.trusted_interfaces
+        return self.listed(address, slot).listing == TRUST or links.spelled_as_in(via, trusted) in trusted
+
+    def _on_machine(self, address: Prefix, slot: int | None, via: str) -> Verdict | None:
+        """None if the machine's own rules decide."""
+        if via == "lo" or (not via and links.is_local(address.packed)):
+            return Verdict(True, "loopback, which is always open")
+        if slot is None or not (numbers := self._opened.on_slot(slot)):
+            return None
+        openers = [each for each in finding.every(0) if each.id in numbers]
+        ban = live.finding(self._entries, address)
+        if ban and ban.listing == DENY and not self._trusts(address, slot, via):
+            if not all(Judge(each, {})._trusts(address, slot, via) for each in openers):
+                return verdict.decide(self.metadata.section(slot).facts._replace(interfaces=[]), ban)
+        return Verdict(True, f"the rules of {' and '.join(each.label.name for each in openers)} decide on this port")
 
     def outgoing(self, destination: Prefix, slot: int) -> Verdict:
         found = _finding(self._table.outgoing_tag(verdict.reached(destination), slot), self.metadata.outgoing_rules)

@@ -13,10 +13,11 @@ from . import metadata
 from .targets.base import RunningFilter, Site, Survey, Target
 from .targets.cgroup import CgroupTarget
 from .targets.left_behind import LeftBehind
+from .targets.machine import MachineTarget
 from .targets.socket_filter import SocketTarget
 from .targets.xdp import XdpTarget
 
-_TARGETS: tuple[type[Target], ...] = (SocketTarget, CgroupTarget, LeftBehind, XdpTarget)
+_TARGETS: tuple[type[Target], ...] = (SocketTarget, CgroupTarget, MachineTarget, LeftBehind, XdpTarget)
 
 
 class NoSuchFilter(Error):

@@ -14,16 +14,17 @@ from .libc import address, buffer, syscall
 
 _MAP_CREATE, _LOOKUP, _UPDATE, _DELETE, _NEXT_KEY, _PROG_LOAD = range(6)
 _TEST_RUN, _PROG_NEXT_ID, _MAP_NEXT_ID, _PROG_BY_ID, _MAP_BY_ID, _INFO = range(10, 16)
-_ATTACH, _DETACH, _QUERY, _BTF_LOAD, _FREEZE, _LINK_CREATE, _BIND_MAP = 8, 9, 16, 18, 22, 28, 35
+_PIN, _ATTACH, _DETACH, _QUERY, _BTF_LOAD, _FREEZE, _LINK_CREATE, _BIND_MAP = 6, 8, 9, 16, 18, 22, 28, 35
 
 HASH, ARRAY, PERCPU_HASH, PERCPU_ARRAY, LRU_HASH, LRU_PERCPU_HASH, LPM_TRIE = 1, 2, 5, 6, 9, 10, 11
-ARRAY_OF_MAPS, SK_STORAGE, RINGBUF = 12, 24, 27
+ARRAY_OF_MAPS, HASH_OF_MAPS, SK_STORAGE, RINGBUF = 12, 13, 24, 27
 PER_CPU = (PERCPU_HASH, PERCPU_ARRAY, LRU_PERCPU_HASH)
 NO_PREALLOC, MMAPABLE, INNER_MAP = 1, 1 << 10, 1 << 12
-SOCKET_FILTER, XDP, CGROUP_SKB, CGROUP_SOCK_ADDR, CGROUP_SOCKOPT, SK_LOOKUP = 1, 6, 8, 18, 25, 30
+SOCKET_FILTER, XDP, CGROUP_SKB, CGROUP_SOCK, CGROUP_SOCK_ADDR, CGROUP_SOCKOPT, SK_LOOKUP = 1, 6, 8, 9, 18, 25, 30
 _ATTACH_SK_LOOKUP = 36
 # A cgroup's hooks.
 INGRESS, EGRESS, BIND4, BIND6, CONNECT4, CONNECT6, SENDMSG4, SENDMSG6, SETSOCKOPT = 0, 1, 8, 9, 10, 11, 14, 15, 22
+SOCK_CREATE, POST_BIND4, POST_BIND6 = 2, 12, 13
 _ALLOW_MULTI, _REPLACE = 2, 4
 INSTRUCTION = struct.Struct("<BBhi")  # Operation, registers, offset, immediate.
 CALL, OWN_FUNCTION = 0x85, 1 << 4
@@ -67,6 +68,11 @@ class Descriptor:
     def __del__(self, close: object = os.close) -> None:
         assert callable(close)  # Bound early: at exit the os module may be gone.
         close(self.fd)
+
+    def pin(self, path: str) -> None:
+        """Keep it alive until that file is removed. The path is in a bpf file system."""
+        name = buffer(os.fsencode(path) + b"\0")
+        _bpf(_PIN, "QII", address(name), self.fd, 0)
 
 
 class Shape(NamedTuple):
@@ -170,10 +176,10 @@ class Map(Descriptor):
         return mmap.mmap(self.fd, self.shape.value_size * self.shape.entries, access=access)
 
 
-def attached_ids(cgroup: Descriptor, hook: int) -> tuple[int, ...]:
-    """The programs on a cgroup itself. It holds 64 at most."""
-    ids = buffer(4 * 64)
-    attributes = buffer(struct.pack("=4IQI100x", cgroup.fd, hook, 0, 0, address(ids), 64))
+def attached_ids(cgroup: Descriptor, hook: int, with_inherited: bool = False) -> tuple[int, ...]:
+    """The programs on a cgroup itself, or all that run for it. Each cgroup holds 64 at most."""
+    ids = buffer(4 * 1024)
+    attributes = buffer(struct.pack("=4IQI100x", cgroup.fd, hook, with_inherited, 0, address(ids), 1024))
     syscall("bpf", _QUERY, attributes, len(attributes))
     return struct.unpack_from(f"={struct.unpack_from('=I', attributes, 24)[0]}I", ids)
 

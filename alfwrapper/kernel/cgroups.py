@@ -63,7 +63,7 @@ def is_below_root(path: str) -> bool:
     return os.path.exists(f"{path}/cgroup.events")
 
 
-def open_folder(path: str) -> Descriptor:
+def open_folder(path: str, may_be_root: bool = False) -> Descriptor:
     """Refuses what is not a cgroup, and the root, whose filter would be the whole machine's."""
     fix = "give the folder of a cgroup v2, such as /sys/fs/cgroup/system.slice/web.service"
     try:
@@ -72,8 +72,9 @@ def open_folder(path: str) -> Descriptor:
         raise Error(f"{path}: {error.strerror}; {fix}") from None
     if not is_cgroup(folder.fd):
         raise Error(f"{path}: not a cgroup v2; {fix}")
-    if not is_below_root(path):
-        raise Error(f"{path}: this is the root cgroup, which holds every process of the machine; {fix}")
+    if not (may_be_root or is_below_root(path)):
+        cause = "this is the root cgroup, which holds every process of the machine"
+        raise Error(f"{path}: {cause}; use `alfwrapper protect --machine`, or {fix}")
     return folder
 
 
@@ -88,13 +89,17 @@ def _subtree(path: str) -> list[str]:
     return [folder for folder, _, _ in os.walk(path)]
 
 
-def ids(path: str) -> set[int]:
+def paths_by_id(path: str) -> dict[int, str]:
     """Of a cgroup and all below it."""
-    found = set()
+    found = {}
     for folder in _subtree(path):
         with suppress(OSError):
-            found.add(os.stat(folder).st_ino)
+            found[os.stat(folder).st_ino] = folder
     return found
+
+
+def ids(path: str) -> set[int]:
+    return set(paths_by_id(path))
 
 
 def processes(path: str) -> list[int]:

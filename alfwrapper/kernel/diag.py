@@ -57,6 +57,13 @@ class Entry(NamedTuple):
         return self.state in (_LISTEN, _CLOSE)
 
     @property
+    def is_exposed(self) -> bool:
+        """False if it is bound to a loopback address, or to that interface."""
+        address = self.local.removeprefix(bytes(10) + b"\xff\xff")
+        is_loopback = address[0] == 127 if len(address) == 4 else address == bytes(15) + b"\1"
+        return not is_loopback and self.device != 1
+
+    @property
     def local(self) -> bytes:
         return self.identity[4 : 8 if self.family == socket.AF_INET else 20]
 

@@ -16,6 +16,7 @@ _GET_LINK, _SET_LINK, _GET_ROUTE = 18, 19, 26
 _PROPERTIES, _ALTERNATIVE_NAME = 52, 53
 _NAME, _XDP, _NESTED, _DESTINATION, _OUTPUT = 3, 43, 0x8000, 1, 4
 _PARENT, _MASTER, _PARENT_ELSEWHERE = 5, 10, 37
+_INFO, _KIND = 18, 1
 _XDP_FD, _XDP_FLAGS, _XDP_EXPECTED_FD = 1, 3, 8
 _XDP_IDS = {5: "native", 6: "generic", 7: "offloaded"}
 _IF_NONE, _REPLACE = 1, 16
@@ -31,6 +32,8 @@ class Link(NamedTuple):
     master: int
     parent: int
     alternative_names: tuple[str, ...] = ()
+    kind: str = ""  # Such as bridge or tun. A physical interface has none.
+    leads_elsewhere: bool = False  # Its peer or its parent is in another network namespace.
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -49,9 +52,9 @@ def _link(reply: bytes) -> Link:
     master, parent = (int.from_bytes(found.get(key, b""), "little") for key in (_MASTER, _PARENT))
     properties = netlink.each_attribute(found.get(_PROPERTIES, b""))
     others = tuple(_text(value) for key, value in properties if key == _ALTERNATIVE_NAME)
-    return Link(
-        ifindex, _text(found[_NAME]), kind, programs, master, 0 if _PARENT_ELSEWHERE in found else parent, others
-    )
+    driver, elsewhere = _text(netlink.attributes(found.get(_INFO, b"")).get(_KIND, b"")), _PARENT_ELSEWHERE in found
+    name = _text(found[_NAME])
+    return Link(ifindex, name, kind, programs, master, 0 if elsewhere else parent, others, driver, elsewhere)
 
 
 def every() -> list[Link]:

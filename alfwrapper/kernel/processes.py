@@ -38,6 +38,15 @@ def lineage(pid: int) -> list[int]:
     return found
 
 
+def socket_inodes() -> set[int]:
+    """Of all sockets that any process holds."""
+    found: set[int] = set()
+    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+        with suppress(OSError):
+            found.update(sockets.open_in(pid))
+    return found
+
+
 def listeners(pid: int, port: int) -> list[socket.socket]:
     """Its own and its children's, and every socket that shares an address with those."""
     try:

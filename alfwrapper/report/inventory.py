@@ -61,11 +61,6 @@ def _is_filtered_without_privilege(sock: socket.socket) -> bool:
     return bytes(code).startswith(_CLASSIC_START) if count.value else sockets.is_tcp(sock)  # TCP-MD5 keys.
 
 
-def _size_for(each: RunningFilter, entry: diag.Entry) -> int:
-    program = each.loaded.programs.get("tcp" if entry.endpoint.tcp else "udp")
-    return max(program.size, 1) if program else 2**32
-
-
 class Inventory:
     """Each part is fetched once, and only if it is needed."""
 
@@ -130,11 +125,7 @@ class Inventory:
         return [
             entry
             for entry in each.listeners
-            if (
-                entry.option_memory < _size_for(each, entry)
-                if entry.cookie in each.loaded.label.cookies
-                else is_half_on
-            )
+            if (not each.loaded.fits(entry) if entry.cookie in each.loaded.label.cookies else is_half_on)
         ]
 
     @cached_property

@@ -21,6 +21,10 @@ def _apply(policy: Policy, setting: Setting) -> str:
             raise ValueError("XDP is a plain block list; put this rule on a socket or a service")
         if not policy.xdp and rule.places == Place.XDP:
             raise ValueError("only XDP has this")
+        if rule.places == Place.MACHINE and (policy.ports or not policy.machine):
+            raise ValueError("this is for `protect --machine`, in the section without ports")
+        if policy.machine and (rule.is_outgoing or rule.places == Place.SOCKET):
+            raise ValueError("the machine takes only the stock rules for what comes in; put this one on a service")
         if rule.is_outgoing and policy.ports:
             raise ValueError("outgoing rules hold for the whole service; move this to the section without ports")
         if not setting.value.strip():
@@ -84,12 +88,13 @@ def build(
     files: FileReader | None = None,
     slots: set[int] | None = None,
     were_in_force: bool = False,
+    machine: bool = False,
 ) -> Policy:
     """`no_rules` is the message for settings that would filter nothing. `slots` are the ports that they are for.
 
     Rules that `were_in_force` need not say again that they let everyone in.
     """
-    policy = Policy(xdp, files or FileReader())
+    policy = Policy(xdp, files or FileReader(), machine)
     policy.settings, policy.slots = [setting for setting in settings if not setting.is_gap], slots
     for setting in policy.settings:
         part = _section(policy, setting)
@@ -101,6 +106,7 @@ def build(
             raise Error(f"{quote(setting)}: a filter holds {prefixes.MAX_ENTRIES} entries; use shorter lists")
     for part in policy.parts:
         _check(part)
+        part.dry_run |= machine and policy.dry_run
     if policy.sections:
         _check_sections(policy)
     ranges.port_groups(policy.outgoing)

@@ -26,6 +26,7 @@ class Place(IntFlag):
     SOCKET = 1
     XDP = 2
     CGROUP = 4
+    MACHINE = 8  # Only there. The machine also takes the incoming rules of a cgroup.
 
 
 class Privilege(IntEnum):
@@ -103,8 +104,8 @@ class Addresses(NamedTuple):
 class Policy:
     """The plain section, which also holds the sections for ports. Each of those is a Policy too."""
 
-    def __init__(self, xdp: bool, files: FileReader) -> None:
-        self.xdp, self.files = xdp, files
+    def __init__(self, xdp: bool, files: FileReader, machine: bool = False) -> None:
+        self.xdp, self.files, self.machine = xdp, files, machine
         self.ports: Ports | None = None
         self.sections: list[Policy] = []
         self.addresses: list[Addresses] = []
@@ -118,7 +119,7 @@ class Policy:
         self.knock_open = 30 * SECOND
         self.knock_timeout = 10 * SECOND
         self.knock_skew = 120 * SECOND
-        self.knock_wide = False
+        self.knock_wide = self.discovery = False
         self.rate: Rate | None = None
         self.flow_rate: Rate | None = None
         self.filter = ""
@@ -138,7 +139,7 @@ class Policy:
         self.flattened: dict[int, Any] = {}  # See ranges.of().
 
     def add_section(self, ports: Ports) -> Policy:
-        section = Policy(self.xdp, self.files)
+        section = Policy(self.xdp, self.files, self.machine)
         section.ports, section.warnings, section.doubts = ports, self.warnings, self.doubts
         section.descriptions, section.address_sets = self.descriptions, self.address_sets
         self.sections.append(section)
@@ -167,7 +168,9 @@ class Policy:
 
     @property
     def kinds(self) -> list[str]:
-        return sorted({rule.kind for part in self.parts for rule in part.rules.values() if rule.kind})
+        """The machine may have to look up what another filter's TrustInterface= says."""
+        found = {rule.kind for part in self.parts for rule in part.rules.values() if rule.kind}
+        return sorted(found | {"machine", "trusted_interfaces"} if self.machine else found)
 
     @property
     def knocks(self) -> bool:
@@ -176,7 +179,8 @@ class Policy:
     @property
     def closed(self) -> bool:
         """Whether an address that nothing lists is dropped."""
-        return not self.xdp and (self.knocks or any(entry.listing == ALLOW for entry in self.addresses))
+        admits_some = self.knocks or any(entry.listing == ALLOW for entry in self.addresses)
+        return self.machine or (admits_some and not self.xdp)
 
     @property
     def outgoing_closed(self) -> bool:
@@ -190,7 +194,7 @@ class Policy:
     @property
     def can_drop(self) -> bool:
         has_condition = any(rule.is_condition for rule in self.rules.values())
-        return has_condition or self.knocks or any(entry.listing != TRUST for entry in self.addresses)
+        return has_condition or self.closed or any(entry.listing != TRUST for entry in self.addresses)
 
     @property
     def denies_any(self) -> bool:

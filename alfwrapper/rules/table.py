@@ -229,6 +229,8 @@ RULES = {rule.key: rule for rule in (
          _set, Place.SOCKET, Privilege.NONE, Reads.ADDRESS, secret=True, requires=("Filter",)),
     Rule("DenyPort", "--deny-port", "PORTS", "XDP only: drop destination ports, like 23 or 6000-6063:tcp",
          _ports, _XDP, Privilege.NET_ADMIN, Reads.PORT),
+    Rule("Discovery", "--discovery", "", "machine only: admit mDNS, LLMNR and SSDP from the local link",
+         _last("discovery", values.boolean), Place.MACHINE, Privilege.NET_ADMIN, Reads.PORT, only_admits=True),
     Rule("DryRun", "--dry-run", "", "count what would be dropped, and pass it",
          _dry_run, _SERVICE | _XDP, Privilege.BROKER, Reads.ADDRESS),
 )}

@@ -13,22 +13,35 @@ from ..files import shipped
 from ..rules import building, table
 from ..rules.files import FileReader, is_stream
 from ..rules.model import Policy, Setting
+from . import kept_files
 from .names import template
 
 if TYPE_CHECKING:
     from .units import Unit
 
 RULES_FILE, PORTS = "--rules", table.SECTIONS.flag
+# `protect` keeps the rules of the machine and of containers in files of its own, which a trial can hide.
+KEPT_FILE, MACHINE = "--kept-file", "--machine"
+OPENS_NOTHING = "--opens-nothing"  # Root has not given these rules, so the machine's filter stays closed for them.
+_MARKS = (MACHINE, OPENS_NOTHING)
 TRIAL_FOLDER = "/run/systemd/system.control"  # For the drop-ins of `protect --try`.
 RULES_STAMP = "rules"  # The one key of FileReader.stamps that is not a path.
 
 
 class Origin(NamedTuple):
-    flags: list[tuple[str, str]]  # Key and value, or RULES_FILE and a path, or PORTS and ports.
+    flags: list[tuple[str, str]]  # Key and value, or RULES_FILE and a path, or PORTS and ports, and so on.
     folder: str = ""
     unit: str = ""  # A name or a path.
     unit_files: tuple[str, ...] = ()
     xdp: bool = False
+
+    @property
+    def is_machine(self) -> bool:
+        return any(key == MACHINE for key, _ in self.flags)
+
+    @property
+    def is_kept(self) -> bool:
+        return any(key == KEPT_FILE for key, _ in self.flags)
 
     def read_unit(self) -> Unit:
         return _unit(self.unit, self.unit_files)
@@ -36,12 +49,15 @@ class Origin(NamedTuple):
     def settings(self) -> list[Setting]:
         folder = "" if self.folder == working_folder() else self.folder
         found = _unit_settings(self.read_unit()) if self.unit else []
-        for flags, ports in _sections(self.flags):
+        for flags, ports in _sections([flag for flag in self.flags if flag[0] not in _MARKS]):
             given = []
             for key, value in flags:
-                given += (
-                    _rules_file(os.path.join(folder, value)) if key == RULES_FILE else [Setting(key, value, "", folder)]
-                )
+                if key == KEPT_FILE:
+                    given += kept_files.settings(value)
+                elif key == RULES_FILE:
+                    given += _rules_file(os.path.join(folder, value))
+                else:
+                    given.append(Setting(key, value, "", folder))
             found += _for_ports([_with_shipped_filter(setting, folder) for setting in given], ports)
         return found
 
@@ -56,13 +72,13 @@ class Origin(NamedTuple):
     ) -> Policy:
         """`slots` are the ports of the sockets that the rules are for. `earlier` settings replace the present ones."""
         no_rules = f"no rules; give some, like {'--deny-file feed.txt' if self.xdp else '--allow localhost'}"
-        files, settings = files or FileReader(), earlier or self.settings()
+        files, settings = files or FileReader(), self.settings() if earlier is None else earlier
         if self.unit and not earlier:
             slots = self.slots()
             no_rules = f"{self.read_unit().paths[0]}:1: no rules; add [X-Alfwrapper] with a line like Allow=localhost"
         if self.can_be_read_again:
             files.stamps.setdefault(RULES_STAMP, stamp_rules(settings))
-        policy = building.build(settings, self.xdp, no_rules, files, slots, were_in_force=bool(earlier))
+        policy = building.build(settings, self.xdp, no_rules, files, slots, bool(earlier), self.is_machine)
         for address_set in policy.address_sets.values():
             for path in address_set.files:
                 files.stamp(path)

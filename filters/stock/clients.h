@@ -68,9 +68,12 @@ ALF_INLINE u64 alf_port_is_older(const struct alf_peers *known, const struct alf
 
 #define alf_has_fixed_port(peer) (alf_our_port(peer) < ALF_FIRST_EPHEMERAL_PORT)
 
-/* Whether it is so soon after the attach that such a socket may still be busy with those clients. */
+/* Whether it is so soon after the attach that such a socket may still be busy with those clients.
+ * On the machine that must not cost the answers of time and name servers, which some daemons ask from a fixed port. */
 ALF_INLINE bool alf_is_settling(const struct alf_peers *known, const struct alf_peer *peer, u64 time)
 {
+    if (ALF_ON_MACHINE && (alf_their_port(peer) == 123 || alf_their_port(peer) == 53))
+        return false;
     return known->attached_ns && alf_port_is_older(known, peer) &&
            bpf_ktime_get_boot_ns() < known->attached_ns + (alf_has_fixed_port(peer) ? time : ALF_SECOND / 4);
 }

@@ -18,7 +18,7 @@ from ...bpf import layouts
 from ...errors import Error
 from ...kernel import clock, privileges, processes
 from ...kernel.bpf import Map, Ring
-from . import interfaces, lifetime, record, spent
+from . import interfaces, lifetime, machine, record, spent
 from .record import Record
 from .token_ports import TokenPorts
 
@@ -40,6 +40,7 @@ class _Keeper:
         self._token_ports = token_ports
         self._record_map = Map(fds["keeper"])
         self._interfaces = interfaces.Follower(fds) if "links" in fds else None
+        self._machine = machine.Follower(fds) if "bridges" in fds else None
         self._clock = Map(fds["clock"]) if "clock" in fds else None
         self._ring = Ring(Map(fds["spent"])) if "spent" in fds else None
         self._journal = spent.Journal(fds["journal"]) if "journal" in fds else None
@@ -52,6 +53,8 @@ class _Keeper:
             self._poller.register(token_ports.claims, select.POLLIN)
         if self._interfaces:
             self._poller.register(self._interfaces.changes, select.POLLIN)
+        if self._machine:
+            self._poller.register(self._machine.changes, select.POLLIN)
 
     def take_office(self) -> None:
         self._record.write(self._record_map)
@@ -77,6 +80,8 @@ class _Keeper:
             self._record.write(self._record_map)
 
     def work(self) -> None:
+        if self._machine:
+            self._machine.catch_up()
         if self._token_ports:
             self._token_ports.give_way()
         if self._clock and self._ring:

@@ -11,6 +11,7 @@ from typing import Any
 
 from ...addresses.ports import UDP, Ports
 from ...bpf import membership
+from ...bpf.opened import Opened
 from ...kernel import cgroups, diag
 from ...kernel.bpf import Descriptor, Map
 from .token_ports import TokenPorts
@@ -40,6 +41,7 @@ class Service:
         self._cgroup, self._watched = orders["cgroup"], set(orders["watched"])
         self._cookies, self._slots = set(orders["cookies"]), set(orders["slots"])
         self._members = Map(fds["sockets"]) if "sockets" in fds else None
+        self._openings = {role: Map(fds[role]) for role in ("openings", "open_slots") if role in fds}
         self._epoll_info = os.open(f"/proc/self/fdinfo/{fds['epoll']}", os.O_RDONLY) if "epoll" in fds else None
         ports = Ports(tuple(map(tuple, orders["token_ports"])))
         self.token_ports = TokenPorts(fds, ports) if "tokens" in fds else None
@@ -69,6 +71,9 @@ class Service:
             listed += self._dump(ids)  # A dump can skip a socket while others come and go.
         self._listed = listed
         self._list_at = time.monotonic() + min((time.process_time() - started) * _REST_PER_WORK, _MAX_REST)
+        if self._openings:  # A listener that has a filter of its own may have a keeper of its own.
+            opened = Opened.read(self._openings)
+            listed = [each for each in listed if not (each.endpoint.tcp and opened.by(each))]
         if self.token_ports:
             self.token_ports.follow(listed)
 

@@ -15,10 +15,10 @@ from typing import Any
 from ...addresses.ports import Ports
 from ...bpf import layouts
 from ...bpf.kernel_filter import KernelFilter, now
-from ...bpf.loader import Backend
+from ...bpf.loader import Backend, hearing_marks
 from ...errors import Error, warn
 from ...files import shipped, storage
-from ...kernel import bpf, clock, sockets
+from ...kernel import bpf, clock, privileges, sockets
 from ...kernel.sockets import Endpoint
 from ...systemd import own_unit
 from ..metadata import Metadata
@@ -93,7 +93,7 @@ class Starter:
         those on `ports`, or else on the served ones.
         """
         prime(loaded)
-        self._loaded, self._unit = loaded, known.origin.unit
+        self._loaded, self._unit = loaded, known.unit if known.origin.is_kept else known.origin.unit
         self._orders: dict[str, Any] = {
             "cgroup": {"path": cgroup, "id": os.stat(cgroup).st_ino} if cgroup else None,
             "slots": sorted({each.slot for each in served}),
@@ -103,6 +103,8 @@ class Starter:
         self._descriptors: dict[str, bpf.Descriptor] = {
             role: loaded[role] for role in (*interfaces.ROLES, "clock", "spent", "keeper", "sockets") if role in loaded
         }
+        if loaded.is_machine:
+            self._descriptors.update({role: loaded[role] for role in ("bridges", "tunnels", "openings", "open_slots")})
         if on:
             self._descriptors["epoll"] = lifetime.watch(on)
         if "sequence" in loaded.label.kinds:
@@ -123,6 +125,8 @@ class Starter:
         if ports.spans:
             self._orders["token_ports"] = ports.spans
             self._descriptors.update({role: self._loaded[role] for role in ("held", "wanted") if role in self._loaded})
+            if self._loaded.owner == 0 and privileges.has(privileges.SYS_ADMIN):
+                self._descriptors["hearing"] = hearing_marks()
             self._descriptors["tokens"] = program = backend.program(self._loaded, "tokens")
             for where in wanted:
                 self._descriptors[f"socket {where}"] = bpf.Descriptor(_token_socket(where, wanted, program).detach())

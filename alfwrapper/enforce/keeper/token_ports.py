@@ -38,6 +38,7 @@ class TokenPorts:
         # A filter of 0.2.0 has neither map.
         self._held = Map(fds["held"]).memory() if "held" in fds else None
         self.claims = Ring(Map(fds["wanted"])) if "wanted" in fds else None
+        self._hearing = Map(fds["hearing"]) if "hearing" in fds else None
         self._sockets: dict[Endpoint, socket.socket] = {}
         self._due: dict[Endpoint, float] | None = None
         self._own_udp: set[int] = set()
@@ -47,6 +48,8 @@ class TokenPorts:
     def _hold(self, where: Endpoint, sock: socket.socket) -> None:
         """SO_REUSEADDR comes after the bind, which would otherwise take the port from another program."""
         self._sockets[where] = sock
+        if self._hearing:
+            self._hearing.put(sock.fileno().to_bytes(4, "little"), bytes(8))
         if self._held:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             self._held[where.port] = 1

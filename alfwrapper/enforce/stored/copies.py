@@ -19,7 +19,7 @@ from ...files import storage
 from ...rules.model import Policy
 from ...rules.opening import Outline
 from ...rules.reading import Reading
-from ...systemd import names
+from ...systemd import kept_files, names
 from ...systemd.origin import TRIAL_FOLDER
 
 DAMAGE = (Error, ValueError, LookupError, TypeError, AttributeError)
@@ -61,6 +61,8 @@ class Copies:
 
     @property
     def _is_on_trial(self) -> bool:
+        if path := kept_files.path_of(self._unit):
+            return os.path.exists(kept_files.trial_path(path))
         return os.path.exists(f"{TRIAL_FOLDER}/{self._unit}.d/alfwrapper.conf")
 
     def _rules_names(self, purpose: str) -> list[str]:

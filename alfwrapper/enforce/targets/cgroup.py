@@ -75,7 +75,7 @@ class CgroupTarget(Target):
     @classmethod
     def find(cls, loaded: KernelFilter, survey: Survey) -> list[CgroupTarget]:
         """A guard alone is at work only on a port that was retaken."""
-        here = (each for each in loaded.attachments if each.namespace == survey.namespace)
+        here = (each for each in loaded.attachments if each.namespace == survey.namespace and not loaded.is_machine)
         found = [cls(each, loaded, survey) for each in here if cgroups.exists(each.path, each.id)]
         if found and survey.listeners.keys().isdisjoint(loaded.label.cookies):
             found = [each for each in found if each.listeners or not each.attachment.guard]
@@ -124,7 +124,7 @@ def filters_on(path: str) -> Iterator[RunningFilter]:
     backend, survey = backends.for_finding(), Survey()
     for loaded in backend.every() if backend and os.path.isdir(path) else ():
         for attachment in loaded.attachments:
-            if backend and loaded.owner == os.geteuid() and cgroups.exists(path, attachment.id):
+            if backend and loaded.owner == os.geteuid() and cgroups.exists(path, attachment.id) and not loaded.is_machine:
                 yield RunningFilter(backend, loaded, [CgroupTarget(attachment._replace(path=path), loaded, survey)])
 
 
