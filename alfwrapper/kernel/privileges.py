@@ -34,8 +34,8 @@ def has(wanted: int) -> bool:
     if not capabilities()[0] & wanted:
         return False
     try:
-        with open("/proc/self/uid_map") as file:
-            return file.read().split() == ["0", "0", "4294967295"]
+        with open("/proc/self/uid_map", "rb", buffering=0) as file:
+            return file.read().split() == [b"0", b"0", b"4294967295"]
     except FileNotFoundError:
         return True
 

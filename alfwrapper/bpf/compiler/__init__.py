@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import os
 from functools import lru_cache, partial
-from typing import Any, Callable, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from ...files import shipped
 from ...kernel.bpf import Shape
 from . import cache
-from .source import Source
+
+if TYPE_CHECKING:
+    from .source import Source
 
 
 class Table(NamedTuple):
@@ -46,9 +48,15 @@ def _stock_files() -> str:
     files = []
     for folder in (shipped.folder("filters"), os.path.join(shipped.folder("filters"), "stock")):
         for name in sorted(name for name in os.listdir(folder) if name.endswith((".c", ".h"))):
-            with open(os.path.join(folder, name), encoding="utf-8") as file:
-                files.append(f"{name}\0{file.read()}")
+            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                files.append(f"{name}\0{file.read().decode()}")
     return cache.key("\0".join(files))
+
+
+def _joined(path: str, defines: dict[str, int], layouts: str) -> Source:
+    from .source import Source
+
+    return Source(path, defines, layouts)
 
 
 def compile_entries(
@@ -58,7 +66,7 @@ def compile_entries(
 
     Returns a program for the function `filter`, and one for each function whose name starts with alf_entry_.
     """
-    source = lru_cache(maxsize=1)(partial(Source, path, defines, layouts))
+    source = lru_cache(maxsize=1)(partial(_joined, path, defines, layouts))
     is_shipped = os.path.dirname(path) == shipped.folder("filters")
     if is_shipped and layouts:
         key = cache.key(f"{_stock_files()} {os.path.basename(path)} {defines}\n{layouts}")

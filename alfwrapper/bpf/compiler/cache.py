@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import time
+from _blake2 import blake2b  # The same as hashlib's, which would load OpenSSL at every start.
 from contextlib import suppress
 from functools import cache
-from hashlib import blake2b
 from typing import NamedTuple
 
 from ... import __version__
