@@ -93,23 +93,26 @@ ALF_INLINE u64 alf_search(struct alf_search *search, u64 size)
         if (ALF_HALVE(search), ALF_HALVE(search), !ALF_HALVE(search))
             break;
 #else
-    u64 open_page = -1;
+    u64 open_page = -1, at = search->at, left = search->left; /* These stay in registers, so no step waits for a store. */
     const u8 *page = NULL;
-    struct alf_search *result = search, own = *search; /* A copy stays in registers, and no step waits for a store. */
 
-    search = &own;
 #pragma nounroll
     for (u64 step = 0; step < 24; step++) {
-        u64 number = alf_offset(search, size, search->left / 2) / ALF_PAGE;
+        u64 number = (search->items_at + (at + left / 2) * size) / ALF_PAGE;
 
         if (number != open_page) /* Most searches stay in one page, and a call costs more than a step. */
             page = bpf_map_lookup_elem(search->pages, &number);
         open_page = number;
-        if (!alf_halve_in(search, size, page))
+        struct alf_search own = {NULL, search->items_at, at, left, search->high, search->low};
+        u64 more = alf_halve_in(&own, size, page);
+
+        at = own.at;
+        left = own.left;
+        if (!more)
             break;
     }
-    result->at = own.at;
-    result->left = own.left;
+    search->at = at;
+    search->left = left;
 #endif
     return 0;
 }
