@@ -15,7 +15,8 @@ from ..services import MTU, ClientHost
 
 _BATCH = 100
 _PLAIN, _FLOOR = "unfiltered", "empty ingress and connect programs"
-_INCOMING = "alfwrapper with incoming rules only"
+_INCOMING, _SHORT = "alfwrapper with incoming rules only", "alfwrapper with one prefix that holds all destinations"
+_ALL_HOOKS = "empty ingress, connect and egress programs"
 _OURS, _BROKER = "alfwrapper", "alfwrapper, loaded as the broker does"
 _TRIE, _NFT, _CONNTRACK = "LPM trie in both directions", "nftables output chain", "the same with conntrack"
 
@@ -27,7 +28,9 @@ def _hosts(bench: Bench, listing: Listing) -> dict[str, ClientHost]:
         _PLAIN: services.unfiltered,
         "unfiltered, as a control": services.unfiltered,
         _FLOOR: partial(services.empty_programs, [bpf.INGRESS, bpf.CONNECT6]),
+        _ALL_HOOKS: partial(services.empty_programs, [bpf.INGRESS, bpf.CONNECT6, bpf.EGRESS]),
         _INCOMING: partial(services.alfwrapper, incoming),
+        _SHORT: partial(services.alfwrapper, [*incoming, ("ConnectAllow", f"{listing.within} port {PORT}")]),
     }
     filters: dict[str, services.Setup] = {
         _OURS: partial(services.alfwrapper, both),
@@ -70,7 +73,17 @@ def run(bench: Bench) -> Section:
             f"Connect, accept and reset over IPv6 loopback, to {len(packed):,} addresses in {size:,} allowed prefixes",
             ["filter", "connections per second of CPU", "share of unfiltered", "share of the empty programs"],
             [[name, 1e9 / spent, new[_PLAIN] / spent, new[_FLOOR] / spent] for name, spent in new.items()],
-        )
+        ),
+        Table(
+            "What outgoing rules add to such a connection",
+            ["part", "ns"],
+            [
+                ["the kernel calls a program on each of the three hooks", new[_ALL_HOOKS] - new[_PLAIN]],
+                ["alfwrapper's programs, with one prefix", new[_SHORT] - new[_ALL_HOOKS]],
+                [f"the lookup among {size:,} prefixes", new[_OURS] - new[_SHORT]],
+                ["in all", new[_OURS] - new[_PLAIN]],
+            ],
+        ),
     ]
     measure = f"new outgoing connections at {size:,} prefixes"
     targets = [

@@ -20,6 +20,8 @@ from ..services import ServerHost
 _REGULARS, _ECHOES = 512, 2000
 _OUTGOING = [("ConnectAllow", "192.0.2.53 port 53")]
 _ROOT, _ASKING, _BROKER = "loaded by root", "on a port that also sends requests", "loaded as the broker does"
+_BROKER_ASKING = f"{_BROKER}, {_ASKING}"
+_LIKE = {_ROOT: _ROOT, _ASKING: _ROOT, _BROKER: _BROKER, _BROKER_ASKING: _BROKER}  # The socket filter for each.
 _PLAIN, _OURS, _BOTH_WAYS = "unfiltered", "alfwrapper", "alfwrapper with outgoing rules"
 _TRIE, _NFT = "LPM trie on the cgroup, in both directions", "nftables with conntrack"
 
@@ -41,14 +43,10 @@ def _verdict_times(bench: Bench, listing: Listing) -> dict[str, dict[tuple[str, 
         f"{_REGULARS} regular clients": (allowed[:_REGULARS] * (size // _REGULARS), []),
         "a new client each time": (allowed, []),
     }
-    filters = {
-        (name, place): programs.copies(listing.flags, "ingress" if place == "cgroup" else "udp", name == _BROKER)
-        for name, place in (
-            *((name, place) for name in (_ROOT, _BROKER) for place in ("socket", "cgroup")),
-            (_ASKING, "cgroup"),
-        )
-    }
-    _mark_as_asking(filters[_ASKING, "cgroup"][0]["peers"])
+    filters = {(name, "cgroup"): programs.copies(listing.flags, "ingress", _LIKE[name] == _BROKER) for name in _LIKE}
+    filters |= {(name, "socket"): programs.copies(listing.flags, "udp", name == _BROKER) for name in (_ROOT, _BROKER)}
+    for name in (_ASKING, _BROKER_ASKING):
+        _mark_as_asking(filters[name, "cgroup"][0]["peers"])
     times = {}
     for packets, sources in traffic.items():
         given = {"socket": judging.probes(*sources), "cgroup": judging.probes(*sources, bpf.CGROUP_SKB)}
@@ -63,8 +61,8 @@ def _verdict_times(bench: Bench, listing: Listing) -> dict[str, dict[tuple[str, 
 def _verdicts(bench: Bench, listing: Listing, entries: str) -> tuple[Table, list[Target]]:
     rows, targets = [], []
     for packets, times in _verdict_times(bench, listing).items():
-        for name in (_ROOT, _ASKING, _BROKER):
-            on_socket, on_cgroup = times[_BROKER if name == _BROKER else _ROOT, "socket"], times[name, "cgroup"]
+        for name, like in _LIKE.items():
+            on_socket, on_cgroup = times[like, "socket"], times[name, "cgroup"]
             rows.append([packets, name, on_socket, on_cgroup, on_cgroup / on_socket])
             measure = f"a UDP verdict on a cgroup at {entries}, {packets}, {name}: times the socket filter's"
             targets.append(Target(measure, on_cgroup / on_socket, "at most", 1.5))
