@@ -120,3 +120,54 @@ def test_unwritable_state_folder_does_not_stop_a_start(lab, options):
     service = start(lab, "--allow-file", lab.write("list", "127.0.0.2"))
     assert served("127.0.0.2") and dropped("127.0.0.3") and "may stop the next start" in service.said()
     assert not list(COPIES.glob("*/.draft*"))
+
+
+FRIEND, BANNED, STRANGER = "127.0.0.2", "127.0.9.1", "127.77.0.9"
+OLD_PORT = PORT + 1
+OLD, NEW = f"[X-Alfwrapper {OLD_PORT}]\n", f"[X-Alfwrapper {PORT}]\n"
+CLOSED, DENIALS = f"Allow={FRIEND}\n", "Deny=127.0.9.1 127.0.9.2 127.0.9.3 127.0.9.4\n"
+PUBLIC = "[X-Alfwrapper 80]\nAllow=any\n"
+# It binds the port itself, so a start cannot know which ports the rules are for.
+LISTENING = [
+    PYTHON,
+    "-c",
+    f"import os, socket, sys; os.set_inheritable(fd := socket.create_server(('', {PORT})).detach(), True);"
+    "os.dup2(fd, 3); os.environ.update(LISTEN_PID=str(os.getpid()), LISTEN_FDS='1');"
+    "os.execv(sys.argv[1], sys.argv[1:])",
+]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "admitted"),
+    [
+        (f"{PUBLIC}{DENIALS}{OLD}{CLOSED}", f"{PUBLIC}{NEW}{CLOSED}", [FRIEND]),
+        (f"{OLD}{CLOSED}{PUBLIC}Deny=10.0.0.12\n", f"{NEW}{CLOSED}{PUBLIC}Deny=10.0.0.1", [FRIEND]),
+        (f"Rate=99/s\n{OLD}{CLOSED}", f"Rate=99/s\n{NEW}{CLOSED}", [FRIEND]),
+        (OLD + CLOSED, f"[X-Alfwrapper {PORT}-{OLD_PORT}]\n{CLOSED}{PUBLIC}Deny=typo\n", [FRIEND]),
+        (OLD + CLOSED, f"{OLD}{CLOSED}{NEW}Allow={STRANGER}\n{PUBLIC}DenyFile=missing\n", [STRANGER]),
+        (f"{OLD}{CLOSED}Knock=7000,9000,8000\n", f"{NEW}{CLOSED}Knock=7000,9000,8000\n", [FRIEND]),
+        (f"{OLD}Allow=any\n{DENIALS}", f"{NEW}Allow=any\n", []),
+        (f"{OLD}Allow=127.0.0.25\n", f"{NEW}Allow={FRIEND}", []),
+        (OLD + CLOSED, f"{NEW}{CLOSED}DryRun=yes\n", []),
+        (OLD + CLOSED, f"{NEW}Trust={FRIEND}\n", []),
+        (OLD + CLOSED, NEW, []),
+        (OLD + CLOSED, f"{NEW}Allow={FRIEND}/33\n", []),
+        (OLD + CLOSED, f"{NEW}Alow={FRIEND}\n", []),
+        (OLD + CLOSED, f"[X-Alfwraper {PORT}:tpc\n{CLOSED}", []),
+        (OLD + CLOSED, (NEW + CLOSED).encode("utf-16"), []),
+    ],
+)
+def test_port_that_only_the_refused_rules_name_is_never_left_open(lab, before, after, admitted):
+    def run():
+        return lab.start("run", "--name", "web", "--rules", "rules", "--", *LISTENING, **AS_UNIT)
+
+    lab.write("rules", before)
+    run().stop()
+    lab.write("rules", after)
+    for _ in range(2):
+        service = run()
+        assert [each for each in (FRIEND, BANNED, STRANGER) if not dropped(each)] == admitted
+        assert "last in force" in service.said()
+        service.stop()
+    lab.write("rules", f"{before}{NEW}{CLOSED}{PUBLIC}")
+    assert "last in force" not in run().said() and served(FRIEND) and dropped(STRANGER)

@@ -7,7 +7,6 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from ...addresses.ports import Ports
 from ...errors import Error, warn
 from ...rules import opening, review
 from ...rules.files import FileReader, list_identity
@@ -83,15 +82,15 @@ class _Start:
     def __init__(self, origin: Origin, copies: Copies, purpose: str, slots: set[int] | None) -> None:
         self._origin, self._copies, self._purpose, self._slots = origin, copies, purpose, slots
         self._last = copies.rules(purpose)
-        self._refused: list[Setting] = []
+
+    def _reader(self, distrust: bool = False) -> FileReader:
+        return _ForgivingReader(self._copies, self._purpose, self._last, distrust)
 
     def _read(self, earlier: list[Setting] | None = None, distrust: bool = False) -> Policy:
-        reader = _ForgivingReader(self._copies, self._purpose, self._last, distrust)
-        policy = self._origin.read(reader, self._slots, earlier)
+        policy = self._origin.read(self._reader(distrust), self._slots, earlier)
         if self._last:
             self._last.reading.require_nothing_lost(policy)
         for cause in opening.unsaid(self._last.outline, policy, policy.slots) if self._last else ():
-            self._refused = self._refused or policy.settings
             raise Error(cause)
         return policy
 
@@ -99,14 +98,12 @@ class _Start:
         """Settings to try in turn, and whether to distrust the files. Those come first, since they may revoke."""
         if not self._last:
             return [(self._origin.settings(), False)] if self._copies.has_unknown_rules else []
-        # The service may have moved to a port that the earlier rules leave open. It keeps the new section for that.
-        (plain, *sections), earlier = self._last.outline.sections, self._last.reading.settings
-        named = [Ports.parse(each.ports) for each in sections]
-        moved = [each for each in self._refused if each.ports and not any(map(Ports.parse(each.ports).overlaps, named))]
-        fallbacks = [(earlier, False), (earlier, True)]
-        if moved and not plain.is_enforced:
-            fallbacks.insert(0, ([*earlier, *moved], False))
-        return fallbacks
+        from .new_ports import NewPorts
+
+        new_ports = NewPorts(self._origin, self._last, self._slots)
+        covered, closed = new_ports.covered(self._reader), new_ports.closed()
+        choices = [covered] if covered == closed else [covered, closed]
+        return [(settings, distrust) for settings in choices for distrust in (False, True)]
 
     def _covers_new_sockets(self, policy: Policy) -> bool:
         """A section for a port that is gone may have been meant for a new one, which must then be closed too."""
