@@ -88,6 +88,12 @@ def test_only_the_update_timer_is_enabled_and_an_upgrade_respects_the_admins_cho
     assert machine.run(enabled).stdout == ""
 
 
+def test_check_accepts_every_example_and_fail2ban_has_its_action(machine):
+    examples = "/usr/share/doc/alfwrapper/examples"
+    machine.run(f'for unit in {examples}/*/*.socket; do alfwrapper check --unit "$unit"; done')
+    assert machine.has("etc/fail2ban/action.d/alfwrapper.conf")
+
+
 def test_upgrade_migrates_drop_ins_and_compiles_their_filters_and_only_warns_when_that_fails(machine):
     drop_in = "etc/systemd/system/web.socket.d/alfwrapper.conf"
     notice = "# Written by `alfwrapper protect`. `alfwrapper protect --undo` removes it.\n"

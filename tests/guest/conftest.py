@@ -6,6 +6,19 @@ from guest_image import GUESTS
 from guest_machine import booted, build_package
 from guest_scene import Scene, prepare
 
+# BCC is slow under emulation, so these C filters are put into the cache beforehand, where any user finds them.
+# The example's filter is still compiled in the guest.
+COMPILE = """
+python3 -IB -c '
+from alfwrapper.bpf.compiler import compile_filter
+from alfwrapper.bpf.compiler.source import locate
+inside = "/mnt/tests/guest/inside"
+for path, is_tcp in (f"{inside}/last_byte.c", 1), (f"{inside}/reads.c", 0), ("dns.c", 0), ("dns.c", 1):
+    compile_filter(locate(path), {"ALF_TCP": is_tcp})
+'
+chmod a+r /var/cache/alfwrapper/*
+"""
+
 
 @pytest.fixture(scope="session")
 def debian_package(tmp_path_factory):
@@ -16,7 +29,7 @@ def debian_package(tmp_path_factory):
 @pytest.fixture(scope="session", params=list(GUESTS))
 def guest(request, debian_package):
     """One guest per release, shared by all tests: each must clean up what would disturb the next."""
-    with booted(GUESTS[request.param], debian_package) as machine:
+    with booted(GUESTS[request.param], debian_package, COMPILE) as machine:
         prepare(machine)
         yield machine
 

@@ -30,7 +30,8 @@ NETWORK = f"""
 
 def prepare(guest):
     """What all tests share: the programs in inside/, and two users. Only `admin` may use sudo."""
-    for program in Path(__file__).with_name("inside").glob("*.py"):
+    folder = Path(__file__).with_name("inside")
+    for program in (*folder.glob("*.py"), *folder.glob("*.c")):
         guest.put(f"{INSIDE}/{program.name}", program.read_text())
     guest.put("/etc/sudoers.d/admin", "admin ALL=(ALL) NOPASSWD: ALL\n", mode=0o440)
     guest.put(

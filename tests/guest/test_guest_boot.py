@@ -1,8 +1,8 @@
 """What must hold from boot. All of it shares one reboot."""
 
 import pytest
-from guest_knocks import LOGINS, RULES, assert_login_needs_the_knock, make_key
-from guest_scene import ALLOWED, NETWORK, SERVER
+from guest_knocks import SEQUENCE
+from guest_scene import ALLOWED, NETWORK, PORT, SERVER
 
 pytestmark = pytest.mark.only_on("debian13")
 
@@ -27,15 +27,13 @@ def booted(shared_scene):
         WantedBy=multi-user.target
         """,
     )
-    scene.web()
+    scene.web(f"Allow={ALLOWED}\nKnock={SEQUENCE}")
     enabled = "hammer.service web.socket make-network.service alfwrapper-xdp@near.service"
     scene.stop_afterwards("alfwrapper-xdp@near.service")
     scene.afterwards(f"systemctl disable {enabled}; ip link delete near; ip netns delete far")
     scene.run(f"systemctl enable {enabled}")
-    make_key(scene)
-    scene.protect_ssh(RULES)
     scene.afterwards("rm -f /var/lib/alfwrapper/kept-entries.sqlite")
-    scene.run("alfwrapper deny ssh.socket 198.51.100.7 --keep --for 2h --tag jail")
+    scene.run("systemctl start web.socket; alfwrapper deny web.socket 198.51.100.7 --keep --for 2h --tag jail")
     scene.guest.reboot()
     return scene
 
@@ -50,13 +48,14 @@ def test_filter_holds_from_boot(booted):
 
 
 def test_kept_entry_returns_after_a_reboot_with_less_time(booted):
-    (row,) = booted.status()["ssh"]["live"]
+    (row,) = booted.status()["web"]["live"]
     assert (row["prefix"], row["tags"]) == ("198.51.100.7", ["jail"]) and 3600 < row["seconds_left"] < 7200
 
 
-@pytest.mark.parametrize("kind", LOGINS)
-def test_login_needs_a_knock_after_a_reboot(booted, kind):
-    assert_login_needs_the_knock(booted, kind)
+def test_knocks_are_heard_after_a_reboot(booted):
+    read = f"cat </dev/tcp/{SERVER}/{PORT}"
+    assert booted.far(20, f"timeout 1 bash -c '{read}'", check=False).returncode == 124
+    assert booted.far(20, f"knock {SERVER} {SEQUENCE.replace(',', ' ')}; {read}").stdout == "hello, 192.0.2.20\n"
 
 
 def assert_blocks(scene, mode):

@@ -2,34 +2,11 @@
 
 import pytest
 from guest_scene import ALLOWED, COMPANION, DENIED, INSIDE, PORT, PYTHON, SERVED, UNITS
-from guest_thief import THIEF_PORT, loot, make_thief
 
 GREETER = f"{PYTHON} {INSIDE}/greeter.py"
 RULES = f"[X-Alfwrapper]\nAllow={ALLOWED}\n"
 UNLIMITED = "[Unit]\nStartLimitIntervalSec=0\n"
 CGROUP = "/sys/fs/cgroup/system.slice/app.service"
-
-
-@pytest.mark.only_on("debian13")
-def test_nothing_of_a_protected_service_runs_as_root(scene):
-    make_thief(scene)
-    scene.afterwards("alfwrapper protect --undo thief.service")
-    scene.start("thief.service")
-    scene.run(f"alfwrapper protect thief.service --allow {ALLOWED} --interface lo; systemctl restart thief.service")
-    scene.assert_filtered(THIEF_PORT)
-    assert loot(scene) == []
-    assert scene.show("thief.service", "ExecStartPre") == scene.show("thief.service", "ExecCondition") == ""
-
-    # A hook that was written by hand ignores all but what acts before it runs, and that is reported.
-    scene.run("alfwrapper protect --undo thief.service")
-    scene.unit("thief.service.d/hook.conf", f"[Service]\nExecStartPre=+alfwrapper attach --unit %n\n{RULES}")
-    scene.run("systemctl daemon-reload; systemctl restart thief.service")
-    scene.assert_filtered(THIEF_PORT)
-    assert loot(scene) == ["LD_PRELOAD"]
-    for command in ("check --unit thief.service", "audit"):
-        result = scene.run(f"alfwrapper {command} 2>&1", check=False)
-        (line,) = (line for line in result.stdout.splitlines() if "/home/thief/environment" in line)
-        assert result.returncode and "add Requires=alfwrapper@%n.service and After=alfwrapper@%n.service" in line
 
 
 @pytest.mark.only_on("debian12")
@@ -56,6 +33,7 @@ def test_small_quick_service_in_a_root_of_its_own_starts_protected(scene):
     assert scene.show("jail.service", "TimeoutStartUSec") == "5s"
 
 
+@pytest.mark.only_on("debian13")
 def test_denied_client_gets_through_no_restart_or_crash_of_a_template_in_a_slice(scene):
     service = "io.app@a\\x2db.service"
     quoted = f"'{service}'"

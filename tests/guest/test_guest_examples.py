@@ -44,7 +44,7 @@ def test_own_filter_takes_its_value_from_the_unit(scene):
     assert scene.ask(f"{ALLOWED},255", f"{ALLOWED},254", port=8005) == [SERVED, "dropped"]
 
 
-@pytest.mark.only_on("debian12", "debian13")
+@pytest.mark.only_on("debian12")
 def test_service_listens_with_cap_bpf_and_does_not_keep_it(scene):
     start(scene, "no-socket-unit", "standalone.service")
     scene.run(f'while [ "$({PYTHON} {INSIDE}/ask.py tcp 8007 {ALLOWED})" = refused ]; do sleep 1; done')

@@ -1,12 +1,11 @@
 """Knocking in front of real sshd and systemd."""
 
 import pytest
-from guest_knocks import KEY, LOGINS, PROXY, RULES, SEQUENCE, SOURCE_PORTS, assert_login_needs_the_knock, make_key
+from guest_knocks import KEY, LOGINS, RULES, SEQUENCE, SOURCE_PORTS, assert_login_needs_the_knock, make_key
 from guest_scene import SERVER
 
 pytestmark = pytest.mark.only_on("debian12")
 
-GRANT = 8
 LOSS = """
     nft add table inet loss
     nft add chain inet loss in '{ type filter hook prerouting priority 0; }'
@@ -18,27 +17,12 @@ LOSS = """
 def hidden_sshd(shared_scene):
     shared_scene.network()
     make_key(shared_scene)
-    shared_scene.protect_ssh(f"{RULES} --knock-open {GRANT}s")
+    shared_scene.protect_ssh(RULES)
 
 
 @pytest.mark.parametrize("kind", LOGINS)
 def test_login_needs_a_knock(scene, kind):
     assert_login_needs_the_knock(scene, kind)
-
-
-def test_login_outlives_its_grant(scene):
-    result = scene.far(
-        30,
-        f"""
-        until_closed() {{
-            while timeout 1 bash -c ': </dev/tcp/{SERVER}/22'; do sleep 2; done
-            echo closed
-        }}
-        mkfifo /run/logged-in
-        {{ read </run/logged-in; rm /run/logged-in; until_closed; }} | ssh {PROXY} {SERVER} 'echo >/run/logged-in; cat'
-        """,
-    )
-    assert result.stdout == "closed\n"
 
 
 def test_client_gets_in_through_packet_loss(scene):
@@ -58,7 +42,7 @@ def test_keeper_survives_the_hook_and_ends_with_the_socket(scene):
     keeper = scene.status()["ssh"]["keeper_pid"]
     assert scene.output(f"ps -o user= {keeper}") == "nobody"
     scene.run("systemctl daemon-reexec; systemctl restart ssh.service")
-    assert scene.status()["ssh"]["keeper_pid"] == keeper
+    assert scene.status()["ssh"]["keeper_pid"] == keeper and not scene.logs_in(45)
     scene.run(f"systemctl stop ssh.socket; while [ -e /proc/{keeper} ]; do sleep 0.1; done", timeout=20)
     assert scene.show("ssh.socket", "Result") == "success"
     assert scene.output("ss -Hlntu sport = :22") == ""

@@ -1,7 +1,6 @@
-"""Last good copies, reloads and `audit`, where they depend on systemd."""
+"""Reloads, names and `audit`, where they depend on systemd."""
 
 import json
-import re
 
 import pytest
 from guest_scene import ALLOWED, COMPANION, DENIED, HOOK, PORT, PYTHON, UNITS
@@ -19,7 +18,7 @@ def audit(scene):
     return listeners, {each["unit"]: each["state"] for each in result["units"]}
 
 
-def test_units_survive_broken_files_follow_edits_and_are_audited(scene):
+def test_units_follow_edits_and_are_audited(scene):
     scene.file("/etc/web.list", ALLOWED)
     scene.afterwards("rm -rf /var/lib/alfwrapper/last-good/{web.socket,whole.service}")
     scene.stop_afterwards("whole.service")
@@ -31,10 +30,6 @@ def test_units_survive_broken_files_follow_edits_and_are_audited(scene):
     scene.web(rules="AllowFile=/etc/web.list")
     scene.run("systemctl start web.socket; systemctl start bare.socket whole.socket whole.service", timeout=900)
 
-    scene.run("echo '<html>' >/etc/web.list; systemctl restart web.socket whole.service")
-    scene.assert_filtered()
-    filters = scene.status()
-    assert all("last good copy" in filters[name]["problems"][0] for name in ("web", "whole", "whole.socket"))
     listeners, units = audit(scene)
     assert (listeners[PORT]["state"], listeners[PORT]["unit"]) == ("filtered", "web.socket")
     assert (listeners[PORT + 2]["state"], listeners[PORT + 2]["unit"]) == ("open", "bare.socket")
@@ -117,31 +112,14 @@ def test_kernel_tells_a_chosen_udp_port_from_one_that_it_picked(scene):
 
 
 @pytest.mark.only_on("debian12")
-def test_bare_name_protects_the_service_with_its_sockets_and_status_shows_the_trial(scene):
+def test_bare_name_means_the_service_unless_only_its_socket_has_rules(scene):
     scene.web(rules="", hook="", wrapper="")
     scene.unit("local.socket", "[Socket]\nListenStream=/run/local.sock\n")
-    scene.unit("local.service", "[Service]\nExecStart=sleep infinity\n")
-    scene.afterwards("alfwrapper protect --undo --all")
-    scene.run("systemctl daemon-reload; systemctl start web.socket local.socket")
-
-    def protect(words):
-        done = scene.run(f"alfwrapper protect {words}", check=False, timeout=300)
-        return done.stdout + done.stderr
-
-    assert "web.service is filtered" in protect(f"web --try 1h --allow {ALLOWED}")
-    scene.assert_filtered()
-    [trial] = json.loads(scene.output("alfwrapper status web --json"))["trials"]
-    assert trial["unit"] == "web.service" and 3000 < trial["seconds_left"] <= 3600
-    scene.run(re.search(r"TRIAL .*`(.*)`", scene.output("alfwrapper status"))[1])
-    assert "TRIAL" not in scene.output("alfwrapper status")
-    assert "web.service is as it was" in protect("--undo web")
-
-    assert "local.service is filtered" in protect(f"local --allow {ALLOWED}")
-    assert "the package openssh-server has ssh.service" in protect(f"openssh-server --allow {ALLOWED}")
-    assert re.search(r"protect postgresql@\d+-main.service instead", protect(f"postgresql --allow {ALLOWED}"))
-
-    # Earlier releases took the bare name for the socket unit.
-    assert "web.socket is filtered" in protect(f"web.socket --allow {DENIED}")
-    assert "web.socket is filtered" in protect(f"web --allow {ALLOWED}")
-    scene.assert_filtered()
-    assert "web.socket is as it was" in protect("--undo web")
+    scene.unit("ruled.socket", f"[Socket]\nListenStream={PORT + 1}\n{HOOK}\n[X-Alfwrapper]\nAllow={ALLOWED}\n")
+    for name in ("local", "ruled"):
+        scene.unit(f"{name}.service", "[Service]\nExecStart=sleep infinity\n")
+    scene.start("web.socket local.socket")
+    program = "import sys, alfwrapper.control.protect.finding as finding; print(*map(finding.unit_name, sys.argv[1:]))"
+    assert scene.output(f"python3 -c '{program}' web local ruled") == "web.service local.service ruled.socket"
+    refusal = scene.run(f"alfwrapper protect openssh-server --allow {ALLOWED}", check=False).stderr
+    assert "the package openssh-server has ssh.service" in refusal

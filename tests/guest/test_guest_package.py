@@ -26,11 +26,6 @@ def test_systemd_finds_no_fault_in_any_unit(scene):
     assert faults_in(scene, shipped) == ""
 
 
-@pytest.mark.only_on("debian12")
-def test_check_accepts_every_example(scene):
-    scene.run(f'for unit in {EXAMPLES}/*/*.socket; do alfwrapper check --unit "$unit"; done')
-
-
 @pytest.mark.only_on("debian13")
 def test_man_pages_render_without_warnings(scene):
     for page, word in (("1 alfwrapper", "protect"), ("5 alfwrapper.rules", "KnockKeyFile=")):

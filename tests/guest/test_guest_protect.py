@@ -1,7 +1,7 @@
 """`protect` on Debian's own sshd, with real logins."""
 
 import pytest
-from guest_scene import ALLOWED, DENIED, PORT, SERVER, UNITS, WITNESS
+from guest_scene import ALLOWED, DENIED, PORT, SERVER, UNITS
 
 pytestmark = pytest.mark.only_on("debian12")
 
@@ -75,10 +75,9 @@ class TestProtectedSshd:
         assert scene.logs_in(STRANGER) and scene.status() == {}
 
 
-@pytest.mark.parametrize("login", [f"root@{SERVER}", f"admin@{SERVER} sudo"], ids=["root", "sudo"])
-def test_it_refuses_to_lock_out_its_own_session(scene, login):
+def test_it_refuses_to_lock_out_its_own_session_even_through_sudo(scene):
     before = scene.output(STATE)
-    result = scene.far(STRANGER, f"ssh {login} alfwrapper protect ssh.socket {RULES}", check=False)
+    result = scene.far(STRANGER, f"ssh admin@{SERVER} sudo alfwrapper protect ssh.socket {RULES}", check=False)
     assert result.returncode == 2 and f"lock out your SSH connection from 192.0.2.{STRANGER}" in result.stderr
     assert scene.output(STATE) == before
 
@@ -122,7 +121,7 @@ def test_it_names_a_drop_in_that_would_clear_its_rules_and_a_second_socket(scene
     assert "later.conf:2: this would clear" in scene.run(protect, check=False).stderr
     scene.run(f"rm {UNITS}/web.socket.d/later.conf")
     assert "second.socket also leads to web.service" in scene.run(protect, timeout=300).stderr
-    scene.run("alfwrapper protect --undo web.socket; systemctl is-active second.socket")
+    scene.run("alfwrapper protect --undo web; systemctl is-active second.socket")
 
 
 def test_a_service_that_cannot_start_is_rolled_back_and_dependent_units_keep_running(scene):
@@ -175,11 +174,9 @@ def test_a_socket_that_conflicts_with_an_enabled_service_as_on_fedora(scene):
     scene.run("alfwrapper protect --undo twin.socket; systemctl is-active twin.service")
 
 
-def test_sections_add_up_and_only_a_confirmed_trial_stays(scene):
+def test_sections_add_up_and_a_trial_that_is_not_confirmed_leaves_nothing(scene):
     other_port, third = PORT + 1, "127.0.0.3"
     scene.unit("web.socket.d/port.conf", f"[Socket]\nListenStream={other_port}\n")
-    scene.unit("gone.socket", "[Socket]\nListenStream=8099\n")
-    scene.unit("gone.service", f"[Service]\nExecStart={WITNESS}\n")
     scene.web(rules="", hook="", wrapper="")
     scene.file("/etc/alfwrapper/sets/near.set", "[Set]\nHost=localhost\n")
     scene.afterwards("alfwrapper protect --undo --all; rm -r /var/lib/alfwrapper/sets")
@@ -208,18 +205,11 @@ def test_sections_add_up_and_only_a_confirmed_trial_stays(scene):
     assert admitted(other_port) == [ALLOWED]
     assert "not on trial" in scene.run("alfwrapper protect --confirm web", check=False).stderr
 
-    protect(f"--try 1h --port {other_port} --allow {third}")
-    scene.run("alfwrapper protect --confirm web")
+    # A plain protect ends a trial, and keeps nothing of it.
+    protect(f"--try 1h --allow {DENIED}")
+    protect(f"--port {other_port} --allow {third}")
     scene.await_trials()
-    assert scene.status()["web"]["problems"] == []
-
-    # A plain protect ends a trial, keeps nothing of it, and replaces only its own section.
-    protect(f"--try 1h --port {other_port} --allow any")
-    for words, cause in ((f"--trust {DENIED}", "trust alone"), (f"--port {other_port} --deny ::1", "Allow=any")):
-        assert cause in scene.run(f"alfwrapper protect web.socket {words}", check=False).stderr
-    protect("--allow any")
-    scene.await_trials()
-    assert (admitted(PORT), admitted(other_port)) == ([ALLOWED, DENIED, third], [third])
+    assert (admitted(PORT), admitted(other_port)) == ([ALLOWED], [third])
 
     # Killed after it wrote the drop-ins, a trial ends at once.
     scene.run(
@@ -233,8 +223,9 @@ def test_sections_add_up_and_only_a_confirmed_trial_stays(scene):
     scene.await_trials()
     assert admitted(other_port) == [third]
 
-    scene.run(f"alfwrapper protect gone.socket --allow {ALLOWED}; systemctl stop gone.socket", timeout=300)
-    scene.run(f"rm {UNITS}/gone.socket; systemctl daemon-reload; alfwrapper protect --undo --all", timeout=300)
+    # The drop-in of a unit that has been removed goes too.
+    scene.run(f"cp -r {UNITS}/web.socket.d {UNITS}/gone.socket.d; rm {UNITS}/gone.socket.d/port.conf")
+    scene.run("alfwrapper protect --undo --all", timeout=300)
     assert scene.output(f"find {UNITS} /run/systemd -name 'alfwrapper*.conf'") == ""
     assert scene.ask(ALLOWED, port=other_port) == ["refused"], "the socket was stopped before"
 

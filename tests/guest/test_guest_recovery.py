@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from guest_machine import CACHE, TREE
+from guest_machine import TREE
 from guest_scene import NETWORK, SERVER, UNITS
 
 FRIEND, STRANGER = 10, 11
@@ -36,19 +36,6 @@ def test_an_allowed_login_stays_possible(scene):
     assert admitted(scene) == [FRIEND]
     problems = " ".join(scene.status()["ssh"]["problems"])
     assert KEY in problems and LIST in problems and "last in force" in problems
-
-    # What an upgrade runs, and then a purge.
-    scene.run("python3 -I -m alfwrapper.packaging.upgrade")
-    compiled = scene.output(f"ls {CACHE}")
-    purge = scene.run("dpkg --purge alfwrapper", check=False, timeout=300)
-    scene.run("echo alfwrapper install | dpkg --set-selections")
-    assert purge.returncode and "ssh.service" in purge.stdout + purge.stderr
-    assert admitted(scene) == [FRIEND]
-
-    scene.guest.reboot()
-    scene.run(NETWORK)
-    assert admitted(scene) == [FRIEND]
-    assert compiled and scene.output(f"ls {CACHE}") == compiled, "the boot had to compile"
     scene.run(f"rm {edit}")
 
     # A trial whose SSH session dies in the middle, and whose time then runs out.

@@ -4,6 +4,7 @@ import base64
 import subprocess
 
 import pytest
+from guest_scene import INSIDE
 from scapy.layers.dns import DNS, DNSQR
 from scapy.layers.inet import IP, TCP, UDP
 from scapy.layers.inet6 import IPv6
@@ -11,15 +12,6 @@ from scapy.layers.l2 import Ether
 from scapy.utils import wrpcap
 
 pytestmark = pytest.mark.only_on("debian12")
-
-READS = """
-#include "alfwrapper_read.h"
-int filter(struct __sk_buff *skb)
-{
-    int at = load_word(skb, 8);
-    return alf_read16(skb, at) == load_half(skb, at) && alf_read8(skb, ALF_NETWORK) > 0 ? ALF_PASS : ALF_DROP;
-}
-"""
 
 
 def test_own_filter_is_replayed_and_its_reads_load_with_cap_bpf_alone(scene, tmp_path):
@@ -31,16 +23,15 @@ def test_own_filter_is_replayed_and_its_reads_load_with_cap_bpf_alone(scene, tmp
     # dpkt is pure Python, so the guest borrows this machine's.
     words = ["tar", "cz", "--exclude=*.pyc", "-C", tmp_path, "in.pcap", "-C", "/usr/lib/python3/dist-packages", "dpkt"]
     scene.file("/tmp/replay.b64", base64.b64encode(subprocess.check_output(words)).decode())
-    scene.file("/etc/reads.c", READS)
     scene.afterwards("rm -rf /tmp/replay")
     said = scene.output(
-        """
+        f"""
         mkdir /tmp/replay; cd /tmp/replay; base64 -d ../replay.b64 | tar xz
         mv dpkt /usr/lib/python3/dist-packages
-        alfwrapper test in.pcap --rate 2/s --filter dns.c | awk '/^[0-9]/ { print $3 }'
+        alfwrapper test in.pcap --rate 2/s --filter dns.c | awk '/^[0-9]/ {{ print $3 }}'
         rm -r /usr/lib/python3/dist-packages/dpkt
         setpriv --reuid=alice --inh-caps=+bpf --ambient-caps=+bpf \
-            alfwrapper run --listen udp:4999 --filter /etc/reads.c -- echo started
+            alfwrapper run --listen udp:4999 --filter {INSIDE}/reads.c -- echo started
         """,
     )
     assert said.split() == ["passed", "passed", "filter", "passed", "passed", "established", "started"]

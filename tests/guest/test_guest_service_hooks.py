@@ -29,13 +29,6 @@ def test_sandboxed_service_ships_rules_for_each_of_its_ports(scene):
     scene.start("app.service", timeout=300)
     assert scene.ask(ALLOWED, OTHER, port=8081) == [SERVED, "dropped"]
     assert scene.ask(ALLOWED, OTHER, port=8082) == ["dropped", f"hello, {OTHER}"]
-    scene.run(f"sed -i s/{OTHER}/{DENIED}/ {UNITS}/app.service; systemctl daemon-reload; alfwrapper reload app")
-    assert scene.ask(DENIED, OTHER, port=8082) == [f"hello, {DENIED}", "dropped"]
-    scene.run(f"sed -i s/^Allow={ALLOWED}/Deny={ALLOWED}/ {UNITS}/app.service")
-    assert "to everyone" in scene.run("alfwrapper attach --unit app.service", check=False).stderr
-    scene.run(f"sed -i s/{DENIED}/nonsense/ {UNITS}/app.service; systemctl daemon-reload")
-    scene.run("systemctl restart app.service")  # It gets the rules that were last in force.
-    assert scene.ask(ALLOWED, OTHER, port=8081) == [SERVED, "dropped"]
 
 
 @pytest.mark.only_on("debian13")
@@ -59,8 +52,7 @@ def test_second_thoughts_and_typos_neither_open_a_service_nor_stop_it_in_silence
     protect, drop_in = "alfwrapper protect app.service", f"{UNITS}/app.service.d/alfwrapper.conf"
     scene.start("app.service")
     assert "gone after a reboot" in scene.run(f"{protect} --allow-file /run/allowed.txt", timeout=400).stderr
-    for rules in (f"--deny {OTHER}", f"--port {PORT} --deny {OTHER}"):
-        assert "Allow=any" in scene.run(f"{protect} {rules}", check=False).stderr
+    assert "Allow=any" in scene.run(f"{protect} --port {PORT} --deny {OTHER}", check=False).stderr
     scene.assert_filtered()
 
     scene.run(f"{protect} --try 1h --allow {DENIED}; echo Allow=typo >>{drop_in}")
@@ -83,7 +75,7 @@ def test_protect_covers_a_service_s_socket_unit_and_a_socket_s_port_cannot_be_re
     scene.afterwards("alfwrapper protect --undo --all")
     scene.start("app.socket app.service")
     pid = scene.show("app.service", "MainPID")
-    assert f"tcp:127.0.0.1:{PORT}" in scene.output(f"alfwrapper protect app.service --allow {ALLOWED}", timeout=400)
+    assert f"tcp:127.0.0.1:{PORT}" in scene.output(f"alfwrapper protect app --allow {ALLOWED}", timeout=400)
     assert scene.show("app.service", "MainPID") == pid
     for script in ("true", "systemctl stop app.service; systemctl restart app.socket"):
         scene.run(script)

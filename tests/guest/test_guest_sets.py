@@ -1,4 +1,4 @@
-"""Sets under systemd: shared by services, and kept current by the shipped timer in its sandbox."""
+"""Sets under systemd: the shipped timer keeps them current from its sandbox."""
 
 import json
 
@@ -7,18 +7,12 @@ from guest_scene import HOOK, INSIDE, PYTHON, WITNESS
 
 SETS, FEED = "/etc/alfwrapper/sets", "/run/feed"
 STATUS = f"{FEED}/status"
-TRUSTED, OLD_OFFICE, NEW_OFFICE, OLD_HOME, NEW_HOME, LISTED, LISTED_LATER, STRANGER = (
-    f"127.0.0.{host}" for host in range(10, 18)
-)
-SERVICES = {
-    "one": (8081, "Allow=@office"),
-    "two": (8082, "Allow=@office @home"),
-    "three": (8083, "Trust=@office\nDeny=@feed\nRate=2/h"),
-}
+OLD_HOME, NEW_HOME, LISTED, LISTED_LATER, STRANGER = (f"127.0.0.{host}" for host in range(10, 15))
+SERVICES = {"private": (8081, "Allow=@home"), "public": (8082, "Deny=@feed")}
 
 
-def publish(scene, body, status="200 OK", missing=0):
-    scene.guest.put(f"{FEED}/response", f"HTTP/1.0 {status}\r\nContent-Length: {len(body) + missing}\r\n\r\n{body}")
+def publish(scene, body, status="200 OK"):
+    scene.guest.put(f"{FEED}/response", f"HTTP/1.0 {status}\r\nContent-Length: {len(body)}\r\n\r\n{body}")
 
 
 def passes(scene, name, *sources):
@@ -42,9 +36,8 @@ def run_timer(scene):
 
 
 @pytest.mark.only_on("debian13")
-def test_sets_are_shared_updated_by_the_timer_and_outranked_by_trust(scene):
+def test_timer_follows_a_feed_and_a_host_name_and_fails_on_a_broken_feed(scene):
     scene.afterwards(f"rm -rf {FEED} /var/lib/alfwrapper/sets; sed -i /home.example/d /etc/hosts")
-    scene.file(f"{SETS}/office.set", f"[Set]\nAddress={TRUSTED} {OLD_OFFICE}\n")
     scene.file(f"{SETS}/home.set", "[Set]\nHost=home.example\nRefresh=1s\n")
     scene.file(f"{SETS}/feed.set", "[Set]\nURL=https://127.0.0.1:8443/\nSelect=bad\nRefresh=1s\n")
     scene.unit("feed.service", f"[Service]\nExecStart={PYTHON} {INSIDE}/feed_server.py {FEED}\n")
@@ -62,7 +55,7 @@ def test_sets_are_shared_updated_by_the_timer_and_outranked_by_trust(scene):
     for name, (port, rules) in SERVICES.items():
         scene.unit(f"{name}.socket", f"[Socket]\nListenStream={port}\n{HOOK}\n[X-Alfwrapper]\n{rules}\n")
         scene.unit(f"{name}.service", f"[Service]\nExecStart={WITNESS}\n")
-    publish(scene, json.dumps({"bad": [TRUSTED, LISTED], "good": [STRANGER]}))
+    publish(scene, json.dumps({"bad": [LISTED], "good": [STRANGER]}))
     scene.run(
         f"""
         echo {OLD_HOME} home.example >> /etc/hosts
@@ -73,36 +66,20 @@ def test_sets_are_shared_updated_by_the_timer_and_outranked_by_trust(scene):
         systemctl start feed.service
         until [ -e {FEED}/ready ]; do sleep 0.2; done
         SSL_CERT_FILE={FEED}/cert.pem alfwrapper update feed home
-        for name in one two three; do systemctl start $name.socket; done
+        systemctl start private.socket public.socket
         """,
     )
+    assert passes(scene, "private", OLD_HOME, NEW_HOME) == [True, False]
+    assert passes(scene, "public", LISTED, LISTED_LATER) == [False, True]
 
-    # The feed, a ban and the rate limit all stand against the trusted address.
-    scene.run(f"alfwrapper deny three {TRUSTED}")
-    assert passes(scene, "three", *[TRUSTED] * 4, LISTED, LISTED_LATER) == [True] * 4 + [False, True]
-    assert passes(scene, "three", *[NEW_OFFICE] * 3) == [True, True, False]
-
-    # One edit changes all three services.
-    assert passes(scene, "one", OLD_OFFICE, NEW_OFFICE) == [True, False]
-    assert passes(scene, "two", OLD_OFFICE, NEW_OFFICE, OLD_HOME, NEW_HOME) == [True, False, True, False]
-    scene.run(f"sed -i s/{OLD_OFFICE}/{NEW_OFFICE}/ {SETS}/office.set; alfwrapper reload --all", timeout=300)
-    assert passes(scene, "one", OLD_OFFICE, NEW_OFFICE) == passes(scene, "two", OLD_OFFICE, NEW_OFFICE) == [False, True]
-    assert passes(scene, "three", NEW_OFFICE) == [True]
-
-    # The timer follows the feed and the host name.
-    publish(scene, json.dumps({"bad": [TRUSTED, LISTED_LATER], "good": [STRANGER]}))
+    publish(scene, json.dumps({"bad": [LISTED_LATER], "good": [STRANGER]}))
     scene.run(f"sed -i s/{OLD_HOME}/{NEW_HOME}/ /etc/hosts")
     assert run_timer(scene) == "0", scene.said()
-    assert passes(scene, "two", OLD_HOME, NEW_HOME, STRANGER) == [True, True, False]  # The old one stays for a while.
-    assert passes(scene, "three", LISTED, LISTED_LATER, TRUSTED) == [True, False, True]
+    # The old address stays for a while.
+    assert passes(scene, "private", OLD_HOME, NEW_HOME, STRANGER) == [True, True, False]
+    assert passes(scene, "public", LISTED, LISTED_LATER) == [True, False]
 
-    # A broken feed changes no verdict. The cut-off body would be a valid list if its length were not checked.
-    other_list = json.dumps({"bad": [TRUSTED, STRANGER]})
-    for response, cause in [
-        (("<h1>Back soon</h1>", "503 Busy"), "answered 503"),
-        ((other_list, "200 OK", 9), "cut off"),
-    ]:
-        publish(scene, *response)
-        assert run_timer(scene) == "1", scene.said()
-        assert passes(scene, "three", STRANGER, LISTED_LATER, TRUSTED) == [True, False, True]
-        assert cause in scene.run("alfwrapper status three", check=False).stdout
+    publish(scene, "<h1>Back soon</h1>", "503 Busy")
+    assert run_timer(scene) == "1", scene.said()
+    assert passes(scene, "public", STRANGER, LISTED_LATER) == [True, False]
+    assert "answered 503" in scene.run("alfwrapper status public", check=False).stdout

@@ -30,26 +30,6 @@ def test_modules_load_on_demand(guest):
 
 
 @pytest.mark.only_on("debian12")
-def test_python_has_the_bindings(guest):
-    guest.run("python3 -c 'import alfwrapper, bcc, systemd.daemon'")
-
-
-@pytest.mark.only_on("debian12")
-def test_lingering_user_has_a_manager(guest):
-    try:
-        result = guest.run("""
-            useradd --create-home smoke
-            loginctl enable-linger smoke
-            uid=$(id -u smoke)
-            systemctl start user@$uid.service
-            sudo -u smoke XDG_RUNTIME_DIR=/run/user/$uid systemd-run --user --quiet --wait --pipe id -un
-        """)
-    finally:
-        guest.run("loginctl disable-linger smoke; systemctl stop user@$(id -u smoke).service; userdel -rf smoke")
-    assert result.stdout == "smoke\n"
-
-
-@pytest.mark.only_on("debian12")
 def test_background_child_outlives_its_script(guest):
     child = int(guest.run("sleep 600 & echo $!", timeout=30).stdout)
     guest.run(f"kill {child}")

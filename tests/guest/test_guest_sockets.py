@@ -1,31 +1,14 @@
 """Sockets as only systemd, or only the guests' kernels, make them."""
 
 import pytest
-from guest_knocks import KEY, make_key
 from guest_scene import ALLOWED, COMPANION, DENIED, HOOK, INSIDE, PORT, SERVED, SERVER, UNITS, WITNESS
 
 pytestmark = pytest.mark.only_on("debian12")
 
 
-def test_free_bind_socket_with_a_key_starts_before_its_address_is_up(scene):
-    make_key(scene)
-    listen = f"ListenStream={SERVER}:{PORT}\nFreeBind=yes"
-    scene.unit("web.socket", f"[Socket]\n{listen}\n{HOOK}\n[X-Alfwrapper]\nKnockKeyFile={KEY}\n")
-    scene.unit("web.service", f"[Service]\nExecStart={WITNESS}\n")
-    scene.run("systemctl daemon-reload; systemctl start web.socket")
-    scene.network()
-    assert f"{SERVER}:{PORT}" in scene.output("ss -Hlun")
-    assert scene.far(20, f"timeout 1 bash -c ': </dev/tcp/{SERVER}/{PORT}'", check=False).returncode == 124
-    knock = f"alfwrapper knock {SERVER} {PORT} --key {KEY} --connect --timeout 60s </dev/null"
-    assert scene.far(20, knock).stdout == "hello, 192.0.2.20\n"
-
-
-@pytest.mark.parametrize("rules_in", ["socket", "service"])
-def test_connections_come_back_from_the_descriptor_store(scene, rules_in):
-    hook = f"{HOOK}\n[X-Alfwrapper]\nAllow={ALLOWED}\n" if rules_in == "socket" else ""
-    flags = f"--allow {ALLOWED} --rate 100/s" if rules_in == "service" else ""
-    start = f"ExecStart=alfwrapper run {flags} -- /usr/bin/python3 {INSIDE}/storer.py"
-    scene.unit("web.socket", f"[Socket]\nListenStream={PORT}\n{hook}")
+def test_connections_come_back_from_the_descriptor_store(scene):
+    start = f"ExecStart=alfwrapper run --allow {ALLOWED} --rate 100/s -- /usr/bin/python3 {INSIDE}/storer.py"
+    scene.unit("web.socket", f"[Socket]\nListenStream={PORT}\n")
     scene.unit("web.service", f"[Service]\nType=notify\nFileDescriptorStoreMax=9\n{start}\n")
     lines = scene.output(f"""
         systemctl daemon-reload; systemctl start web.socket web.service

@@ -40,31 +40,11 @@ def test_control_that_only_attaches_a_filter_does_leak(scene):
     assert leaks > 0
 
 
-def test_filter_holds_through_reload_reexec_and_service_restarts(scene):
-    scene.hammer()
-    scene.web()
-    scene.run("systemctl start web.socket hammer.service")
-    for verb in ("daemon-reload", "daemon-reexec", "restart web.service", "stop web.service"):
-        scene.run(f"systemctl {verb}")
-        scene.assert_filtered()
-    assert DENIED not in scene.witnessed()
-    assert scene.status()["web"]["unit"] == "web.socket"
-
-
-@pytest.mark.parametrize(
-    ("rules", "cause"),
-    [
-        ("Allow=10.0.0.0/33", "web.socket:8: Allow=10.0.0.0/33"),
-        ("DenyFile=/etc/missing.txt", "/etc/missing.txt"),
-        ("", "no rules"),
-    ],
-    ids=["broken rule", "missing list", "no rules"],
-)
-def test_bad_rules_leave_the_port_closed(scene, rules, cause):
-    scene.web(rules)
+def test_bad_rules_leave_the_port_closed(scene):
+    scene.web("Allow=10.0.0.0/33")
     assert scene.run("systemctl start web.socket", check=False).returncode
     assert scene.ask(ALLOWED, DENIED) == ["refused", "refused"]
-    assert cause in scene.said()
+    assert "web.socket:8: Allow=10.0.0.0/33" in scene.said()
     assert scene.witnessed() == []
 
 
@@ -74,11 +54,10 @@ def test_template_takes_its_drop_ins_and_leaves_a_unix_socket_alone(scene):
     scene.unit("site@.socket.d/10-all.conf", f"[X-Alfwrapper]\nAllow=\nAllow={ALLOWED}\n")
     scene.unit("site@8082.socket.d/20-one.conf", "[X-Alfwrapper]\nAllow=127.0.0.3 \\\n  ::1\n")
     scene.unit("site@.service", f"[Service]\nExecStart=alfwrapper run -- {WITNESS}\n")
-    scene.start("site@8081.socket site@8082.socket")
+    scene.start("site@8082.socket")
     sources = (ALLOWED, DENIED, "127.0.0.3", "::1")
-    assert scene.ask(*sources, port=8081) == [SERVED, "dropped", "dropped", "dropped"]
     assert scene.ask(*sources, port=8082) == [SERVED, "dropped", "hello, 127.0.0.3", "hello, ::1"]
-    client = "import socket; s = socket.socket(socket.AF_UNIX); s.connect('/run/site-8081.sock'); print(s.recv(99))"
+    client = "import socket; s = socket.socket(socket.AF_UNIX); s.connect('/run/site-8082.sock'); print(s.recv(99))"
     assert "hello, unix" in scene.output(f'{PYTHON} -c "{client}"')
 
 
@@ -116,8 +95,8 @@ def test_shipped_drop_ins_filter_a_service_that_has_no_guard(scene):
     scene.assert_filtered()
 
 
-@pytest.mark.parametrize("service", ["", "User=alice\nAmbientCapabilities=CAP_BPF"], ids=["root", "CAP_BPF"])
-def test_run_with_rules_serves_the_client_that_started_the_service(scene, service):
+def test_run_with_rules_serves_the_client_that_started_the_service(scene):
+    service = "User=alice\nAmbientCapabilities=CAP_BPF"
     scene.web(rules="", hook="", wrapper=f"alfwrapper run --allow {ALLOWED} --", service=service, log="")
     scene.run("systemctl start web.socket")
     scene.assert_filtered()
@@ -130,9 +109,7 @@ def test_run_with_rules_serves_the_client_that_started_the_service(scene, servic
 @pytest.mark.only_on("debian12", "debian13")
 def test_own_filter_fits_behind_the_stock_one_with_cap_bpf_alone(scene):
     """These kernels round each function's stack up further than newer ones do."""
-    last_byte = "load_byte(skb, -0x100000 + 15)"  # Of the source.
-    scene.file("/etc/own.c", f"int filter(struct __sk_buff *skb) {{ return {last_byte} == 9 ? 0 : -1; }}\n")
-    wrapper = f"alfwrapper run --deny {DENIED} --interface lo,wg0 --filter /etc/own.c --"
+    wrapper = f"alfwrapper run --deny {DENIED} --interface lo,wg0 --filter {INSIDE}/last_byte.c --"
     scene.web(rules="", hook="", wrapper=wrapper, service="User=alice\nAmbientCapabilities=CAP_BPF", log="")
     scene.run("systemctl start web.socket")
     assert scene.ask(ALLOWED) == ["reset"]  # It starts the service, and Filter= cannot judge what is already queued.

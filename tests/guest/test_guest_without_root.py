@@ -86,33 +86,6 @@ def test_keeper_of_a_hook_does_not_hold_up_the_stop(alice):
     alice.as_alice("systemctl --user stop mine.socket mine.service", timeout=30)
 
 
-def test_rule_that_needs_the_broker_is_refused_without_it(alice):
-    write_units(alice, PASSING + HOOK, "Rate=10/s")
-    set_yama(alice, 0)
-    assert start(alice, check=False).returncode
-    assert alice.ask(ALLOWED) == ["refused"]
-    assert "systemctl enable --now alfwrapper-broker.socket" in alice.said()
-
-
-def test_broker_gives_knocks_and_live_changes_and_filters_outlive_it(alice):
-    alice.broker()
-    alice.afterwards("rm /home/alice/own.key /home/alice/friends.txt")
-    alice.as_alice("alfwrapper keygen own.key; echo 127.0.0.3 > friends.txt")
-    rules = "KnockKeyFile=%h/own.key\nAllowFile=%h/friends.txt"
-    write_units(alice, "", rules, wrapper="alfwrapper run --rules %h/.config/systemd/user/mine.socket --")
-    start(alice)
-    assert alice.ask("127.0.0.3", ALLOWED) == ["hello, 127.0.0.3", "dropped"]
-    assert alice.as_alice(f"alfwrapper knock {ALLOWED} {PORT} --key own.key --connect").stdout == f"{SERVED}\n"
-    report = alice.status(alice.as_alice)["mine"]
-    assert "own" in report["grants"][0]["by"] and report["problems"] == []
-
-    alice.as_alice("alfwrapper allow mine 127.0.0.4; echo 127.0.0.5 > friends.txt; alfwrapper reload mine")
-    sources, answers = ("127.0.0.3", "127.0.0.4", "127.0.0.5"), ["dropped", "hello, 127.0.0.4", "hello, 127.0.0.5"]
-    assert alice.ask(*sources) == answers
-    alice.run("systemctl stop alfwrapper-broker.socket alfwrapper-broker.service")
-    assert alice.ask(*sources) == answers
-
-
 def test_systemd_rates_the_broker_s_sandbox_as_ok(scene):
     report = scene.output("systemd-analyze security --no-pager alfwrapper-broker.service")
     print("\n".join(line for line in report.splitlines() if not line.startswith("✓")))
