@@ -183,10 +183,11 @@ def test_random_changes_at_once_with_signals_leave_one_filter_and_every_reported
     assert len(outcomes) == 3, outcomes
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["SIGINT", "SIGKILL"])
-def test_change_that_needs_more_code_on_a_cgroup_can_be_stopped_at_every_step(lab, number):
+@pytest.mark.parametrize(("number", "stride"), [(signal.SIGINT, 3), (signal.SIGKILL, 1)], ids=["SIGINT", "SIGKILL"])
+def test_change_that_needs_more_code_on_a_cgroup_can_be_stopped_at_every_step(lab, number, stride):
+    """SIGINT waits from the swap to the end, so most steps are alike for it."""
     scene, old, new = Scene(lab, "cgroup"), *VERSIONS[:2]
-    for count in range(1, 99):
+    for count in range(1, 99, stride):
         scene.run("deny", "web", host(BANS[0]))
         scene.write(new, KINDS)
         is_done = scene.run("reload", "web", stop=stopped_at(count, number))

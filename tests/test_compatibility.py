@@ -16,7 +16,7 @@ from hashlib import blake2s
 from pathlib import Path
 
 import pytest
-from lab import PORT, PYTHON, client, connect, dropped, echoes, eventually, served, tap
+from lab import PORT, PYTHON, client, connect, dropped, echoes, eventually, served, sh, tap
 from own_ports import Program
 
 ALICE = 1801  # The broker counts a user's filters across the machine, so no other test file uses this user.
@@ -511,3 +511,33 @@ def test_filter_of_the_first_release_is_named_and_left_to_filter(lab, old):
     assert advice in lab.fails("reload", "web") and advice in lab.fails("deny", "web", "127.0.0.2")
     assert served("127.0.0.2") and dropped("127.0.0.3")
     lab.ok("xdp", "detach", "veth0")
+
+
+# A later release, as far as its stored numbers go.
+LATER = """
+import sys
+from alfwrapper import cli
+from alfwrapper.bpf.kernel_filter import Attachment
+from alfwrapper.enforce import metadata
+fields = Attachment.fields
+if sys.argv[1] == "details":
+    metadata._DETAILS_VERSION += 1
+else:
+    Attachment.fields = lambda self: {**fields(self), "format": self.format + 1}
+sys.argv = sys.argv[4:]
+sys.exit(cli.main())
+"""
+
+
+@pytest.mark.parametrize(("record", "cause"), [("details", "a later alfwrapper"), ("cgroup", "another version")])
+def test_filter_with_a_record_of_a_later_version_is_refused_untouched(lab, record, cause):
+    path = lab.cgroup()
+    Program(lab, cgroup=path).listen(PORT)
+    attach = ("attach", "--cgroup", path, "--name", "web", "--rules", lab.write("rules", "Allow=127.0.0.2"))
+    lab.ok(*attach, before=[PYTHON, "-c", LATER, record])
+    programs = sh(f"bpftool cgroup show {path}")
+    lab.write("rules", "Allow=127.0.0.3")
+    for words in (("reload", "web"), ("reload", "web", "--force"), ("deny", "web", "127.0.0.2"), attach):
+        assert cause in lab.fails(*words), words
+        assert served("127.0.0.2") and dropped("127.0.0.3") and sh(f"bpftool cgroup show {path}") == programs
+    assert cause in lab.status()["problems"][0]

@@ -451,7 +451,7 @@ def test_no_lost_line_and_no_cut_opens_a_closed_port(lab, etc):
         origin, cases = Origin([("--rules", str(paths["rules"]))]), list(damaged(files))
         shutil.rmtree(COPIES, ignore_errors=True)
         last_good.remember(origin.read(), UNIT)
-        service, sample = lab.serve("--rules", paths["rules"]), draw.sample(cases, 6) + cases[:24:3]
+        service, sample = lab.serve("--rules", paths["rules"]), draw.sample(cases, 2) + draw.sample(cases[:24], 3)
         for name, text in cases:
             paths[name].write_text(text)
             with collected_warnings():

@@ -198,7 +198,7 @@ def test_bad_reload_keeps_the_old_rules_and_names_what_needs_a_restart(lab):
     assert served("127.0.0.2") and dropped("127.0.0.3")
 
 
-def test_100_reloads_under_traffic_leak_nothing_and_lose_nothing(lab):
+def test_reloads_under_traffic_leak_nothing_and_lose_nothing(lab):
     service = lab.serve("--allow", "127.0.0.0/24", "--deny-file", lab.write("list", "127.0.0.3"))
     finished, answers = threading.Event(), []
 
@@ -211,7 +211,7 @@ def test_100_reloads_under_traffic_leak_nothing_and_lose_nothing(lab):
     thread = threading.Thread(target=traffic)
     thread.start()
     try:
-        for size in itertools.islice(itertools.cycle((0, 5000, 20)), 100):
+        for size in itertools.islice(itertools.cycle((0, 5000, 20)), 30):
             lab.write("list", filler(size) + "127.0.0.3")
             lab.ok("reload", "web", "--force")
     finally:

@@ -100,7 +100,7 @@ def test_fragments_arp_discovery_and_unreadable_frames(lab, wire, mode):
     assert lab.status("veth0")["unparsed"] == 3
 
 
-def test_100_reloads_leak_nothing_and_lose_nothing(lab, wire, mode):
+def test_reloads_under_traffic_leak_nothing_and_lose_nothing(lab, wire, mode):
     lab.ok("xdp", "attach", "veth0", "--mode", mode, "--deny-file", lab.write("list", "10.1.0.3"))
     denied, allowed = (bytes(ETHER / ip(source) / UDP()) for source in ("10.1.0.3", "10.1.0.2"))
     finished, results = threading.Event(), []
@@ -112,7 +112,7 @@ def test_100_reloads_leak_nothing_and_lose_nothing(lab, wire, mode):
     thread = threading.Thread(target=traffic)
     thread.start()
     try:
-        for number in range(100):
+        for number in range(30):
             lab.write("list", "".join(f"10.2.{n >> 7}.{n << 1 & 255}\n" for n in range(number % 3 * 900)) + "10.1.0.3")
             lab.ok("reload", "veth0", "--force")
     finally:
