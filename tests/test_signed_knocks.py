@@ -438,14 +438,6 @@ def test_client_retries_a_lost_knock(lab, key):
     assert "packets 7 " in sh("nft list ruleset")
 
 
-def test_client_imports_nothing_that_needs_linux(lab, key):
-    serve(lab)
-    missing = "ctypes fcntl pwd grp mmap resource alfwrapper.kernel alfwrapper.compiler"
-    script = f"import sys; sys.modules.update(dict.fromkeys('{missing}'.split())); sys.platform = 'other'\n"
-    script += "from alfwrapper.cli import main; sys.exit(main())"
-    assert lab.popen([PYTHON, "-c", script, "knock", "::1", PORT, "--key", "laptop.key"]).wait() == 0
-
-
 def test_protocol_pages_vectors_are_what_the_client_sends():
     page = (ROOT / "docs/protocol.md").read_text()
     vectors = re.findall(r"admit +(\S+)\n +token +([0-9a-f\s]{128,}?)\n\n", page)

@@ -1,6 +1,8 @@
 from __future__ import annotations
 
 import argparse
+import os
+import sys
 
 from ..errors import printable
 from ..knock import keys
@@ -13,5 +15,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    key = keys.generate(options.file)
-    print(printable(f"wrote the key {key.name} to {options.file}; the server and the client each need a copy"))
+    path = os.path.expanduser(options.file)  # The shells of Windows leave a tilde as it is.
+    key = keys.generate(path)
+    text = printable(f"wrote the key {key.name} to {path}; the server and the client each need a copy")
+    # On Windows, a pipe has an old code page, which may lack the letters of a user's name.
+    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))

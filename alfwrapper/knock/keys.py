@@ -41,7 +41,7 @@ def generate(path: str) -> Key:
     except OSError as error:
         raise Error(f"{path}: {error.strerror}; pick a place that you can write") from None
     try:
-        with open(fd, "w") as file:
+        with open(fd, "w", newline="\n") as file:
             file.write(f"{_FORMAT}1 {key.secret.hex()}\n")
             file.flush()
             os.fsync(fd)

@@ -16,6 +16,7 @@ from ..errors import Error
 
 _TCP_FASTOPEN_NO_COOKIE = 34
 _GAP = 0.005  # Keeps the network from reordering a sequence.
+SENDS_TOKEN_IN_SYN = sys.platform == "linux"
 PENDING = {0, errno.EINPROGRESS, errno.EWOULDBLOCK}
 
 
@@ -47,7 +48,7 @@ def _tap(target: Target, knock: Knock, source_port: int = 0) -> None:
             sock.connect_ex(target.at(knock.port))
         else:
             sock.sendto(b"\0", target.at(knock.port))
-    time.sleep(_GAP)
+        time.sleep(_GAP)  # Before the close, which could cancel a SYN that the system has not sent yet.
 
 
 def sequence(target: Target, knocks: list[Knock], copies: int) -> None:
@@ -65,7 +66,7 @@ def source_ports(target: Target, knocks: list[Knock], copies: int, tcp: bool) ->
 
 def token_in_syn(target: Target, token: bytes) -> None:
     """Does nothing where the system cannot put data in a SYN."""
-    if sys.platform == "linux":
+    if SENDS_TOKEN_IN_SYN:
         with suppress(OSError), target.socket(tcp=True) as sock:
             sock.setsockopt(socket.IPPROTO_TCP, _TCP_FASTOPEN_NO_COOKIE, 1)
             sock.sendto(token, socket.MSG_FASTOPEN, target.address)
