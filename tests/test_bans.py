@@ -20,8 +20,10 @@ from alfwrapper.bpf import layouts
 from alfwrapper.bpf.kernel_filter import now
 from alfwrapper.control import carried_bans
 from alfwrapper.control.entries import change_entries
+from alfwrapper.control.protect import kept_entries
 from alfwrapper.enforce import live, running
-from alfwrapper.enforce.stored import ledger
+from alfwrapper.enforce.stored import database, kept, ledger
+from alfwrapper.enforce.stored.claims import PERMANENT, Claim
 from alfwrapper.errors import Error
 from alfwrapper.kernel import bpf
 from alfwrapper.rules.model import ALLOW, DENY, NOT_LISTED
@@ -515,9 +517,9 @@ def test_tags_survive_a_reload_that_replaces_a_cgroups_programs(lab):
 
 
 class Fail2ban:
-    """A real server with the given jails, which all ban on the filter `web`."""
+    """A real server with the given jails, which all ban in the same way."""
 
-    def __init__(self, lab, action, **jails):
+    def __init__(self, lab, action, how="action = alfwrapper[target=web]", **jails):
         here = self._folder = lab.folder
         command = lab.write(
             "alfwrapper", f'#!/bin/sh\nPYTHONPATH={lab.product} exec {PYTHON} -m alfwrapper "$@"', 0o755
@@ -530,7 +532,7 @@ class Fail2ban:
             f"[Definition]\n{paths}\nloglevel = INFO\ndbfile = {here}/f2b.db\nsyslogsocket = auto\n",
         )
         common = f"enabled = true\nfilter = login\nlogpath = {lab.write('auth.log', '')}\nbackend = polling\n"
-        common += "maxretry = 1\nusedns = no\nignoreself = false\naction = alfwrapper[target=web]\n"
+        common += f"maxretry = 1\nusedns = no\nignoreself = false\n{how}\n"
         lab.write("f2b/jail.conf", "".join(f"[{name}]\n{common}bantime = {time}\n" for name, time in jails.items()))
         self.process = lab.popen(
             ["fail2ban-server", "-c", here / "f2b", "-f", "start"], os.environ, stdout=subprocess.DEVNULL
@@ -613,6 +615,87 @@ def test_fail2ban_that_crashed_restores_the_bans_that_are_due_and_no_others(lab)
     server = Fail2ban(lab, action, login="1h")
     eventually(lambda: hours_left(lab).keys() == {BANNED, "127.0.0.4"}, 60)
     assert dropped(BANNED) and served(OTHER) and "ERROR" not in server.log()
+
+
+CLIENT, NEIGHBOUR, BYSTANDER, NETWORK = "2001:db8:0:1::2", "2001:db8:0:1:a::3", "2001:db8:0:1:b::4", "2001:db8:0:1::/64"
+ELSEWHERE = "2001:db8:0:2::2"
+WIDE = "action = alfwrapper[target=web, ipv6_prefix=64]"
+
+
+def banning(lab, how, **jails):
+    lab.serve("--allow", "any")
+    return Fail2ban(lab, lab.product / "units/fail2ban/alfwrapper.conf", how, **(jails or {"login": "1h"}))
+
+
+def test_fail2ban_bans_a_network_until_its_last_client_is_unbanned(lab):
+    server = banning(lab, WIDE)
+    neighbour = lab.enter_context(connect(NEIGHBOUR))
+    assert echoes(neighbour)
+    server.notice(CLIENT)
+    with pytest.raises(ConnectionResetError):
+        neighbour.settimeout(60)
+        neighbour.recv(1)
+    assert dropped(BYSTANDER) and served(ELSEWHERE)
+    server.tell(f"set login banip {NEIGHBOUR}")
+    server.unban("login", CLIENT)
+    assert dropped(BYSTANDER) and lab.status()["live"][0]["tags"] == [f"fail2ban-login for {NEIGHBOUR}"]
+    server.unban("login", NEIGHBOUR)
+    assert served(BYSTANDER) and served(CLIENT) and "ERROR" not in server.log()
+
+
+def test_fail2ban_widens_only_global_ipv6_addresses_and_lifts_only_its_own_bans(lab):
+    server = banning(lab, WIDE)
+    lab.ok("deny", "web", ELSEWHERE, "--tag", "fail2ban-login for good")
+    narrow = {BANNED, "::1", "fe80::7", "fd00::7", "64:ff9b::c000:207", "2001:db8:7::/48"}
+    server.tell(f"set login banip {CLIENT} {' '.join(narrow)}")
+    assert hours_left(lab).keys() == {NETWORK, ELSEWHERE, *narrow}
+    server.tell("stop")
+    eventually(lambda: hours_left(lab).keys() == {ELSEWHERE})
+    assert served(CLIENT, to="2001:db8::1") and "ERROR" not in server.log()
+
+
+def test_fail2ban_lifts_a_ban_after_a_reload_has_changed_its_width(lab):
+    server = banning(lab, WIDE)
+    server.tell(f"set login banip {CLIENT}")
+    jails = lab.folder / "f2b/jail.conf"
+    jails.write_text(jails.read_text().replace(", ipv6_prefix=64", ""))
+    server.tell("reload")
+    server.tell(f"set login banip {ELSEWHERE}")
+    assert hours_left(lab).keys() == {NETWORK, ELSEWHERE}
+    server.unban("login", f"{CLIENT} {ELSEWHERE}")
+    assert served(CLIENT) and served(ELSEWHERE) and "ERROR" not in server.log()
+
+
+def test_fail2ban_bans_the_address_and_logs_an_error_for_a_wrong_width(lab):
+    server = banning(lab, WIDE.replace("64", "6"))
+    server.tell(f"set login banip {CLIENT}")
+    assert dropped(CLIENT) and served(NEIGHBOUR) and "stderr: 'ipv6_prefix must be 64 or 128" in server.log()
+
+
+def test_fail2ban_takes_the_action_as_the_banaction_of_debians_jails(lab):
+    stock = 'action = %(banaction)s[port="ssh", protocol="tcp", chain="<known/chain>"]'
+    server = banning(lab, f"banaction = alfwrapper[target=web, ipv6_prefix=64]\n{stock}", sshd="1h", recidive="1w")
+    for jail in ("sshd", "recidive"):
+        server.tell(f"set {jail} banip {CLIENT}")
+    server.unban("sshd", CLIENT)
+    assert dropped(NEIGHBOUR) and served(ELSEWHERE) and "ERROR" not in server.log()
+
+
+@pytest.mark.parametrize("own_rules", ["", "[X-Alfwrapper]\nAllow=any\n"], ids=["no rules left", "rules of its own"])
+def test_kept_entries_end_with_a_units_last_rules(lab, etc, own_rules):
+    etc("systemd/system/web.service", f"[Service]\nExecStart=/bin/true\n{own_rules}")
+    owners = [kept.Identity(unit, "", "", frozenset({unit})) for unit in ("web.service", "other.service")]
+    entries = {
+        parse_prefix(each)[0]: [Claim(how, "", True, PERMANENT)] for each, how in ((BANNED, DENY), (OTHER, ALLOW))
+    }
+    with database.on_disk(writing=True) as store:
+        for owner in owners:
+            kept.write(store, owner, entries)
+        store.commit()
+    kept_entries.forget_if_unprotected("web.service")
+    with database.on_disk() as store:
+        assert [kept.read(store, owner) for owner in owners] == [entries if own_rules else {}, entries]
+    assert lab.run("deny", "web.service", INNOCENT).returncode == (0 if own_rules else 2)
 
 
 def test_action_file_of_the_first_release_still_bans_and_unbans(lab, first_release):

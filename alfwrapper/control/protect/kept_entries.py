@@ -1,0 +1,30 @@
+"""Kept entries end with the rules that they belong to. Otherwise a later `protect` would revive old bans and allows."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from ...enforce.stored import database, kept
+from ...errors import Error, warn
+from ...systemd import search, units
+from ...systemd.origin import Origin
+from ..apply import locked
+
+
+def _has_rules(name: str) -> bool:
+    """A unit may have rules of its own, besides those from `protect`."""
+    with suppress(units.NoSuchUnit):
+        return search.has_rules(Origin([], unit=name).read_unit())
+    return False
+
+
+def forget_if_unprotected(name: str) -> None:
+    """For after `protect --undo`, and after a trial that was not confirmed."""
+    try:
+        if _has_rules(name) or not database.exists():
+            return
+        with locked(), database.on_disk(writing=True) as store:
+            kept.remove(store, kept.Identity(name, "", ""))
+            store.commit()
+    except Error as error:
+        warn(f"{name} keeps any kept bans and allows for its next filter: {error}")
