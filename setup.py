@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -15,7 +16,9 @@ class BuildWithManuals(build_py):
         # The generator imports every verb, and most work only on Linux. A laptop that knocks needs none of this.
         if sys.platform == "linux" and find_spec("docutils") and find_spec("shtab"):
             folder = Path(self.build_lib, "alfwrapper/cli/manuals/built")
-            subprocess.run([sys.executable, "-B", "-m", "alfwrapper.cli.manuals.generated", folder], check=True)
+            generator = [sys.executable, "-B", "-m", "alfwrapper.cli.manuals.generated", folder]
+            # pipx sets this variable, which would hide the package in the working directory.
+            subprocess.run(generator, check=True, env={**os.environ, "PYTHONSAFEPATH": ""})
         else:
             self.warn("man pages and completions are left out: they need Linux, docutils and shtab")
 

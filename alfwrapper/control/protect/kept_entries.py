@@ -9,6 +9,7 @@ from ...errors import Error, warn
 from ...systemd import search, units
 from ...systemd.origin import Origin
 from ..apply import locked
+from . import target_names
 
 
 def _has_rules(name: str) -> bool:
@@ -21,7 +22,7 @@ def _has_rules(name: str) -> bool:
 def forget_if_unprotected(name: str) -> None:
     """For after `protect --undo`, and after a trial that was not confirmed."""
     try:
-        if _has_rules(name) or not database.exists():
+        if not target_names.is_unit(name) or _has_rules(name) or not database.exists():
             return
         with locked(), database.on_disk(writing=True) as store:
             kept.remove(store, kept.Identity(name, "", ""))
