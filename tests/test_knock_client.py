@@ -105,7 +105,7 @@ def test_laptop_shows_help_and_names_the_verbs_that_need_linux(lab, system):
         assert "usage: alfwrapper" in out and (said, status) == ("", 0)
     for words in (["status"], ["protect", "--help"], ["filter.c", "program"]):
         out, said, status = on_laptop(lab, system, *words)
-        assert "only on Linux" in said and (out, said.count("\n"), status) == ("", 1, 2)
+        assert "needs Linux" in said and (out, said.count("\n"), status) == ("", 1, 2)
 
 
 @on_each_laptop
