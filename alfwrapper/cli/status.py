@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import shutil
 from collections.abc import Iterable
 
 from ..enforce import running
@@ -30,4 +31,5 @@ def execute(options: argparse.Namespace) -> None:
     elif options.prometheus:
         print(status_formats.prometheus(reports, trials))
     else:
-        print(status_formats.table(reports, trials, bool(options.name)))
+        width = shutil.get_terminal_size((0, 0)).columns or None
+        print(status_formats.table(reports, trials, bool(options.name), width))

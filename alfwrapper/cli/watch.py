@@ -2,26 +2,28 @@ from __future__ import annotations
 
 import argparse
 import json
+import resource
 import signal
 import sys
 import time
 from collections import Counter
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from ..addresses import values
 from ..bpf.kernel_filter import now
+from ..enforce import events
+from ..enforce.events import Record
 from ..errors import printable, say
 from ..report import status_formats, watching
-from ..report.watching import Record
 from . import arguments as shared
 
-_TOP, _MAX_SOURCES = 10, 100_000
+_TOP, _FEW_PORTS, _MAX_SOURCES = 10, 3, 100_000
 _SUMMARY_INTERVAL = 2 * values.SECOND
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s NAME [--top | --json] [--for TIME]"
-    shared.add_filter_name(parser)
+    parser.usage = "%(prog)s [NAME] [--top | --json] [--for TIME]"
+    parser.add_argument("name", nargs="?", metavar="NAME", help="a filter's name or unit (default: all filters)")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--top", action="store_true", help="show the busiest addresses, every two seconds")
     form.add_argument("--json", action="store_true", help="print each event as a line of JSON")
@@ -30,29 +32,16 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _port(record: Record) -> str:
-    return f"port {record['port']}:{record['protocol']}"
-
-
-def _line(record: Record) -> str:
-    words = ["would", record["action"]] if record["dry_run"] else [record["action"]]
-    if record["action"] == "refuse":
-        words.append(f"outgoing to {_port(record)}")
-    elif record["action"] == "drop":
-        words.append(record["reason"])
-    if record["by"]:
-        words.append(f"({record['by']})")
-    if record["clock_skew_seconds"] is not None:
-        words.append(f"its clock is {status_formats.skew(record['clock_skew_seconds'])}")
-    if record["dry_run"] is None:
-        words.append("(unless its port is in a dry run)")
+def _line(record: Record, names_filter: bool) -> str:
     stamp = f"{time.strftime('%H:%M:%S', time.localtime(record['time']))}.{int(record['time'] % 1 * 1000):03}"
+    name = f"{record['name']:10}  " if names_filter else ""
     address, interface = record["source"] or record["destination"], record["interface"] or "-"
-    return printable(f"{stamp}  {address:15}  {interface:6}  {' '.join(words)}")
+    return printable(f"{stamp}  {name}{address:15}  {interface:6}  {events.in_words(record)}")
 
 
 class _Lines:
-    left_out = 0
+    def __init__(self, names_filters: bool) -> None:
+        self.names_filters, self.left_out = names_filters, 0
 
     def add(self, records: list[Record]) -> None:
         self.left_out += sum(record["count"] for record in records if record["action"] == "left_out")
@@ -60,7 +49,7 @@ class _Lines:
 
     def show(self, records: list[Record]) -> None:
         if records:
-            print("\n".join(map(_line, records)), flush=True)
+            print("\n".join(_line(record, self.names_filters) for record in records), flush=True)
 
     def summarise(self) -> None:
         if self.left_out:
@@ -75,32 +64,44 @@ class _Json(_Lines):
 
 
 class _Top(_Lines):
-    def __init__(self) -> None:
-        self._busiest: Counter[tuple[str, str]] = Counter()
+    def __init__(self, names_filters: bool) -> None:
+        super().__init__(names_filters)
+        self._busiest: Counter[tuple[str, str, str]] = Counter()
+        self._ports: dict[tuple[str, str, str], list[str]] = {}
 
     def show(self, records: list[Record]) -> None:
         for record in records:
-            reason = record["reason"] if record["source"] else f"refused outgoing to {_port(record)}"
+            reason = record["reason"] if record["source"] else f"refused outgoing to port {events.port_of(record)}"
             if record["dry_run"]:
                 reason += " (dry run)"
-            self._busiest[record["source"] or f"to {record['destination']}", reason] += 1
+            row = record["source"] or f"to {record['destination']}", reason, record["name"]
+            self._busiest[row] += 1
+            ports, port = self._ports.setdefault(row, []), record["source"] and events.port_of(record)
+            if port and port not in ports and len(ports) <= _FEW_PORTS:
+                ports.append(port if len(ports) < _FEW_PORTS else "...")
 
     def summarise(self) -> None:
-        rows = [(address, count, reason) for (address, reason), count in self._busiest.most_common(_TOP)]
+        rows: list[tuple[object, ...]] = [("SOURCE", "PACKETS", "REASON", "PORTS", "FILTER")]
+        for row, count in self._busiest.most_common(_TOP):
+            address, reason, name = row
+            rows.append((address, count, reason, " ".join(self._ports[row]), name))
         if sys.stdout.isatty():
             print("\033[H\033[J", end="")
-        table = status_formats.columns([("SOURCE", "PACKETS", "REASON"), *rows])
+        table = status_formats.columns([row if self.names_filters else row[:-1] for row in rows])
         print(*table, f"{self.left_out} left out\n", sep="\n", flush=True)
         if len(self._busiest) > _MAX_SOURCES:
             self._busiest = Counter(dict(self._busiest.most_common(_MAX_SOURCES // 2)))
+            self._ports = {row: self._ports[row] for row in self._busiest}
 
 
 def execute(options: argparse.Namespace) -> None:
-    output = _Top() if options.top else _Json() if options.json else _Lines()
+    output = (_Top if options.top else _Json if options.json else _Lines)(options.name is None)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with closing(watching.follow(options.name)) as batches, suppress(KeyboardInterrupt):
-        next(batches)
-        say(f"watching {options.name}")
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # Each filter takes a dozen or two.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    with suppress(KeyboardInterrupt):
+        next(batches := watching.follow(options.name))
+        say(f"watching {options.name or 'all filters'}")
         summary_at, end = now() + values.SECOND, now() + (options.time or 2**63)
         for records in batches:
             output.add(records)

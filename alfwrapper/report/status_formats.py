@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Callable
 
+from ..enforce.events import skew
 from ..errors import printable
 from .status import Report
 
 _FEW = 8
+_USUAL_WIDTH = 80
+_NARROW = 16  # No column is cut to less.
+_INDENT = 11
 
 
 def columns(rows: Sequence[Sequence[object]]) -> list[str]:
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in cells]
-
-
-def skew(seconds: float) -> str:
-    return f"{abs(seconds):.0f}s {'ahead' if seconds > 0 else 'behind'}"
 
 
 def _time_left(seconds: float | None) -> str:
@@ -45,10 +47,42 @@ def _denied(destination: Report) -> str:
     return f"{destination['address']} port {destination['port']}:{destination['protocol']} by {destination['rule']}"
 
 
-def _where(report: Report) -> str:
+def _wheres(report: Report) -> list[str]:
+    """Ways to say where a filter is, from the whole truth to the shortest."""
     if report["type"] == "xdp":
-        return f"xdp:{report['interface']} ({report['mode']})"
-    return " ".join(dict.fromkeys(report["addresses"])) or "-"
+        return [f"xdp:{report['interface']} ({report['mode']})"]
+    addresses = list(dict.fromkeys(report["addresses"]))
+    ports: dict[str, set[int]] = {}
+    for address in addresses:
+        ports.setdefault(address.partition(":")[0], set()).add(int(address.rpartition(":")[2]))
+    by_protocol = " ".join(f"{protocol}:{','.join(map(str, sorted(ports[protocol])))}" for protocol in sorted(ports))
+    return [" ".join(addresses) or "-", by_protocol, f"{len(addresses)} addresses"]
+
+
+def _wrapped(text: str, room: int | None) -> list[str]:
+    """A command stays on one line, so that it can be pasted."""
+    if room is None or len(text) <= room:
+        return [text]
+    lines: list[str] = []
+    for word in re.findall(r"(?:`[^`]*`|\S)+", text):
+        if lines and len(lines[-1]) + 1 + len(word) <= room:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(word)
+    return lines
+
+
+def _suggestion(line: str, room: int | None) -> list[str]:
+    """Each part of a long ConnectAllow= is a whole rule."""
+    addresses, _, ports = line.removeprefix("ConnectAllow=").partition(" port ")
+    parts = _wrapped(addresses, room and room - len(line) + len(addresses))
+    return [f"ConnectAllow={part} port {ports}" for part in parts]
+
+
+def _shortened(report: Report, whole: bool, title: str, items: list[str]) -> Iterator[tuple[str, str]]:
+    yield from ((title, item) for item in items[: None if whole else _FEW])
+    if not whole and len(items) > _FEW:
+        yield title, f"and {len(items) - _FEW} more: `alfwrapper status {report['name']}`"
 
 
 def _details(report: Report, whole: bool) -> Iterator[tuple[str, str]]:
@@ -68,12 +102,7 @@ def _details(report: Report, whole: bool) -> Iterator[tuple[str, str]]:
         "live": list(map(_live_entry, report["live"])),
         "grant": [f"{g['prefix']} by {g['by']}{_time_left(g['seconds_left'])}" for g in report["grants"]],
     }
-
-    def shortened(title: str, items: list[str]) -> Iterator[tuple[str, str]]:
-        yield from ((title, item) for item in items[: None if whole else _FEW])
-        if not whole and len(items) > _FEW:
-            yield title, f"and {len(items) - _FEW} more: `alfwrapper status {report['name']}`"
-
+    shortened = partial(_shortened, report, whole)
     for title, items in lists.items():
         yield from shortened(title, items)
     if drops := [f"{reason} {count}" for reason, count in report["dropped"].items() if count]:
@@ -91,16 +120,38 @@ def _details(report: Report, whole: bool) -> Iterator[tuple[str, str]]:
     yield from (("PROBLEM", problem) for problem in report["problems"])
 
 
-def table(reports: list[Report], trials: list[Report], whole: bool) -> str:
-    rows: list[list[object]] = [["NAME", "UNIT", "WHERE", "PASSED", "DROPPED"]]
+def _rows(reports: list[Report], width: int) -> list[list[str]]:
+    """The names and the counts are never cut. The units get their room before the addresses do."""
+    rows = [["NAME", "UNIT", "WHERE", "PASSED", "DROPPED"]]
     for report in reports:
-        where = _where(report)
-        rows.append([report["name"], report["unit"] or "-", where, report["passed"], sum(report["dropped"].values())])
+        counts = report["passed"], sum(report["dropped"].values())
+        rows.append([report["name"], report["unit"] or "-", _wheres(report)[0], *map(str, counts)])
+    name, unit, where, passed, dropped = (max(map(len, column)) for column in zip(*rows))
+    room = width - name - passed - dropped - 8
+    unit = min(unit, max(room - min(where, _NARROW), _NARROW))
+    for row, report in zip(rows[1:], reports):
+        row[1] = row[1] if len(row[1]) <= unit else f"{row[1][: unit - 3]}..."
+        wheres = _wheres(report)
+        row[2] = next((each for each in wheres if len(each) <= max(room - unit, _NARROW)), wheres[-1])
+    return rows
+
+
+def table(reports: list[Report], trials: list[Report], whole: bool, width: int | None = None) -> str:
+    """`width` is the terminal's. Without one, each detail stays on one line, where grep finds all of it."""
+    rows, room = _rows(reports, width or _USUAL_WIDTH), width and width - _INDENT
     header, *lines = columns(rows)
     text = [header if reports else "no filters in this network namespace"]
-    for line, report in zip(lines, reports):
-        text += [line, *(f"  {title:8} {printable(detail)}" for title, detail in _details(report, whole))]
-    return "\n".join([*text, *(printable(f"TRIAL  {trial(each)}") for each in trials)])
+    for line, row, report in zip(lines, rows[1:], reports):
+        text.append(line)
+        details = [] if row[1] == (report["unit"] or "-") else [("unit", report["unit"])]
+        if row[2] != (where := _wheres(report)[0]):
+            details += _shortened(report, whole, "on", _wrapped(where, room or _USUAL_WIDTH - _INDENT))
+        for title, detail in (*details, *_details(report, whole)):
+            parts = (_suggestion if detail in report["suggested_rules"] else _wrapped)(printable(detail), room)
+            text += (f"  {'' if number else title:8} {part}" for number, part in enumerate(parts))
+    for each in trials:
+        text.append("TRIAL  " + "\n       ".join(_wrapped(printable(trial(each)), room)))
+    return "\n".join(text)
 
 
 def _labels(**labels: str) -> str:
