@@ -63,23 +63,6 @@ def test_a_unit_is_read_from_the_file_that_systemd_would_load_now(install):
     assert origin._replace(unit_files=(str(edited),)).read().summary == ["Allow=10.0.0.1"]
 
 
-def merged(earlier, *flags):
-    return drop_ins.rule_sections(Origin(list(flags)).settings(), earlier, "web.conf").replace("\n\n", "\n").strip()
-
-
-def test_new_rules_replace_only_their_own_section():
-    plain, web = OURS + "AllowFile=/a%%b\n", "[X-Alfwrapper 80 443]\nAllow=any\n"
-    assert merged(plain + web, ("Deny", "::1")) == f"{OURS}Deny=::1\n{web}".strip()
-    assert merged(plain + web, ("--port", "443,80"), ("Deny", "::1")) == f"{plain}[X-Alfwrapper 80 443]\nDeny=::1"
-
-
-def test_outgoing_rules_beside_a_port_do_not_open_the_other_ports():
-    earlier = OURS + "Allow=private\nConnectAllow=10.0.0.1\n"
-    flags = [("--port", "80"), ("Allow", "any"), ("ConnectAllow", "10.0.0.2")]
-    assert merged(earlier, *flags) == f"{OURS}Allow=private\nConnectAllow=10.0.0.2\n[X-Alfwrapper 80]\nAllow=any"
-    assert "ConnectAllow=10.0.0.2\nDryRun=outgoing\n[" in merged(earlier, *flags, ("DryRun", "yes"))
-
-
 @pytest.mark.parametrize(
     ("own", "is_raised"),
     [
@@ -215,6 +198,13 @@ def test_pending_trial_is_migrated_and_its_permanent_drop_in_does_not_count_as_e
         ("--container ../a --allow any", "not a container's name"),
         ("--containers --allow any", "--container NAME"),
         ("--undo --all --machine", "--all goes with --undo"),
+        ("web --add", "no rules"),
+        ("--machine --remove", "no rules"),
+        ("web --add --remove --allow any", "not allowed with"),
+        ("--undo web --remove", "use --remove alone"),
+        ("--confirm web --diff", "has no --diff"),
+        ("--confirm --all", "nothing is on trial"),
+        ("--machine --port 22", "--port 22 has no rules"),
         ("--all", "--all goes with --undo"),
         ("--undo --all web", "--all goes with --undo"),
         ("--confirm web --allow any", "--confirm takes no rules"),

@@ -12,30 +12,60 @@ from typing import NoReturn
 from .. import __version__
 from ..errors import CompileError, Error, printable, say
 
-VERBS = {
-    "run": "start a program behind a filter",
-    "attach": "filter a unit, a cgroup, or the sockets of a running program",
-    "detach": "take a filter off a cgroup or an interface",
-    "protect": "put rules on an installed service or socket unit",
-    "check": "check rules without loading them",
-    "explain": "say which rule decides for an address",
-    "test": "play a packet capture through rules, and show each verdict",
-    "status": "show the running filters",
-    "audit": "list every listener, and find open ports and rules that are not in force",
-    "watch": "follow a filter's drops and grants",
-    "allow": "let a prefix in, at once",
-    "deny": "keep a prefix out, at once",
-    "forget": "remove a live entry or a grant",
-    "reload": "read a filter's rules again, and swap them in",
-    "update": "fetch the sets that are due, and reload the filters that use them",
-    "map": "read and change the maps of a running C filter",
-    "keygen": "make a key for signed knocks",
-    "knock": "knock, and confirm that the port opened",
-    "xdp": "attach or detach a block list on an interface",
-    "doctor": "say what this machine supports and lacks",
-    "install": "put units, man pages and completions under /usr/local",
-    "broker": "load filters for users without privilege (systemd starts this)",
+_JOBS = {
+    "Set rules": {
+        "protect": "set or change the rules of a service, a container or the machine",
+        "show": "print the rules in force, in the form that `protect --rules` takes",
+        "check": "check rules without loading them",
+        "reload": "read a filter's rules again, and swap them in",
+        "update": "fetch the sets that are due, and reload the filters that use them",
+    },
+    "Find out what happens": {
+        "status": "show the running filters",
+        "audit": "list every listener, and find open ports and rules that are not in force",
+        "explain": "say which rule decides for an address, and how to let it in",
+        "watch": "follow a filter's drops and grants",
+        "test": "play a packet capture through rules, and show each verdict",
+    },
+    "Ban and admit, without changing the rules": {
+        "deny": "keep a prefix out, at once",
+        "allow": "let a prefix in, at once",
+        "forget": "remove a live entry or a grant",
+    },
+    "Knock": {
+        "keygen": "make a key for signed knocks",
+        "knock": "knock, and confirm that the port opened",
+    },
+    "Filter a program or an interface by hand": {
+        "run": "start a program behind a filter",
+        "attach": "filter a unit, a cgroup, or the sockets of a running program",
+        "detach": "take a filter off a cgroup or an interface",
+        "xdp": "attach or detach a block list on an interface",
+        "map": "read and change the maps of a running C filter",
+    },
+    "Set up": {
+        "doctor": "say what this machine supports and lacks",
+        "install": "put units, man pages and completions under /usr/local",
+        "broker": "load filters for users without privilege (systemd starts this)",
+    },
 }
+VERBS = {verb: summary for verbs in _JOBS.values() for verb, summary in verbs.items()}
+# The verbs of other firewalls, and what does their job here.
+_GUESSES = {
+    "unprotect disable reset": "to take the rules off a target, run `alfwrapper protect --undo TARGET`",
+    "list ls rules export save": "`alfwrapper show` prints the rules, and `alfwrapper status` the filters and bans",
+    "enable": "`alfwrapper protect UNIT RULES` filters a service, and `alfwrapper protect --machine` closes the rest",
+    "ban block drop": "to ban an address, run `alfwrapper deny NAME ADDRESS`",
+    "unban unblock": "to lift a ban, run `alfwrapper forget NAME ADDRESS`",
+    "delete del remove rm": "`alfwrapper protect TARGET --remove RULES` removes a rule, and `alfwrapper forget` a ban",
+    "add insert open": "to add a rule, run `alfwrapper protect TARGET --add RULES`",
+    "restore import": "to put back what `show` printed, run `alfwrapper protect --rules FILE`",
+    "limit": "to limit each client, run `alfwrapper protect TARGET --add --rate N/TIME`",
+    "log logs logging": "`alfwrapper watch` follows drops, and `protect TARGET --add --log` puts them in the journal",
+    "version": "run `alfwrapper --version`",
+}
+_HELP = ("-h", "--help", "help")
+_ON_ANY_SYSTEM = ("knock", "keygen")
 _TAKE_LISTS = ("allow", "deny", "forget", "map", "update")
 
 
@@ -49,12 +79,19 @@ class _Parser(argparse.ArgumentParser):
         raise Error(f"{message}; see `{self.prog} --help`")
 
 
+def _require_system_for(verb: str) -> None:
+    if sys.platform != "linux" and verb not in _ON_ANY_SYSTEM:
+        raise Error(f"{verb} needs Linux; on this system there are only {' and '.join(_ON_ANY_SYSTEM)}")
+
+
 def parser_for(verb: str) -> argparse.ArgumentParser:
     """The empty verb is the form that starts with a C file."""
     description = f"{VERBS[verb][0].upper()}{VERBS[verb][1:]}." if verb else "Start a program behind a C filter."
     parser = _Parser(
         f"alfwrapper {verb}".strip(), description=description, formatter_class=_Formatter, allow_abbrev=False
     )
+    if verb:
+        _require_system_for(verb)
     command = import_module(f"{__package__}.{verb or 'wrap'}")
     command.arguments(parser)
     parser.set_defaults(execute=command.execute)
@@ -62,12 +99,29 @@ def parser_for(verb: str) -> argparse.ArgumentParser:
 
 
 def _overview() -> str:
-    verbs = "".join(f"  {verb:9}{summary}\n" for verb, summary in VERBS.items())
-    return f"usage: alfwrapper VERB ...   (each has --help)\n\n{verbs}\n{parser_for('').format_help()}"
+    parts = ["usage: alfwrapper VERB ...\n       alfwrapper help VERB\n"]
+    for job, verbs in _JOBS.items():
+        parts.append(f"{job}:\n" + "".join(f"  {verb:9}{summary}\n" for verb, summary in verbs.items()))
+    return "\n".join([*parts, parser_for("").format_help()])
+
+
+def _unknown(word: str) -> Error:
+    from difflib import get_close_matches
+
+    for guesses, advice in _GUESSES.items():
+        if word.lower() in guesses.split():
+            return Error(f"{word}: no such verb; {advice}")
+    likely = get_close_matches(word.lower(), VERBS, 1)
+    return Error(f"{word}: no such verb; " + (f"did you mean {likely[0]}?" if likely else "see `alfwrapper --help`"))
 
 
 def _dispatch(words: list[str]) -> int:
-    if not words or words[0] in ("-h", "--help", "help"):
+    if len(words) > 1 and words[0] in _HELP and words[1] not in _HELP:
+        if words[1] not in VERBS:
+            raise _unknown(words[1])
+        print(parser_for(words[1]).format_help(), end="")
+        return 0
+    if not words or words[0] in _HELP:
         print(_overview(), end="", file=sys.stdout if words else sys.stderr)
         return 0 if words else 2
     if words[0] == "--version":
@@ -75,12 +129,8 @@ def _dispatch(words: list[str]) -> int:
         return 0
     verb = words.pop(0) if words[0] in VERBS else ""
     if not verb and words[0].isalpha() and not os.path.isfile(words[0]):
-        from difflib import get_close_matches
-
-        likely = get_close_matches(words[0], VERBS, 1)
-        raise Error(
-            f"{words[0]}: no such verb; " + (f"did you mean {likely[0]}?" if likely else "see `alfwrapper --help`")
-        )
+        raise _unknown(words[0])
+    _require_system_for(verb or "a filter")
     # Importing makes little garbage, and searching the modules for it, then and at exit, takes a tenth of the start.
     gc.disable()
     parser = parser_for(verb)

@@ -9,15 +9,16 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Callable, Optional
+from typing import Callable, Optional, TypeVar
 
 from ...addresses import sets
 from ...enforce import metadata
 from ...enforce.stored import last_good
 from ...enforce.stored.copies import Copies
+from ...enforce.targets.base import RunningFilter
 from ...errors import Error, collected_warnings, say, warn
-from ...rules import building, review
-from ...rules.model import Policy
+from ...rules import building, items, review
+from ...rules.model import Policy, Setting
 from ...rules.opening import Outline
 from ...rules.reading import Reading
 from ...rules.table import RULES
@@ -28,13 +29,15 @@ from ...systemd.units import Unit
 from .. import safety
 from ..apply import Caution
 from ..hooks import future_cgroup
-from . import companion_unit, drop_ins, storage
+from . import companion_unit, drop_ins, edit_checks, in_force, rule_text, storage, target_names
+from .editing import Edit, Editor, How
 
+T = TypeVar("T")
 Texts = dict[str, Optional[str]]  # By a drop-in's path under /etc. None means that there is no such file.
 
 _LINES_OF_CAUSE = 3
 _TEMPORARY = ("/tmp/", "/var/tmp/", "/run/", "/dev/shm/")
-_NO_RULES = "no rules; give some, like --allow localhost"
+_NO_RULES = "no rules would be left; give some, like --allow localhost, or take the filter off with --undo"
 
 
 def ignore_hangups() -> None:
@@ -43,7 +46,7 @@ def ignore_hangups() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def read_fetching(read: Callable[[], Policy]) -> Policy:
+def read_fetching(read: Callable[[], T]) -> T:
     """Read rules, and fetch each set in them that was never fetched."""
     fetched = set()
     while True:
@@ -65,6 +68,8 @@ def with_drop_in(unit: Unit, path: str, text: str) -> Unit:
         return "" if file == unit.paths[0] else os.path.basename(file)
 
     changed = copy.copy(unit)
+    for file in (file for file in unit.paths if rank(file) == name):
+        changed.forget_faults_in(file)
     lines = [line for line in unit.lines if rank(line.path) != name] + unit_syntax.parse(text, path)
     changed.lines = sorted(lines, key=lambda line: rank(line.path))
     changed.paths = sorted([*(file for file in unit.paths if rank(file) != name), path], key=rank)
@@ -126,6 +131,9 @@ class Protected(ABC):
         self.name, self.paths = name, tuple(paths)
         self.permanent, self.in_force = self.read_texts()
         self.is_trial = False
+        self.edit: Edit | None = None  # Without one, the origin's rules replace the sections that they have.
+        self._rewrites_rules = True
+        self._planned: Texts = {}
         self.caution = Caution.FORCED  # Only new rules are checked. A way back must always be open.
         self.policy: Policy | None = None  # The new rules, once they are checked.
         self.before_change: Callable[[], None] = lambda: None  # Runs after all checks, before anything is written.
@@ -159,13 +167,61 @@ class Protected(ABC):
     def check_undo(self) -> None:  # noqa: B027
         """Raise an error if undo() needs --force."""
 
+    @property
+    def is_on_trial(self) -> bool:
+        return self.in_force != self.permanent
+
+    def read_unit(self) -> Unit | None:
+        """The unit that has the rules, if the target is one."""
+        return None
+
+    def written_rules(self) -> list[Setting]:
+        """Those that `protect` has written, without any line that cannot be read."""
+        entries, _ = rule_text.read(self.in_force[self.paths[0]] or "", self.paths[0], self.read_unit())
+        return [each.setting for each in entries if each.written]
+
+    def rules_in_force(self) -> list[Setting]:
+        """Those of its running filter, or else those that it would start with."""
+        with suppress(Error):
+            for each in in_force.filters(self.name):
+                return in_force.settings(metadata.read(each.loaded))
+            if (unit := self.read_unit()) and checks.attaches_rules(unit):
+                return [each for each in unit.settings() if not each.is_gap]
+        return self.written_rules()
+
+    def has_all_filters(self, filters: list[RunningFilter]) -> bool:
+        """Whether these running filters are all that the target needs now."""
+        return bool(filters)
+
+    def is_up_to_date(self) -> bool:
+        """From before_change(): whether the files and the filters would stay as they are."""
+        if self._rewrites_rules or self.is_on_trial or self.permanent[self.paths[0]] is None:
+            return False
+        for path in self.paths if self._planned else ():
+            if drop_ins.frame(self._planned.get(path), path) != drop_ins.frame(self.permanent[path], path):
+                return False
+        filters = in_force.filters(self.name)
+        return all(map(in_force.is_up_to_date, filters)) and self.has_all_filters(filters)
+
     def rule_sections(self, origin: Origin, unit: Unit | None = None) -> str:
-        """The text of the new rules, with the permanent ones that they do not replace."""
-        # So that an error quotes the flag, and not a line that was never written. judge() sees the rules as a whole.
-        added = read_fetching(lambda: origin.read(earlier=origin.settings())).settings
-        return drop_ins.rule_sections(
-            added, self.permanent[self.paths[0]], self.paths[0], unit.rule_lines() if unit else ()
-        )
+        """The text of the new rules, with the earlier ones that stay. Without a `unit`, it is for a rules file."""
+        path, edit = self.paths[0], self.edit or Edit(How.REPLACE, origin.settings())
+        is_closed, builds_on_trial = self.name == target_names.MACHINE, edit.how in (How.ADD, How.REMOVE)
+        if builds_on_trial and self.is_on_trial and not self.is_trial:
+            typed = target_names.as_typed(self.name)
+            raise Error(f"{typed} is on trial; add --try to go on with it, or keep it with `protect --confirm {typed}`")
+        if builds_on_trial:
+            read_fetching(lambda: edit_checks.require_readable(edit))
+        elif not is_closed or any(each.key != "DryRun" for each in edit.settings):
+            read_fetching(lambda: edit_checks.build_alone(edit))
+        entries, faults = rule_text.read((self.in_force if builds_on_trial else self.permanent)[path] or "", path, unit)
+        lines = unit.rule_lines() if unit else []
+        others = [line for line in lines if os.path.basename(line.path) != os.path.basename(path)]
+        editor = Editor(entries, unit_syntax.settings(others, unit.expand) if unit else [], bool(unit), is_closed)
+        changed = editor.apply(edit, faults)
+        before, after = (items.of(each.setting for each in found).keys() for found in (entries, changed))
+        self._rewrites_rules = bool(faults) or before != after
+        return rule_text.write(changed)
 
     def apply(self, texts: Texts) -> None:
         """Write these drop-ins, and bring the running system in line. Paths that are left out are removed."""
@@ -183,10 +239,13 @@ class Protected(ABC):
         ignore_hangups()
         paths = list(dict.fromkeys((*self.paths, *texts)))
         old_files = {file: storage.read(file) for path in paths for file in (path, storage.trial_path(path))}
-        for path in (path for path, text in texts.items() if companion.DEPENDENCY in (text or "")):
-            future_cgroup.folder_name(service := drop_ins.unit_of(path))  # It refuses a name that has no sure place.
-            companion_unit.provide(service)
+        services = [drop_ins.unit_of(path) for path, text in texts.items() if companion.DEPENDENCY in (text or "")]
+        for service in services:
+            future_cgroup.folder_name(service)  # It refuses a name that has no sure place.
+        self._planned = texts
         self.before_change()
+        for service in services:
+            companion_unit.provide(service)
         began = time.time()
         try:
             with Copies(self.name).restored_on_failure():

@@ -4,36 +4,128 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from typing import NamedTuple
 
 from ...addresses import sets
 from ...enforce.stored import last_good
 from ...enforce.stored.copies import Copies
 from ...errors import Error, warn
+from ...files.storage import runtime_path, write_whole
+from ...rules import items
+from ...rules.items import Item
 from ...rules.model import Policy
 from ...systemd.manager import systemctl
 from ...systemd.origin import Origin
 from ..apply import Caution
-from . import drop_ins, finding, storage, trials
+from . import drop_ins, edit_checks, finding, storage, target_names, trials
 from .base import Protected, ignore_hangups
+from .editing import Edit, names_clients, scope_of
 
 
-def protect(protected: Protected, origin: Origin, force: bool, trial_seconds: float | None) -> Policy | None:
-    trials.require_no_other(protected)
-    protected.caution = Caution.FORCED if force else Caution.TYPED
-    with trials.trying(protected, trial_seconds) if trial_seconds else nullcontext():
-        policy = protected.protect(origin, force)
-    if not trial_seconds:
+class Outcome(NamedTuple):
+    """A change can add and remove nothing, as when it loads a list again or puts a lost filter back."""
+
+    name: str
+    is_changed: bool
+    added: list[Item]
+    removed: list[Item]
+
+
+class _NothingToDo(Exception):
+    pass
+
+
+def _idle_trial_path(name: str) -> str:
+    """An empty file there says that the last --try had nothing to change, so that its --confirm succeeds."""
+    return runtime_path(f"idle-trials/{name}")
+
+
+def _end_idle_trial(name: str) -> bool:
+    with suppress(FileNotFoundError):
+        os.unlink(_idle_trial_path(name))
+        return True
+    return False
+
+
+def _outcome(protected: Protected, earlier: list[Item]) -> Outcome:
+    later = list(items.of(protected.policy.settings if protected.policy else ()))
+    if protected.edit and protected.policy:
+        edit_checks.require_effect(protected.edit, set(earlier), protected.policy, protected.caution is Caution.FORCED)
+    added, removed = items.missing_from(earlier, later), items.missing_from(later, earlier)
+    return Outcome(protected.name, bool(added or removed) or not protected.is_up_to_date(), added, removed)
+
+
+def _finish(protected: Protected, policy: Policy | None) -> None:
+    if not protected.is_trial:
         trials.close_all(protected.name)
     if not policy:
-        return None
+        return
     last_good.remember(policy, protected.name)
     if any(each.refreshes for each in policy.address_sets.values()):
         try:
             systemctl("enable", "--now", sets.TIMER)
         except Error as error:
             warn(f"the sets will not be refreshed: {error}")
-    return policy
+
+
+def protect(
+    protected: Protected, origin: Origin, force: bool, trial_seconds: float | None, only_looks: bool = False
+) -> Outcome:
+    """With `only_looks`, it stops after the checks, as it does when there is nothing to change."""
+    trials.require_no_other(protected)
+    protected.caution = Caution.FORCED if force else Caution.TYPED
+    earlier, outcome = list(items.of(protected.rules_in_force())), Outcome(protected.name, True, [], [])
+    if not only_looks:
+        _end_idle_trial(protected.name)
+    with suppress(_NothingToDo):
+        with trials.trying(protected, trial_seconds) if trial_seconds else nullcontext():
+            go_on = protected.before_change
+
+            def decide() -> None:
+                nonlocal outcome
+                outcome = _outcome(protected, earlier)
+                if only_looks or not outcome.is_changed:
+                    raise _NothingToDo
+                go_on()
+
+            protected.before_change = decide
+            policy = protected.protect(origin, force)
+        _finish(protected, policy)
+    if trial_seconds and not (only_looks or outcome.is_changed):
+        write_whole(_idle_trial_path(protected.name), b"")
+    return outcome
+
+
+def clients_replaced(protected: Protected, edit: Edit) -> list[Item]:
+    """The rules for named clients that new ones would take the place of. Allow=any names nobody."""
+    given = items.of(edit.rules)
+    earlier = [item for item in items.of(protected.written_rules()) if names_clients(item)]
+    scopes = {scope_of(item) for item in items.missing_from(earlier, given) if item.key != "DryRun"}
+    scopes -= {scope_of(item) for item in given if item.value == "any"}
+    return [item for item in items.missing_from(given, earlier) if scope_of(item) in scopes]
+
+
+def tried_targets() -> list[str]:
+    """The machine is last, so that it never outlasts the trial of a service that it needs for a login."""
+    names = {trial.unit for trial in trials.every()}
+    with suppress(FileNotFoundError):
+        names.update(os.listdir(_idle_trial_path("")))
+    return sorted(names, key=lambda name: (name == target_names.MACHINE, name))
+
+
+def confirm(name: str) -> str:
+    """Returns the file that now holds the rules, or nothing if the trial had nothing to change."""
+    return "" if _end_idle_trial(name) else trials.confirm(name)
+
+
+def outcome_of_undo(name: str) -> Outcome:
+    """What undo() would do. A unit that cannot be read must not stop that."""
+    with suppress(Error):
+        protected = finding.by_name(name)
+        is_protected = any(text is not None for text in (*protected.permanent.values(), *protected.in_force.values()))
+        return Outcome(name, is_protected, [], list(items.of(protected.written_rules())))
+    return Outcome(name, True, [], [])
 
 
 def _remove_files(paths: list[str]) -> None:
@@ -61,6 +153,7 @@ def undo(name: str, force: bool = False) -> None:
         if left_over := [path for path in own_files if os.path.lexists(path)]:  # Its Service= has changed.
             _remove_files(left_over)
     trials.close_all(name)
+    _end_idle_trial(name)
     Copies(name).forget()
 
 

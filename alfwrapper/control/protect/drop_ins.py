@@ -4,15 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
-from itertools import groupby
-from operator import itemgetter
 
 from ...addresses import values
-from ...errors import Error
-from ...files.ini import Line
-from ...rules import table
-from ...rules.model import Setting
 from ...systemd import companion, unit_syntax
 from ...systemd.units import Unit
 
@@ -24,7 +17,6 @@ DRY_RUN = "\n[Service]\n# Without this, `alfwrapper run` would refuse the socket
 FOLDER = "/etc/systemd/system"
 
 _TIMEOUT = "10min"
-_IN, _OUT = "incoming", "outgoing"
 
 
 def format_of(text: str) -> int:
@@ -54,48 +46,10 @@ def owner(path: str) -> str:
     return other if unit_of(path).endswith(".socket") else f"{other}.socket"
 
 
-def _value(setting: Setting) -> str:
-    is_path = table.RULES[setting.key].is_path
-    value = os.path.abspath(table.path_of(setting)) if is_path else " ".join(setting.value.split())
-    if not value.isprintable() or value != value.strip() or value.endswith("\\"):
-        raise Error(f"{table.quote(setting)}: a unit cannot hold this value; rename the file")
-    return value.replace("%", "%%")
-
-
-def _scope(section: str, key: str) -> tuple[str, str]:
-    """What `protect` replaces as a whole: a section's incoming rules, or the outgoing ones."""
-    return section, _OUT if table.RULES[key].is_outgoing else _IN
-
-
-def _dry_directions(lines: Iterable[Line | Setting]) -> set[str]:
-    value = next((line.value.lower() for line in reversed([*lines]) if line.key == "DryRun"), "no")
-    return {_IN, _OUT} if value in values.YES else {value} & {_IN, _OUT}
-
-
-def rule_sections(added: list[Setting], earlier: str | None, path: str, in_unit: Iterable[Line] = ()) -> str:
-    """The rules of the earlier drop-in at `path`, with those replaced that `added` has too.
-
-    A dry run holds only for the rules that it is given with, and not for the other direction's `in_unit`.
-    """
-    plain, old = (
-        unit_syntax.SECTION,
-        [line for line in unit_syntax.parse(earlier or "", path) if line.key in table.RULES],
-    )
-    lines = [(unit_syntax.section_for(each.ports), each.key, _value(each)) for each in added]
-    replaced = {_scope(section, key) for section, key, _ in lines if key != "DryRun"}
-    kept = [line for line in old if _scope(line.section, line.key) not in replaced]
-    lines = [(line.section, line.key, line.value) for line in kept] + lines
-    lines = [line for line in lines if line[:2] != (plain, "DryRun")]
-
-    given = {direction for section, direction in replaced if section == plain}
-    dry = _dry_directions(each for each in added if not each.ports) & given
-    dry |= _dry_directions(line for line in old if line.section == plain) - given
-    others = [line[:2] for line in in_unit if os.path.basename(line.path) != os.path.basename(path)]
-    present = {_scope(*line[:2])[1] for line in (*lines, *others) if line[0] == plain and line[1] != "DryRun"}
-    if dry := dry & present:
-        lines.append((plain, "DryRun", "yes" if dry == present else dry.pop()))
-    by_section = groupby(sorted(lines, key=itemgetter(0)), itemgetter(0))
-    return "".join(f"\n[{name}]\n" + "".join(f"{key}={value}\n" for _, key, value in each) for name, each in by_section)
+def frame(text: str | None, path: str) -> object:
+    """What a drop-in says besides its rules, in a form that can be compared."""
+    lines = unit_syntax.parse(text or "", path, "", [])
+    return format_of(text or ""), [line[:3] for line in lines if not unit_syntax.is_ours(line.section)]
 
 
 def timeout_line(unit: Unit) -> str:

@@ -50,6 +50,16 @@ class ProtectedService(base.Protected):
     def _socket_path(self, unit: UnitProperties) -> str:
         return f"{drop_ins.FOLDER}/{unit.name}.d/alfwrapper-{self._service.name}.conf"
 
+    def read_unit(self) -> Unit:
+        return self._service.read()
+
+    def has_all_filters(self, filters: list[RunningFilter]) -> bool:
+        if self._service.cgroup() and not any(each.target.covers_future_ports for each in filters):
+            return False
+        filters_incoming = self.policy and any(part.filters_incoming for part in self.policy.parts)
+        wanted = {each.name for each in self._sockets if each.active and filters_incoming}
+        return wanted <= {metadata.read(each.loaded).unit for each in filters}
+
     def _listeners(self) -> list[diag.Entry]:
         path = UnitProperties(self.name).cgroup()
         with attaching.in_namespace_of(path):
@@ -89,7 +99,7 @@ class ProtectedService(base.Protected):
             )
 
     def protect(self, origin: Origin, force: bool) -> Policy:
-        """The new rules replace the same sections of an earlier `protect`, and add to the unit's own."""
+        """The new rules add to the unit's own."""
         rules, command = self.rule_sections(origin, unit := self._service.read()), own_command.for_units()
         texts: base.Texts = {self.paths[0]: f"{drop_ins.HEADER}{drop_ins.companion_section(self.name)}{rules}"}
         present, unit = unit, base.with_drop_in(unit, self.paths[0], texts[self.paths[0]] or "")

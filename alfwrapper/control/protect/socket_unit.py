@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ...addresses.listen import Listen
 from ...enforce.targets import socket_filter
+from ...enforce.targets.base import RunningFilter
 from ...errors import Error, warn
 from ...kernel import diag, sockets
 from ...rules.model import Policy
@@ -75,6 +76,15 @@ class ProtectedSocket(base.Protected):
         """Whether the socket was stopped before the first `protect`."""
         text = self.in_force[self.paths[0]] or self.permanent[self.paths[0]]
         return drop_ins.WAS_STOPPED in text if text else not self._before.socket
+
+    def read_unit(self) -> Unit:
+        return self._socket.read()
+
+    def has_all_filters(self, filters: list[RunningFilter]) -> bool:
+        with suppress(Error):
+            manager.verify(self._socket)
+            return bool(filters)
+        return False
 
     def _rivals(self) -> list[UnitProperties]:
         """Services that cannot run together with the socket, as Fedora's sshd.service and sshd.socket."""
@@ -182,7 +192,7 @@ class ProtectedSocket(base.Protected):
                     warn(f"{sibling.name} also leads to {self._service_name}, and has no filter; protect it too")
 
     def protect(self, origin: Origin, force: bool) -> Policy:
-        """The new rules replace the same sections of an earlier `protect`, and add to the unit's own."""
+        """The new rules add to the unit's own."""
         rules, command = self.rule_sections(origin, unit := self._socket.read()), own_command.for_units()
         if lent := [path for path in unit.paths if os.path.basename(path) == f"alfwrapper-{self._service_name}.conf"]:
             fix = f"change them with `alfwrapper protect {self._service_name}`, or undo that first"

@@ -1,0 +1,59 @@
+"""The commands that would let in a client that a running filter drops."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+
+from ..addresses.ports import describe
+from ..addresses.prefixes import Prefix
+from ..bpf.kernel_filter import now
+from ..control.protect import in_force, target_names
+from ..enforce import live
+from ..enforce.judge import Judge
+from ..enforce.targets.base import RunningFilter
+from ..errors import Error
+from ..kernel import links
+from ..rules.model import DENY
+
+
+def _bans(each: RunningFilter, address: Prefix) -> list[Prefix]:
+    view, around = live.View(each.loaded), map(address.widened, range(address.length + 1))
+    return [prefix for prefix in around if (entry := view.get(prefix)) and entry.listing(now()) == DENY]
+
+
+def _needs_trust(rules: Judge, address: Prefix, slot: int, via: str) -> bool:
+    """An Allow= does not get past Interface=, and loses against a deny of the very same address."""
+    known = rules.metadata
+    interfaces = known.section(slot).facts.interfaces
+    if via and interfaces and links.spelled_as_in(via, interfaces) not in interfaces:
+        return True
+    if rules.listed(address, slot).listing != DENY:
+        return False
+    with suppress(Error):
+        denials = known.origin.read(earlier=in_force.settings(known)).section(slot).addresses
+        return any(entry.listing == DENY and address.code in entry.codes[address.version] for entry in denials)
+    return True
+
+
+def for_filter(each: RunningFilter, address: Prefix, slot: int, via: str) -> Iterator[str]:
+    """A ban of a whole prefix stays for the others in it."""
+    rules, name = Judge(each.loaded, {}), shlex.quote(each.name)
+    bans, target = _bans(each, address), in_force.target_of(each, rules.metadata)
+    is_dropped = not rules(address, slot, via).passes
+    if bans == [address] and (target or not is_dropped):
+        yield f"alfwrapper forget {name} {address}"
+    elif bans or not target:
+        interfaces = rules.metadata.section(slot).facts.interfaces
+        if target or not (via and interfaces) or links.spelled_as_in(via, interfaces) in interfaces:
+            yield from [f"alfwrapper forget {name} {address}"] * (address in bans)
+            yield f"alfwrapper allow {name} {address}"
+        return
+    if is_dropped:
+        ports = rules.metadata.section(slot).ports
+        words = target_names.as_typed(target).split()
+        # The machine's plain section is for every port, which is more than was asked for.
+        port = ["--port", str(ports or describe(slot))] if ports or target == target_names.MACHINE else []
+        flag = "--trust" if _needs_trust(rules, address, slot, via) else "--allow"
+        yield shlex.join(["alfwrapper", "protect", *words, "--add", *port, flag, str(address)])

@@ -1,0 +1,97 @@
+"""The rules in force, as the text of a rules file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from ..control.protect import changes, finding, in_force, rule_text, target_files, target_names, trials
+from ..enforce import metadata, running
+from ..enforce.targets.base import RunningFilter
+from ..errors import Error, printable
+from ..rules.model import Setting
+from ..rules.table import RULES, path_of
+
+
+class Shown(NamedTuple):
+    target: str  # Empty for a filter that `protect` cannot change.
+    settings: list[Setting]
+    notes: list[str]
+
+
+def _needed_files(settings: list[Setting], known: metadata.Metadata | None) -> list[str]:
+    paths = [os.path.abspath(path_of(each)) for each in settings if RULES[each.key].is_path]
+    paths += [path for path, _ in known.reading.sets.values() if path.startswith("/etc/")] if known else []
+    return [f"It needs {path}" for path in dict.fromkeys(paths)]
+
+
+def _of_filter(each: RunningFilter) -> Shown:
+    """Another user's rules may hold secrets, and name files that only they vouch for."""
+    known = metadata.read(each.loaded)
+    if not each.is_own:
+        return Shown("", [], [f"The filter {each.name} is another user's:", *known.summary])
+    target, settings = in_force.target_of(each, known), in_force.settings(known)
+    notes = [] if target else [f"The filter {each.name} was not made by `protect`."]
+    if target and not in_force.is_up_to_date(each):
+        notes.append(
+            f"Its files differ from what is in force, or it has a problem; see `alfwrapper status {each.name}`."
+        )
+    return Shown(target, settings, notes + _needed_files(settings, known))
+
+
+def _of_stopped(name: str) -> Shown:
+    settings = finding.by_name(name).rules_in_force()
+    notes = [] if name == target_names.CONTAINERS else ["No filter has these rules now. They hold from its next start."]
+    return Shown(name, settings, notes + _needed_files(settings, None))
+
+
+def _protected() -> list[str]:
+    return list(changes.protected_units()) if os.geteuid() == 0 else []
+
+
+def one(name: str) -> Shown:
+    try:
+        return _of_filter(running.find(name.removeprefix(target_names.CONTAINER)))
+    except running.NoSuchFilter:
+        spellings = (name, f"{name}.service", f"{name}.socket", target_names.CONTAINER + name)
+        for target in (each for each in spellings if each in _protected()):
+            return _of_stopped(target)
+        raise
+
+
+def every(failures: list[str]) -> Iterator[Shown]:
+    """One that cannot be read does not hide the others."""
+    seen = set()
+    for each in running.every():
+        try:
+            shown = _of_filter(each)
+        except Error as error:
+            failures.append(str(error))
+            continue
+        if not shown.target or shown.target not in seen:
+            seen.add(shown.target)
+            yield shown
+    for name in (name for name in _protected() if name not in seen):
+        try:
+            yield _of_stopped(name)
+        except Error as error:
+            failures.append(str(error))
+
+
+def _is_on_trial(target: str) -> bool:
+    with suppress(Error, OSError):
+        return any(trial.unit == target for trial in trials.every())
+    return False
+
+
+def text(shown: Shown, is_alone: bool) -> str:
+    """Among others, rules with no target are comments, so that `protect` does not give them to the one before."""
+    notes = ["These rules are on trial."] * _is_on_trial(shown.target) + shown.notes
+    rules = rule_text.write(rule_text.entry(each, in_unit=False) for each in shown.settings)
+    rows = rules.removeprefix("\n").splitlines()
+    if not (shown.target or is_alone):
+        notes, rows = notes + list(filter(None, rows)), []
+    header = [target_files.header(shown.target)] if shown.target else []
+    return "".join(f"{printable(row)}\n" for row in (*header, *(f"# {note}" for note in notes), *rows))
