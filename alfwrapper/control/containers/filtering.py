@@ -1,0 +1,124 @@
+"""Brings one container's filters in line with its rules."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from ...addresses import values
+from ...containers.model import INNER, OUTER, Container, Inspected
+from ...enforce.targets.base import Job, Name, Site
+from ...enforce.targets.container import Inside, Outside, filters_inside
+from ...errors import Error, NeedsRestart, warn
+from ...kernel import cgroups, diag, sockets
+from ...rules.model import Policy
+from ...systemd.origin import Origin
+from ..apply import Caution, Step, apply
+from ..guard_and_detach import Detach
+from ..new_rules import NewRules
+from . import gate
+
+
+class Unenforceable(Error):
+    """The fault is in a container's rules, or in how it is run."""
+
+
+class _Outdated(Exception):
+    """The rules have changed since they were read."""
+
+
+def origin_of(container: Container, side: str = INNER) -> Origin:
+    return Origin([(side, container.to_json())], "/", container.unit)
+
+
+@contextmanager
+def _blaming_the_rules() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise Unenforceable(str(error)) from None
+
+
+def _job(container: Container, side: str) -> Job | None:
+    origin = origin_of(container, side)
+    with _blaming_the_rules():
+        return Job(origin.read(), origin, container.unit) if origin.settings() else None
+
+
+def _name(container: Container) -> Name:
+    return Name(values.as_name(container.unit if container.name in ("machine", "containers") else container.name))
+
+
+def put(container: Container, path: str, listeners: list[socket.socket], caution: Caution) -> Policy | None:
+    """`path` is its cgroup, and `listeners` are the host's sockets for it. Returns its rules, if it has any."""
+
+    def prepared(job: Job | None, site: Site | None) -> NewRules | None:
+        return NewRules(job, [site], remember=False) if job and site else None
+
+    def steps() -> Iterator[Step]:
+        if origin_of(container).settings() != settings:  # Otherwise a slow hook could undo a later `protect`.
+            raise _Outdated
+        yield from inner.steps() if inner else map(Detach, filters_inside(path))
+        yield from outer.steps() if outer else ()
+
+    while True:
+        with _blaming_the_rules():
+            settings = origin_of(container).settings()
+        job = _job(container, INNER)
+        inside = Inside(path, _name(container)) if job else None
+        inner = prepared(job, inside)
+        outer = prepared(_job(container, OUTER), Outside(listeners, _name(container), inside)) if listeners else None
+        try:
+            with suppress(_Outdated):
+                apply(steps, caution)
+                break
+        except NeedsRestart as error:
+            raise Error(f"{error}; stop the container, run this again, and start it") from None
+    for warning in job.policy.warnings if job else ():
+        warn(f"{container.name}: {warning}")
+    return job.policy if job else None
+
+
+def cgroup_of(found: Inspected) -> str:
+    """Empty unless it runs in its scope."""
+    above, scope, _ = f"{cgroups.name_of(found.pid)}/".partition(f"/{found.container.scope}/")
+    return cgroups.folder_of(above + scope) if found.pid and scope else ""
+
+
+def host_sockets(found: Inspected, docker: str) -> dict[int, tuple[diag.Entry, int, int]]:
+    """By inode: each socket for a published port, a process that holds it, and its descriptor there.
+
+    `docker` is the cgroup of Docker's service. Two of its containers can have one port, on different addresses.
+    """
+    is_docker, ports = found.container.runtime == "docker", found.container.ports or ()
+    wanted = {(port.slot, port.host if is_docker else "") for port in ports}
+    entries = {
+        each.inode: each
+        for each in (diag.listeners() if wanted and found.pid else ())
+        if each.is_unconnected and (each.slot, each.endpoint.host if is_docker else "") in wanted
+    }
+    held = {}
+    for pid in (cgroups.processes(docker) if is_docker and docker else [found.monitor]) if entries else ():
+        with suppress(OSError):
+            held.update(
+                {inode: (entries[inode], pid, fd) for inode, fd in sockets.open_in(pid).items() if inode in entries}
+            )
+    return held
+
+
+def put_on(found: Inspected, docker: str, caution: Caution) -> Policy | None:
+    """A stopped container's rules are only checked. A proxy's port opens last, once it has the rules."""
+    if not (path := cgroup_of(found)):
+        job = _job(found.container, INNER)
+        return job and job.policy
+    with ExitStack() as copies:
+        listeners = []
+        for entry, pid, fd in host_sockets(found, docker).values():
+            if sockets.cookie(sock := copies.enter_context(sockets.take(pid, fd))) != entry.cookie:
+                raise Error(f"{entry.endpoint} has just closed; try again")
+            listeners.append(sock)
+        policy = put(found.container, path, listeners, caution)
+        if listeners and found.container.runtime == "docker":
+            gate.open_for(docker, map(sockets.cookie, listeners))
+    return policy

@@ -1,0 +1,76 @@
+"""The runtimes on this machine, and the service that Docker runs in."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...containers.runtime import Runtime
+from ...kernel import cgroups
+from ...systemd.manager import systemctl
+
+DOCKER = "docker"
+
+
+def shown(unit: str, *properties: str) -> dict[str, str]:
+    lines = systemctl("show", f"--property={','.join(properties)}", "--", unit).splitlines()
+    return dict(line.split("=", 1) for line in lines)
+
+
+class DockerService(NamedTuple):
+    state: str
+    cgroup: str
+    pid: int
+
+    @classmethod
+    def now(cls) -> DockerService:
+        said = shown(f"{DOCKER}.service", "ActiveState", "ControlGroup", "MainPID")
+        return cls(
+            said["ActiveState"], said["ControlGroup"] and cgroups.folder_of(said["ControlGroup"]), int(said["MainPID"])
+        )
+
+
+def by_name(name: str) -> Runtime:
+    if name == DOCKER:
+        from ...containers.docker import Docker
+
+        return Docker()
+    from ...containers.podman import Podman
+
+    return Podman()
+
+
+def present(may_start: bool) -> Iterator[Runtime]:
+    """A question on Docker's socket makes systemd start Docker, and with it the containers that restart always."""
+    if not os.path.isdir("/run/systemd/system"):
+        return
+    would_start = not DockerService.now().pid and shown(f"{DOCKER}.socket", "ActiveState")["ActiveState"] == "active"
+    for runtime in map(by_name, ("podman",) if would_start and not may_start else (DOCKER, "podman")):
+        if runtime.is_present():
+            yield runtime
+
+
+def obstacle(runtime: Runtime) -> str:
+    """Why none of its containers can be filtered, and the fix."""
+    found = runtime.obstacle()
+    if not found and runtime.name == DOCKER and not DockerService.now().pid:
+        return (
+            f"Docker does not run as {DOCKER}.service, so its proxy cannot be filtered; use Debian's or Docker's .deb"
+        )
+    return found
+
+
+def rootless() -> Iterator[tuple[int, str]]:
+    """The user and the name of each running container of a user's Podman. A user's Docker has the empty name."""
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{pid}/comm", "rb") as file:
+                program = file.read().strip()
+            if program in (b"conmon", b"dockerd") and (user := os.stat(f"/proc/{pid}").st_uid):
+                with open(f"/proc/{pid}/cmdline", errors="replace") as text:
+                    words = text.read(65536).split("\0")
+                if "--exec" not in words and "-e" not in words:
+                    yield user, dict(zip(words, words[1:])).get("-n", "")
+        except OSError:
+            continue  # It has ended.

@@ -1,0 +1,109 @@
+"""Turns the filtering of containers on and off. While it is on, systemd runs our hooks for each container."""
+
+from __future__ import annotations
+
+import os
+
+from ...errors import Error
+from ...files import storage
+from ...systemd import own_command
+from ...systemd.manager import systemctl
+from . import gate, hooks, runtimes
+from .runtimes import DOCKER, DockerService
+
+TEMPLATES = ("alfwrapper-container@.service", "alfwrapper-ports@.service")
+_FORMAT = 1
+_NOTICE = "# Written by `alfwrapper protect --containers`, and removed by `alfwrapper protect --undo --containers`.\n"
+_SCOPE = """\
+[Unit]
+Requires=alfwrapper-container@%N.service
+After=alfwrapper-container@%N.service
+Wants=alfwrapper-ports@%N.service
+"""
+_SERVICE = """\
+[Unit]
+Wants=alfwrapper-ports@docker.service
+
+[Service]
+ExecStartPre={command} attach --before-start --container docker
+"""
+# By runtime and unit. One scope's drop-in applies to all whose names start with its own.
+_DROP_INS = {
+    DOCKER: {"docker.service": _SERVICE, "docker-.scope": _SCOPE},
+    "podman": {"libpod-conmon-.scope": "# This hides the drop-in for libpod-.scope.\n", "libpod-.scope": _SCOPE},
+}
+
+
+def _path(unit: str) -> str:
+    return f"/etc/systemd/system/{unit}.d/50-alfwrapper-containers.conf"
+
+
+def is_on(runtime: str = "") -> bool:
+    """For this runtime, or else for any."""
+    wanted = [units for name, units in _DROP_INS.items() if runtime in ("", name)]
+    return any(all(os.path.exists(_path(unit)) for unit in units) for units in wanted)
+
+
+def _read(unit: str) -> str | None:
+    try:
+        with open(_path(unit), errors="replace") as file:
+            text = file.read()
+    except FileNotFoundError:
+        return None
+    version = text.partition("# Format ")[2].partition("\n")[0]
+    if version.isdecimal() and int(version) > _FORMAT:
+        raise storage.LaterVersion(_path(unit), version)
+    return text
+
+
+def _write(wanted: list[str]) -> None:
+    """Leave the drop-ins of these runtimes, and no others."""
+    command = own_command.for_units() if wanted else ""
+    texts = {
+        unit: f"{_NOTICE}# Format {_FORMAT}\n{text.format(command=command)}" if name in wanted else None
+        for name, units in _DROP_INS.items()
+        for unit, text in units.items()
+    }
+    changed = {unit: text for unit, text in texts.items() if _read(unit) != text}
+    for unit, text in changed.items():
+        if text:
+            storage.write_whole(_path(unit), text.encode(), 0o644)
+        else:
+            os.unlink(_path(unit))
+            if not os.listdir(folder := os.path.dirname(_path(unit))):
+                os.rmdir(folder)
+    if changed:
+        systemctl("daemon-reload")
+
+
+def obstacles() -> dict[str, str]:
+    """By runtime: why its containers cannot be filtered."""
+    found = {runtime.name: runtimes.obstacle(runtime) for runtime in runtimes.present(may_start=True)}
+    return {name: cause for name, cause in found.items() if cause}
+
+
+def turn_on(left_out: dict[str, str]) -> list[str]:
+    """For both runtimes, also if they are installed later. Returns what went wrong with running containers."""
+    _write([name for name in _DROP_INS if name not in left_out or is_on(name)])
+    if DOCKER not in left_out and (path := DockerService.now().cgroup):
+        gate.close(path)
+    return refresh()
+
+
+def refresh(ignores_labels: bool = False) -> list[str]:
+    """Bring all running containers in line with their rules. Returns what went wrong."""
+    problems: list[str] = []
+    for runtime in runtimes.present(may_start=False):
+        try:
+            problems += hooks.put_on_all(runtime, ignores_labels) if ignores_labels or is_on(runtime.name) else ()
+        except Error as error:
+            problems.append(str(error))
+    return problems
+
+
+def turn_off() -> list[str]:
+    _write([])
+    problems = refresh(ignores_labels=True)
+    if path := DockerService.now().cgroup:
+        gate.remove(path)
+    return problems

@@ -1,0 +1,159 @@
+"""The part of `audit` that is about containers, and about the listeners in other network namespaces."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from ..addresses import prefixes
+from ..addresses.ports import UDP
+from ..containers.model import HOST, PREFIX, SHARED, Inspected, Published
+from ..control.containers import filtering, gate, runtimes, switching
+from ..enforce import metadata, running
+from ..enforce.metadata import Metadata
+from ..errors import Error, collected_warnings, warn
+from ..kernel import cgroups, diag, neighbours, privileges, processes
+from ..kernel.sockets import Endpoint
+from .inventory import DRY_RUN, EPHEMERAL, FILTERED, LOOPBACK, OPEN, Coverage, Inventory, is_loopback
+
+Record = dict[str, Any]
+_PORT_HOLDERS = ("docker-proxy", "dockerd", "conmon")
+_WORST_FIRST = (OPEN, DRY_RUN)
+
+
+def _worst(found: list[Coverage]) -> Coverage:
+    return min(found, key=lambda each: (*_WORST_FIRST, each.state).index(each.state))
+
+
+def _record(address: str, coverage: Coverage, container: str | None, note: str) -> Record:
+    record = {"address": address, "state": coverage.state, "pid": None, "process": None, "container": container}
+    unit = PREFIX + container if container else coverage.unit or None
+    return {**record, "unit": unit, "filter": coverage.filter or None, "note": note}
+
+
+class Containers:
+    def __init__(self, unchecked: list[str]) -> None:
+        self.problems: list[str] = []
+        self._found: list[Inspected] = []
+        self._filters: dict[int, tuple[str, Metadata]] = {}  # By the id of each cgroup that they cover.
+        for each in running.own():
+            with suppress(Error):
+                if each.cgroup and (known := metadata.read(each.loaded)).unit.startswith(PREFIX):
+                    self._filters.update(dict.fromkeys(cgroups.ids(each.cgroup), (each.name, known)))
+        try:
+            for runtime in runtimes.present(may_start=False):
+                if obstacle := runtimes.obstacle(runtime):
+                    self.problems.append(obstacle)
+                self._found += runtime.every()
+                if runtime.name == runtimes.DOCKER and (path := runtimes.DockerService.now().cgroup):
+                    fix = "run `alfwrapper protect --containers`"
+                    self.problems += (
+                        f"Docker's {e.endpoint} is closed by mistake; {fix}" for e in gate.closed_sockets(path)
+                    )
+        except Error as error:
+            unchecked.append(f"containers: {error}")
+        for found in self._found:
+            if problem := self._problem(found):
+                self.problems.append(f"the container {found.container.name}: {problem}")
+        for user, name in sorted(set(runtimes.rootless())):
+            what = f"the rootless container {name}" if name else "the rootless Docker"
+            fix = "run it as root, or keep its ports closed with `alfwrapper protect --machine`"
+            self.problems.append(f"{what} of {privileges.user_name(user)} gets no rules, also not from labels; {fix}")
+        self._names = {n: each.container.name for each in self._found for n in cgroups.ids(filtering.cgroup_of(each))}
+
+    def _problem(self, found: Inspected) -> str:
+        container, origin = found.container, filtering.origin_of(found.container)
+        try:
+            if not origin.settings():
+                return container.obstacle if found.pid else ""
+            with collected_warnings():
+                origin.read()
+        except Error as error:
+            return str(error)
+        is_filtered = not found.pid or self._inner(found)
+        if not (switching.is_on(container.runtime) and is_filtered):
+            return "nothing enforces its rules; run `alfwrapper protect --containers`"
+        return ""
+
+    def _inner(self, found: Inspected) -> int:
+        """The id of its cgroup, if that has a filter."""
+        with suppress(OSError):
+            return number if (number := os.stat(filtering.cgroup_of(found)).st_ino) in self._filters else 0
+        return 0
+
+    def _by_cgroup(self, number: int, slot: int) -> Coverage:
+        if number not in self._filters or not (section := self._filters[number][1].section(slot)).filters_incoming:
+            return Coverage(OPEN)
+        return Coverage(DRY_RUN if section.facts.dry_run else FILTERED, self._filters[number][0])
+
+    def _coverage(self, entry: diag.Entry, inventory: Inventory) -> Coverage:
+        """Call it in the listener's namespace, which may have filters of its own."""
+        ours = Coverage(OPEN) if inventory.is_tunnel(entry) else self._by_cgroup(entry.cgroup, entry.slot)
+        if ours.state == FILTERED and not inventory.is_ephemeral(entry):
+            return ours
+        return ours if (theirs := inventory.coverage(entry)).state == OPEN else theirs
+
+    def _behind(self, found: Inspected) -> Iterator[tuple[Published, Coverage]]:
+        """The listener may be that of another container in the same network."""
+        with processes.network_of(found.pid):
+            inventory = Inventory()
+            for port in found.container.ports or ():
+                states = [self._coverage(each, inventory) for each in inventory.listeners if each.slot == port.inner]
+                states = [each for each in states if each.state not in (LOOPBACK, EPHEMERAL)]
+                yield port, _worst(states or [self._by_cgroup(self._inner(found), port.inner)])
+
+    def _published(self, listeners: list[Record]) -> Iterator[Record]:
+        """One row takes the place of those for the port's translation, and for the runtime's socket on it."""
+        for found in (each for each in self._found if each.pid and each.container.network not in (HOST, SHARED)):
+            for port, coverage in list(self._behind(found)):
+                protocol, number = port.address.split(":")[0], port.slot % UDP
+                held = [e for e in listeners if e["address"] == port.address and e["process"] in _PORT_HOLDERS]
+                translated = [
+                    each
+                    for each in listeners
+                    if each["address"] in (port.address, f"{protocol}:*:{number}")
+                    and (each["note"] or "").startswith("translated to")
+                    and each["note"].endswith(f":{port.inner % UDP}")
+                    and any(_is_in(each["note"], subnet.prefix) for subnet in found.container.subnets)
+                ]
+                listeners[:] = [each for each in listeners if each not in (*held, *translated)]
+                proxies = [Coverage(each["state"]) for each in held if each["process"] == "docker-proxy"]
+                coverage = _worst([coverage, *proxies])
+                if is_loopback(prefixes.parse_address(port.host)):
+                    coverage = coverage._replace(state=LOOPBACK)
+                yield _record(port.address, coverage, found.container.name, f"published for port {port.inner % UDP}")
+
+    def _direct(self, translated: set[str]) -> Iterator[Record]:
+        """`translated` are the addresses and ports that have a row already."""
+        ways = neighbours.Ways()
+        for path in neighbours.others():
+            rows = []
+            with suppress(OSError):
+                if addresses := ways.addresses_in(path):
+                    with processes.network_at(path):
+                        inventory = Inventory()
+                        rows = [(entry, self._coverage(entry, inventory)) for entry in inventory.listeners]
+            for entry, coverage in (row for row in rows if row[1].state not in (LOOPBACK, EPHEMERAL)):
+                for host in (each for each in addresses if _hears(entry, each)):
+                    address = str(Endpoint(entry.endpoint.tcp, host, entry.port))
+                    if f"translated to {address.partition(':')[2]}" not in translated:
+                        yield _record(address, coverage, self._names.get(entry.cgroup), "in another network namespace")
+
+    def amend(self, listeners: list[Record]) -> None:
+        translated = {each["note"] for each in listeners if each["state"] != LOOPBACK}
+        published = list(self._published(listeners))
+        listeners += [*published, *self._direct(translated)]
+
+
+def _is_in(note: str, prefix: str) -> bool:
+    host = note.removeprefix("translated to ").rpartition(":")[0].strip("[]")
+    return prefixes.parse_prefixes(prefix, warn)[0].covers(prefixes.parse_address(host))
+
+
+def _hears(entry: diag.Entry, host: str) -> bool:
+    """An IPv6 socket on no address counts as hearing IPv4 too."""
+    if any(entry.local):
+        return prefixes.from_packed(entry.local) == prefixes.parse_address(host)
+    return ":" in entry.endpoint.host or ":" not in host
