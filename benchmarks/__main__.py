@@ -45,7 +45,7 @@ def _options() -> argparse.Namespace:
 def main() -> int:
     options = _options()
     names = [name for name in NAMES if name in (options.only or NAMES)]
-    folder = Path(tempfile.mkdtemp(prefix="alfwrapper-benchmarks-")) if options.quick else lab.ROOT / "docs"
+    root = Path(tempfile.mkdtemp(prefix="alfwrapper-benchmarks-")) if options.quick else lab.ROOT
     progress, started = Progress(len(names)), time.monotonic()
     done: dict[str, Section] = {}
     with lab.private_files() as product:
@@ -59,12 +59,13 @@ def main() -> int:
                 continue
             progress.end("done")
             for plot in done[name].plots:
-                plots.draw(plot, folder / "plots")
-            page.update(folder / "performance.md", name, done[name])
+                plots.draw(plot, root / page.PLOTS)
+            page.update(root, name, done[name])
             if options.only:
-                print(page.body(done[name]), flush=True)
-    print(page.targets([row for name in done for row in page.target_rows(name, done[name])]))
-    print(f"\n{len(done)} of {len(names)} sections in {time.monotonic() - started:.0f} s: {folder}/performance.md")
+                print(page.all_tables(done[name]), flush=True)
+    print(page.summary(done))
+    print(f"\n{len(done)} of {len(names)} sections in {time.monotonic() - started:.0f} s")
+    print(f"wrote {root / page.PAGE} and {root / page.FIGURES}")
     return len(done) != len(names)
 
 

@@ -1,4 +1,4 @@
-"""The part of the performance page that lies between the two markers."""
+"""The generated parts of the performance page, and of the file with the figures that the page leaves out."""
 
 from __future__ import annotations
 
@@ -7,15 +7,23 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from .results import Section
+from .results import Section, Table, Target
 from .sections import NAMES
 
+PAGE, FIGURES, PLOTS = "docs/performance.md", "benchmarks/figures.md", "docs/plots"
 BEGIN, END = "<!-- benchmarks:begin -->", "<!-- benchmarks:end -->"
+_MISSED = "<!-- missed -->\n"
 _PART = re.compile(r"<!-- section:(\w+) -->\n")
-_LEGEND = (
-    "A figure is the median of its rounds. Square brackets hold its 95% confidence interval, and round brackets the "
-    "quartiles. ≈ 0 and ≈ 1 mark a difference or a ratio that cannot be told from no effect."
-)
+_TARGET_HEAD = ["measure", "target", "measured", "result"]
+
+# What the page shows: the tables whose captions start like this, and these plots.
+_MAIN_TABLES = {
+    "denied": "CPU for a denied IPv4 datagram over a veth, at 100,000 prefixes",
+    "connections": "Connect, accept and reset",
+    "service": "A service receives",
+    "udp": "An echo server",
+}
+_MAIN_PLOTS = ("headline",)
 
 
 def machine() -> str:
@@ -36,42 +44,65 @@ def _table(head: Sequence[str], rows: list[str]) -> str:
     return "\n".join([_row(head), "|---" * len(head) + "|", *rows])
 
 
-def target_rows(name: str, section: Section) -> list[str]:
-    return [
-        _row([name, each.measure, f"{each.relation} {each.bound:.4g}", each.measured, each.result])
-        for each in section.targets
-    ]
+def _tables(tables: Sequence[Table]) -> list[str]:
+    return [f"{table.caption}:\n\n{_table(table.head, list(map(_row, table.rows)))}" for table in tables]
 
 
-def targets(rows: list[str]) -> str:
-    return _table(["section", "measure", "target", "measured", "result"], rows)
+def _target(target: Target, beside: str = "") -> list[str]:
+    """The cells of its row. A figure that is in the text `beside` it is not repeated."""
+    measured = str(target.measured)
+    # A bare number may occur by chance, but not one with the same brackets.
+    is_shown = " " in measured and f"| {measured} |" in beside
+    return [target.measure, f"{target.relation} {target.bound:.4g}", "above" if is_shown else measured, target.result]
 
 
-def body(section: Section) -> str:
-    parts = [f"### {section.title}", f"Measured on {machine()}."]
-    for table in section.tables:
-        parts += [f"{table.caption}:", _table(table.head, list(map(_row, table.rows)))]
-    parts += [f"![{plot.up}, against {plot.across}](plots/{plot.name}.svg)" for plot in section.plots]
-    return "\n\n".join(parts) + "\n"
+def summary(sections: dict[str, Section]) -> str:
+    """For the terminal: the targets of these sections."""
+    rows = [_row([name, *_target(each)]) for name, section in sections.items() for each in section.targets]
+    return _table(["section", *_TARGET_HEAD], rows)
 
 
-def update(path: Path, name: str, section: Section) -> None:
-    """Replaces one section and its targets. A page with no markers gets them at its end."""
-    text = path.read_text() if path.exists() else "# Performance\n"
+def all_tables(section: Section) -> str:
+    """For the terminal."""
+    return "\n\n".join(_tables(section.tables)) + "\n"
+
+
+def _body(name: str, section: Section, parts: list[str]) -> str:
+    return "\n\n".join([f"### {section.title}", f"Section `{name}`, on {machine()}.", *parts]) if parts else ""
+
+
+def _replace(path: Path, name: str, body: str, missed: list[str] | None = None) -> None:
+    """Replaces one section, and its rows among the missed targets. A file with no markers gets them at its end."""
+    text = path.read_text() if path.exists() else ""
     if BEGIN not in text:
         text += f"\n{BEGIN}\n{END}\n"
     before, _, rest = text.partition(BEGIN)
     inside, closed, after = rest.partition(END)
     if not closed:
         raise SystemExit(f"{path}: {BEGIN} is never closed; add {END}")
-    summary, *pieces = _PART.split(inside)
-    bodies = {**dict(zip(pieces[::2], pieces[1::2])), name: body(section)}
-    rows = {each: [row for row in summary.splitlines() if row.startswith(f"| {each} |")] for each in NAMES}
-    rows[name] = target_rows(name, section)
-    parts = [
-        "### Targets",
-        _LEGEND,
-        targets([row for each in NAMES for row in rows[each]]),
-        *(f"<!-- section:{each} -->\n{bodies[each].strip()}" for each in NAMES if each in bodies),
-    ]
+    sections, _, earlier = inside.partition(_MISSED)
+    pieces = _PART.split(sections)[1:]
+    bodies = {**dict(zip(pieces[::2], pieces[1::2])), name: body}
+    parts = [f"<!-- section:{each} -->\n{bodies[each].strip()}" for each in NAMES if bodies.get(each)]
+    if missed is not None:
+        rows = {each: [row for row in earlier.splitlines() if row.startswith(f"| {each} |")] for each in NAMES}
+        rows[name] = missed
+        table = _table(["section", *_TARGET_HEAD], [row for each in NAMES for row in rows[each]])
+        parts.append(f"{_MISSED}### Targets that are not met\n\n{table}")
+    path.parent.mkdir(exist_ok=True)
     path.write_text(before + "\n\n".join([BEGIN, *parts, END]) + after)
+
+
+def update(root: Path, name: str, section: Section) -> None:
+    """The page gets a section's main results and the targets that it does not meet. The other file gets the rest."""
+    start = _MAIN_TABLES.get(name)
+    main = _tables([table for table in section.tables if start and table.caption.startswith(start)])
+    rest = [table for table in _tables(section.tables) if table not in main]
+    for plot in section.plots:
+        parts, folder = (main, "plots") if plot.name in _MAIN_PLOTS else (rest, f"../{PLOTS}")
+        parts.append(f"![{plot.up}, against {plot.across}]({folder}/{plot.name}.svg)")
+    missed = [_row([name, *_target(each, "".join(main))]) for each in section.targets if each.result != "met"]
+    if met := [_row(_target(each, "".join(rest))[:-1]) for each in section.targets if each.result == "met"]:
+        rest.append(f"Targets that are met:\n\n{_table(_TARGET_HEAD[:-1], met)}")
+    _replace(root / PAGE, name, _body(name, section, main), missed)
+    _replace(root / FIGURES, name, _body(name, section, rest))

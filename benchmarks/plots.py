@@ -45,5 +45,5 @@ def draw(plot: Plot, folder: Path) -> None:
         axes.set_ylabel(plot.up)
     handles = every[0, 0].get_legend_handles_labels()
     every[0, -1].legend(*handles, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     figure.savefig(folder / f"{plot.name}.svg", metadata={"Date": None})
