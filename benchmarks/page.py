@@ -53,7 +53,8 @@ def _target(target: Target, beside: str = "") -> list[str]:
     measured = str(target.measured)
     # A bare number may occur by chance, but not one with the same brackets.
     is_shown = " " in measured and f"| {measured} |" in beside
-    return [target.measure, f"{target.relation} {target.bound:.4g}", "above" if is_shown else measured, target.result]
+    goal = f"{target.relation} {target.bound:.4g}"
+    return [target.measure, goal, "see its table" if is_shown else measured, target.result]
 
 
 def summary(sections: dict[str, Section]) -> str:

@@ -87,16 +87,24 @@ def test_a_section_gives_its_figures(bench):
     assert all(table.rows for table in section.tables) and section.targets
 
 
-def test_a_section_replaces_only_itself_on_the_page(tmp_path):
+def test_a_section_replaces_only_itself_and_each_figure_is_written_once(tmp_path):
     def section(title, value):
-        measured = Samples([value])
-        return Section(title, [Table("Time", ["ns"], [[measured]])], [Target(title, measured, "under", 10)])
+        main, other, aim = (Samples([value + offset - 1, value + offset + 1]) for offset in range(3))
+        tables = [Table("An echo server", ["ns"], [[main]]), Table("Time", ["ns"], [[other]])]
+        return Section(title, tables, [Target(title, each, "under", 10) for each in (main, aim)])
 
-    path = tmp_path / "performance.md"
-    path.write_text(f"Before\n\n{page.BEGIN}\n{page.END}\n\nAfter\n")
-    for name, title, value in (("launch", "Old", 1), ("lookup", "Kept", 5), ("launch", "New", 50)):
-        page.update(path, name, section(title, value))
-    text = path.read_text()
-    assert text.startswith("Before\n") and text.endswith("\nAfter\n") and "Old" not in text
-    assert "| lookup | Kept | under 10 | 5.00 | met |\n| launch | New | under 10 | 50.0 | missed |" in text
-    assert text.index("### Kept") < text.index("### New")
+    paths = [tmp_path / page.PAGE, tmp_path / page.FIGURES]
+    for path in paths:
+        path.parent.mkdir()
+        path.write_text(f"Before\n\n{page.BEGIN}\n{page.END}\n\nAfter\n")
+    for name, title, value in (("udp", "Old", 20), ("lookup", "Kept", 4), ("launch", "Slow", 30), ("udp", "New", 50)):
+        page.update(tmp_path, name, section(title, value))
+    shown, rest = texts = [path.read_text() for path in paths]
+    for text in texts:
+        assert text.startswith("Before\n") and text.endswith("\nAfter\n") and "Old" not in text
+    for figure in ("50.0 (49.0 to 51.0)", "52.0 (51.0 to 53.0)", "32.0 (31.0 to 33.0)"):
+        assert (shown.count(figure), rest.count(figure)) == (1, 0)
+    for figure in ("51.0 (50.0 to 52.0)", "4.00 (3.00 to 5.00)", "6.00 (5.00 to 7.00)"):
+        assert (shown.count(figure), rest.count(figure)) == (0, 1)
+    assert "| udp | New | under 10 | see its table | missed |" in shown and "Kept" not in shown
+    assert rest.index("### Kept") < rest.index("### New") < rest.index("### Slow")

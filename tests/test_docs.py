@@ -38,12 +38,25 @@ def test_transcripts_are_what_happens(lab, page):
         assert said.startswith(shown[:-4]) if shown.endswith("...\n") else said == shown
 
 
+def test_every_page_is_in_the_readme():
+    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", PAGES["README.md"].read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(path.name for path in ROOT.glob("docs/*.md"))
+
+
+def test_every_page_that_the_source_names_exists():
+    folders = ("alfwrapper", "benchmarks", "debian", "examples", "filters", "tests", "units")
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.is_file()]
+    sources = [path for path in files if path.suffix != ".pyc"]
+    named = {(page, path) for path in sources for page in re.findall(rb"\bdocs/([a-z-]+\.md)", path.read_bytes())}
+    assert named and [(page, path) for page, path in named if page.decode() not in PAGES] == []
+
+
 def test_commands_that_need_systemd_parse():
     """The guests run their like."""
     lines = [
         line.removeprefix("sudo ") for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()
     ]
-    commands = [shlex.split(line)[1:] for line in lines if line.startswith("alfwrapper ")]
+    commands = [shlex.split(re.split(" [>&]", line)[0], comments=True)[1:] for line in lines if line.startswith("alfwrapper ")]
     assert len(commands) > 3
     for verb, *words in commands:
         cli.parser_for(verb).parse_args(words)
@@ -82,7 +95,7 @@ def test_every_hook_that_users_copy_is_a_sockets_and_has_time_to_compile():
 
 
 def test_commands_in_tables_parse():
-    commands = re.findall(r"`alfwrapper ([^`]*--[^`]*)`", PAGES["migrating.md"].read_text())
-    assert len(commands) > 10
+    commands = re.findall(r"`alfwrapper ([^`]*--[^`]*)`", PAGES["guide.md"].read_text())
+    assert len(commands) > 8
     for verb, *words in map(shlex.split, commands):
         cli.parser_for(verb).parse_args(words)

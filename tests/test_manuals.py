@@ -12,6 +12,8 @@ from alfwrapper.cli.manuals import generated
 from alfwrapper.packaging import staging
 from alfwrapper.rules.table import RULES
 
+COMMANDS, KEYS = "alfwrapper.1", "alfwrapper.rules.5"
+
 
 @pytest.fixture(scope="module")
 def staged(tmp_path_factory):
@@ -22,18 +24,20 @@ def staged(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def manuals(staged):
-    return [sh(f"MANWIDTH=400 LC_ALL=C man --warnings -l {page} 2>&1") for page in sorted(staged.glob("share/man/*/*"))]
+    pages = staged.glob("share/man/*/*")
+    return {page.name: sh(f"MANWIDTH=400 LC_ALL=C man --warnings -l {page} 2>&1") for page in pages}
 
 
 def test_help_and_man_page_agree_with_the_table(manuals):
-    assert "warning:" not in "".join(manuals) and all(f"alfwrapper {verb}" in manuals[0] for verb in cli.VERBS)
+    assert "warning:" not in "".join(manuals.values())
+    assert all(f"alfwrapper {verb}" in manuals[COMMANDS] for verb in cli.VERBS)
     usage = " ".join(cli.parser_for("check").format_help().split())
     for rule in RULES.values():
-        assert f"{rule.key}=" in manuals[1] and rule.help in manuals[1] and rule.flag in usage
+        assert f"{rule.key}=" in manuals[KEYS] and rule.help in manuals[KEYS] and rule.flag in usage
 
 
 def test_each_verb_has_all_its_options_in_the_man_page(manuals):
-    sections = dict(re.findall(r"^   (\w+)\n((?:\n|       .*\n)*)", manuals[0], re.MULTILINE))
+    sections = dict(re.findall(r"^   (\w+)\n((?:\n|       .*\n)*)", manuals[COMMANDS], re.MULTILINE))
     for verb in cli.VERBS:
         flags = set(re.findall(r"^  (--[\w-]+|-\d)", cli.parser_for(verb).format_help(), re.MULTILINE))
         listed = set(re.findall(r"^       (-[\w-]+)", sections[verb], re.MULTILINE))
@@ -41,13 +45,19 @@ def test_each_verb_has_all_its_options_in_the_man_page(manuals):
 
 
 def test_man_pages_have_the_usual_sections(manuals):
-    assert len(manuals) == 2
-    for page in manuals:
-        assert {"NAME", "SYNOPSIS", "EXIT STATUS", "FILES", "EXAMPLES", "SEE ALSO"} <= set(page.splitlines())
+    for page in manuals.values():
+        assert {"NAME", "DESCRIPTION", "SEE ALSO"} <= set(page.splitlines())
+    for name in (COMMANDS, KEYS):
+        assert {"SYNOPSIS", "EXIT STATUS", "FILES", "EXAMPLES"} <= set(manuals[name].splitlines())
+
+
+def test_each_man_page_is_named_somewhere_and_each_that_is_named_exists(manuals):
+    text = "".join([manuals[COMMANDS], *(page.read_text() for page in ROOT.glob("docs/*.md"))])
+    assert {".".join(each) for each in re.findall(r"\b(alfwrapper[.\w]*)\((\d)\)", text)} == set(manuals)
 
 
 def test_example_commands_parse(manuals):
-    examples = manuals[0].partition("\nEXAMPLES\n")[2].replace("\\\n", "")
+    examples = manuals[COMMANDS].partition("\nEXAMPLES\n")[2].replace("\\\n", "")
     commands = re.findall(r"^ {8,}alfwrapper (.*)", examples, re.MULTILINE)
     assert len(commands) > 10
     for verb, *words in map(shlex.split, commands):
