@@ -1,4 +1,4 @@
-"""The recipes in the manual. Each starts with a comment that has its title, and ends at a blank line or its block's end."""
+"""The recipes in the manual. Each is the run of commands below a comment that starts with its title."""
 
 import re
 from pathlib import Path

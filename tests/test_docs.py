@@ -56,7 +56,9 @@ def test_commands_that_need_systemd_parse():
     lines = [
         line.removeprefix("sudo ") for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()
     ]
-    commands = [shlex.split(re.split(" [>&]", line)[0], comments=True)[1:] for line in lines if line.startswith("alfwrapper ")]
+    commands = [
+        shlex.split(re.split(" [>&]", line)[0], comments=True)[1:] for line in lines if line.startswith("alfwrapper ")
+    ]
     assert len(commands) > 3
     for verb, *words in commands:
         cli.parser_for(verb).parse_args(words)

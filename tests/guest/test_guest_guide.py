@@ -60,13 +60,11 @@ def reachable(scene):
 
 
 @pytest.mark.last
-@pytest.mark.only_on("debian13")
+@pytest.mark.parametrize("guest", ["debian13"], indirect=True)  # Only that one has Docker.
 def test_the_guide_closes_a_server_and_takes_over_from_ufw(scene):
-    if not scene.output("command -v docker || true"):
-        pytest.skip("the guide is written for Debian 13, and only that guest has Docker")
     set_up_server(scene)
     changes = {
-        "See what is open": dict.fromkeys(PORTS, set(CLIENTS)),
+        "See what is open": {port: set(CLIENTS) for port in PORTS},
         "Protect sshd": {SSH: {ADMIN}},
         "Protect the other services": {DATABASE: {FIRST_APP}, WIKI: {ADMIN}},
         "Close everything else": {STRAY: set()},
