@@ -74,10 +74,15 @@ class MachineLab:
     def write(self, rules):
         return self.lab.write("machine.rules", f"[X-Alfwrapper]\n{rules}\n")
 
+    def attach(self, caution, **how):
+        """Gives what it said, and its exit status."""
+        program = [PYTHON, ROOT / "tests/on_a_leaf.py", self.root, self.lab.folder / "machine.rules", caution]
+        process = self.lab.popen([*inside(self.shell), *program], stderr=subprocess.PIPE, **how)
+        return process.communicate(timeout=300)[1], process.returncode
+
     def close(self, rules=""):
-        command = [*inside(self.shell), PYTHON, ROOT / "tests/on_a_leaf.py", self.root, self.write(rules)]
-        process = self.lab.popen(command, stderr=subprocess.PIPE)
-        assert (process.communicate(timeout=300)[1], process.returncode) == ("", 0)
+        self.write(rules)
+        assert self.attach("TYPED") == ("", 0)
 
     def ok(self, *words, **how):
         return self.lab.ok(*words, **self.how, **how)

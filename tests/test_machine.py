@@ -294,3 +294,40 @@ def test_lost_keeper_and_lost_pin_are_reported_and_a_reload_mends_both(machine):
     assert eventually(lambda: len(found := machine.lab.status("machine")["problems"]) == 2 and found)
     machine.ok("reload", "machine")
     assert json.loads(machine.ok("status", "--json"))["filters"][0]["problems"] == []
+
+
+@pytest.mark.parametrize("damage", ["Alow=any", "[X-Alfwrapper 80]\nAllow=10.1.0.0/33", "DryRun=yes", None])
+def test_boot_with_broken_or_deleted_rules_gets_those_that_were_last_in_force(machine, damage):
+    machine.agent().listen(80, 81)
+    machine.close(f"[X-Alfwrapper 80]\nAllow={FRIEND}")
+    machine.ok("detach", "machine")
+    os.unlink(machine.write(damage)) if damage is None else machine.write(damage)
+    said, status = machine.attach("STARTING")
+    assert status == 0 and "last in force" in said
+    assert machine.reached(80, 81) == [80] and machine.reached(80, routes=OTHERS) == []
+
+
+def test_first_boot_with_broken_rules_is_closed(machine):
+    machine.agent().listen(80)
+    machine.agent("web").listen(443)
+    machine.ok("attach", "--cgroup", machine.root / "web", "--allow", "any")
+    machine.write("Alow=any")
+    assert machine.attach("STARTING")[1] == 0
+    assert machine.reached(80, 443) == [443]
+    assert any("started with no rules" in each for each in machine.lab.status("machine")["problems"])
+
+
+def test_sshds_next_login_is_not_cut_off_from_a_console_either(machine):
+    machine.agent("ssh.service").listen(22)
+    machine.write("")
+    said, status = machine.attach("TYPED")
+    assert status and "alfwrapper protect ssh.service --allow any" in said and machine.reaches(22)
+    machine.close(f"[X-Alfwrapper 22]\nAllow={FRIEND}")
+    machine.write("")
+    assert "lock out every SSH login on port 22" in machine.fails("reload", "machine")
+    machine.ok("attach", "--cgroup", machine.root / "ssh.service", "--allow", FRIEND, "--name", "ssh")
+    machine.ok("reload", "machine")
+    assert "--machine --add --port 22:tcp" in machine.fails("detach", "ssh")
+    assert machine.reaches(22)
+    machine.ok("detach", "ssh", "--force")
+    assert not machine.reaches(22)

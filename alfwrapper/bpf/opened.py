@@ -52,6 +52,14 @@ class Opened:
     def _ids(self) -> dict[str, int]:
         return {path: number for number, path in self.paths.items()}
 
+    def unit_at(self, cgroup: int) -> str:
+        """The system's unit that a cgroup is in. A user's own units are all in one such."""
+        parts = self.paths.get(cgroup, "").split("/")
+        return next((part for part in parts if part.endswith((".service", ".socket", ".scope"))), "")
+
+    def unit_of(self, entry: diag.Entry) -> str:
+        return self.unit_at(entry.cgroup)
+
     def _keys(self, entry: diag.Entry) -> Iterator[int]:
         yield entry.cgroup
         path = self.paths.get(entry.cgroup, "/")

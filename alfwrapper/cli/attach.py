@@ -13,7 +13,7 @@ from ..enforce.targets.base import Job, Name
 from ..enforce.targets.cgroup import Cgroup
 from ..errors import Error, printable, say, warn
 from ..kernel import cgroups, diag, processes, sockets
-from ..systemd import names, own_unit, search
+from ..systemd import machine_unit, names, own_unit, search
 from ..systemd.origin import PORTS
 from . import arguments as shared
 
@@ -22,7 +22,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
         "%(prog)s --unit UNIT [--verify | --before-start | --after-start]\n"
         "       %(prog)s --cgroup PATH [--name NAME] [--force] [--port PORTS] RULES\n"
-        "       %(prog)s --pid PID --port PORT [--name NAME] [--force] RULES"
+        "       %(prog)s --pid PID --port PORT [--name NAME] [--force] RULES\n"
+        "       %(prog)s --machine [--force]"
     )
     add = parser.add_argument
     add("--unit", type=shared.filled, metavar="UNIT", help="a socket unit or a service, with an [X-Alfwrapper] section")
@@ -33,6 +34,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         help="filter a service that is about to start, as alfwrapper@.service does",
     )
     add("--after-start", action="store_true", help="remove that filter again if the service did not start")
+    add("--machine", action="store_true", help="put the rules of `protect --machine` on, as a boot does")
     add("--cgroup", type=shared.filled, metavar="PATH", help="the folder of a cgroup v2")
     add("--pid", action="append", type=shared.typed(lambda text: values.number(text, 1, 2**22, "a PID")), metavar="PID",
         help="a running program")  # fmt: skip
@@ -88,7 +90,21 @@ def _caution_for_unit(options: argparse.Namespace) -> Caution:
     return Caution.STARTING if is_hook and not options.force else shared.caution(options)
 
 
+def _machine(options: argparse.Namespace) -> None:
+    from ..control.hooks import boot
+
+    others = (options.unit, options.pid, options.cgroup, options.flags, options.name, options.verify)
+    if any(others) or options.before_start or options.after_start or not boot.is_wanted():
+        raise Error("--machine only loads the rules that the machine has; give them with `protect --machine`")
+    is_hook = own_unit.name() == machine_unit.NAME
+    boot.close_machine(Caution.STARTING if is_hook else Caution.FORCED if options.force else Caution.RELOADED)
+    print("machine: attached")
+
+
 def execute(options: argparse.Namespace) -> None:
+    if options.machine:
+        _machine(options)
+        return
     if options.unit and not options.verify and own_unit.socket_name() != names.full(options.unit):
         options.unit = search.unit_meant(options.unit)
     has_port = any(key == PORTS for key, _ in options.flags)

@@ -4,14 +4,16 @@ import argparse
 
 from ..control.guard_and_detach import detach
 from ..enforce import running
+from ..enforce.targets import machine
 from ..enforce.targets.base import RunningFilter
 from ..errors import printable
 from . import arguments as shared
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s NAME"
+    parser.usage = "%(prog)s NAME [--force]"
     shared.add_filter_name(parser)
+    shared.add_force(parser)
 
 
 def execute(options: argparse.Namespace) -> None:
@@ -19,4 +21,10 @@ def execute(options: argparse.Namespace) -> None:
         group = running.find_all(options.name)
         return [each for each in group if each.name == group[0].name]
 
-    print(printable(f"{detach(find)[0].name}: detached; its ports are no longer filtered"))
+    found = detach(find, shared.caution(options))[0]
+    result = "its ports are no longer filtered"
+    if found.loaded.is_machine:
+        result = "ports with no rules of their own are open, until a reboot or `alfwrapper attach --machine`"
+    elif found.is_own and machine.is_on():
+        result = "its ports now fall under the machine's rules"
+    print(printable(f"{found.name}: detached; {result}"))

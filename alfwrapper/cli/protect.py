@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import argparse
 import os
+from functools import partial
 
 from ..addresses import values
 from ..addresses.ports import Ports
@@ -121,6 +122,8 @@ def _edits(options: argparse.Namespace) -> dict[str, Edit]:
 def _apply(name: str, edit: Edit, options: argparse.Namespace, only_looks: bool) -> tuple[Protected, Outcome]:
     protected = finding.by_name(name)
     protected.edit = edit
+    if name == target_names.MACHINE and (options.diff or not only_looks):
+        protected.announce = partial(output.print_closing, is_json=options.json)
     seconds = values.duration(options.trial) / values.SECOND if options.trial else None
     return protected, changes.protect(protected, shared.origin(options), options.force, seconds, only_looks)
 
@@ -184,7 +187,7 @@ def _undo_or_confirm(options: argparse.Namespace, outcomes: list[Outcome]) -> in
     if not (outcomes or status) and options.confirm:
         raise Error("nothing is on trial; if the time ran out, run `alfwrapper protect` with --try again")
     if not (outcomes or status or options.json):
-        print("no unit has a drop-in from `protect`")
+        print("nothing has rules from `protect`")
     return status
 
 

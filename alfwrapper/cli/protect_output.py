@@ -12,6 +12,7 @@ from ..control.protect.changes import Outcome
 from ..control.protect.target_names import as_typed
 from ..errors import Error, printable
 from ..rules.items import Item
+from ..rules.model import Policy
 
 _FEW = 5
 
@@ -20,12 +21,23 @@ def _print_lines(*lines: str) -> None:
     print("\n".join(map(printable, lines)), flush=True)
 
 
+def _subject(name: str) -> str:
+    return name.replace("container:", "container ", 1)
+
+
 def _difference(outcome: Outcome) -> list[str]:
     return [*(f"- {item}" for item in outcome.removed), *(f"+ {item}" for item in outcome.added)]
 
 
+def print_closing(policy: Policy, is_json: bool) -> None:
+    from ..report import closing
+
+    for line in closing.listing(policy):
+        print(printable(line), file=sys.stderr if is_json else sys.stdout, flush=True)
+
+
 def print_change(protected: Protected, outcome: Outcome, is_preview: bool) -> None:
-    typed, difference = as_typed(outcome.name), _difference(outcome)
+    typed, difference = _subject(outcome.name), _difference(outcome)
     if not outcome.is_changed:
         _print_lines(f"{typed}: unchanged")
     elif is_preview:
@@ -45,7 +57,7 @@ def print_trial(names: list[str], time: str) -> None:
 
 
 def print_undo(outcome: Outcome, is_preview: bool) -> None:
-    typed = as_typed(outcome.name)
+    typed = _subject(outcome.name)
     if is_preview and not outcome.is_changed:
         _print_lines(f"{typed}: unchanged")
     else:

@@ -68,11 +68,17 @@ class Guard(Step):
         yield
 
 
-class _Detach(Step):
+class Detach(Step):
     is_final = True
 
     def __init__(self, found: RunningFilter) -> None:
         self._found = found
+
+    def check(self, caution: Caution) -> None:
+        if caution is Caution.TYPED:
+            from . import logins
+
+            logins.check_opening_kept(self._found.loaded, 0)
 
     @contextmanager
     def swap(self) -> Iterator[None]:
@@ -81,13 +87,13 @@ class _Detach(Step):
         yield
 
 
-def detach(find: Callable[[], Iterable[RunningFilter]]) -> list[RunningFilter]:
+def detach(find: Callable[[], Iterable[RunningFilter]], caution: Caution = Caution.FORCED) -> list[RunningFilter]:
     """`find` is called under the lock. Returns what it found."""
     found: list[RunningFilter] = []
 
     def steps() -> Iterator[Step]:
         found.extend(find())
-        return map(_Detach, found)
+        return map(Detach, found)
 
-    apply(steps, Caution.TYPED)
+    apply(steps, caution)
     return found

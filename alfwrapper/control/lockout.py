@@ -58,6 +58,11 @@ def _best_verdict(current: Connection, rules: Rules) -> Verdict:
     return max(verdicts, key=lambda result: (result.passes, result.may_knock))
 
 
+def gets_in(current: Connection, rules: Rules) -> bool:
+    result = _best_verdict(current, rules)
+    return result.passes or result.may_knock
+
+
 def require_passage(current: Connection, rules: Rules) -> Verdict:
     """The connection itself may stay open, but it could be the last. A client that may knock is not locked out."""
     result = _best_verdict(current, rules)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Callable
 
+from ..enforce import metadata, openings
 from ..enforce.judge import Judge
 from ..enforce.targets.base import Connection, RunningFilter
 from ..errors import Error
@@ -30,7 +31,11 @@ def check_opening(before: Outline, earlier: Reading, policy: Policy, slots: set[
 
 
 def check_new_filter(policy: Policy, affects: Callable[[Connection], bool], caution: Caution) -> None:
-    if caution in _ATTENDED and (session := lockout.session()) and affects(session):
+    if caution in _ATTENDED and policy.machine:
+        from . import logins
+
+        logins.check_machine(policy, None)
+    elif caution in _ATTENDED and (session := lockout.session()) and affects(session):
         lockout.check_rules(session, policy)
 
 
@@ -44,5 +49,12 @@ def check_new_table(policy: Policy, current: RunningFilter, caution: Caution) ->
     judge = Judge(current.loaded, {})
     slots = None if current.target.covers_future_ports else {entry.slot for entry in current.listeners}
     check_opening(judge.outline(), judge.metadata.reading, policy, slots, typed=caution is Caution.TYPED)
-    if caution in _ATTENDED and (session := lockout.session()) and current.affects(session):
+    if caution not in _ATTENDED:
+        return
+    from . import logins
+
+    if policy.machine:
+        logins.check_machine(policy, current.loaded)
+    elif (session := lockout.session()) and current.affects(session):
         lockout.check_rules(session, policy, current.loaded)
+    logins.check_opening_kept(current.loaded, openings.enforced_slots(metadata.of(policy, *judge.metadata[:2])))

@@ -49,12 +49,15 @@ class Judge:
         return live.finding(self._entries, slot) or next(configured, Finding())
 
     def __call__(self, address: Prefix, slot: int | None = None, via: str = "") -> Verdict:
+        exempt = self._on_machine(address, slot, via) if self._loaded.is_machine else None
+        return exempt or self.by_own_rules(address, slot, via)
+
+    def by_own_rules(self, address: Prefix, slot: int | None = None, via: str = "") -> Verdict:
+        """For the machine, as if no other filter had opened the port."""
         section = self.metadata.section(slot)
         grants = live.grants_around(self._loaded, self.metadata, address)
         grant = next((f"a knock grant ({each.by})" for each in grants if each.by in section.grantors.values()), "")
         port = None if slot is None else self._port(slot)
-        if self._loaded.is_machine and (exempt := self._on_machine(address, slot, via)):
-            return exempt
         return verdict.decide(section.facts, self.listed(address, slot), via, grant, port)
 
     @cached_property

@@ -29,13 +29,18 @@ _RUN_JOBS = ("cron", "crond", "cronie", "anacron", "atd", "user", "getty", "seri
 LOGIN_SERVERS = ("ssh", "sshd", "dropbear", "tinysshd")
 
 
-def _stem(known: Metadata) -> str:
-    return os.path.basename(known.unit).removesuffix(".service").partition("@")[0]
+def stem(unit: str) -> str:
+    return os.path.basename(unit).removesuffix(".service").removesuffix(".socket").partition("@")[0]
+
+
+def can_open(unit: str) -> bool:
+    """Whether rules on this unit would take the place of the machine's."""
+    return stem(unit) not in _RUN_JOBS
 
 
 def enforced_slots(known: Metadata) -> int:
     """As bits: the ports for which these rules take the place of the machine's."""
-    if _stem(known) in _RUN_JOBS or any(key == OPENS_NOTHING for key, _ in known.origin.flags):
+    if not can_open(known.unit) or any(key == OPENS_NOTHING for key, _ in known.origin.flags):
         return 0
     slots = 0
     for section in known.sections:
@@ -62,7 +67,7 @@ def _of_filter(loaded: KernelFilter, listeners: dict[int, diag.Entry]) -> dict[i
     found = {cookie | layouts.BY_COOKIE: opening for cookie in _filtered_cookies(loaded, listeners)}
     for attachment in (each for each in loaded.attachments if each.is_whole and not each.guard):
         exempt = int.from_bytes(bytes(loaded.first("exempt", layouts.Exempt).word), "little")
-        found[attachment.id] = Opening(loaded.id, opening.slots & ~exempt, _stem(known) in LOGIN_SERVERS)
+        found[attachment.id] = Opening(loaded.id, opening.slots & ~exempt, stem(known.unit) in LOGIN_SERVERS)
     return found
 
 
@@ -76,6 +81,11 @@ def planned() -> Opened:
     for loaded in finding.every(0):
         found.update({key: each for key, each in _of_filter(loaded, listeners).items() if _wins(each, found.get(key))})
     return Opened(found)
+
+
+def openers() -> list[KernelFilter]:
+    numbers = {each.filter for each in planned().openings.values() if each.slots}
+    return [loaded for loaded in finding.every(0) if loaded.id in numbers]
 
 
 def _wins(new: Opening, old: Opening | None) -> bool:
@@ -141,24 +151,24 @@ def publish_all(machine: KernelFilter) -> None:
             _put(machine, key, wanted[key])
 
 
-def _machine_above(loaded: KernelFilter) -> KernelFilter | None:
+def machine_above(loaded: KernelFilter) -> KernelFilter | None:
     return None if loaded.owner or loaded.is_machine else finding.machine()
 
 
 def publish(loaded: KernelFilter) -> None:
-    if machine := _machine_above(loaded):
+    if machine := machine_above(loaded):
         _publish(machine, loaded)
 
 
 def withdraw(loaded: KernelFilter) -> None:
-    if machine := _machine_above(loaded):
+    if machine := machine_above(loaded):
         _remove(machine, [key for key, each in Opened.read(machine.maps).openings.items() if each.filter == loaded.id])
 
 
 @contextmanager
 def changing(loaded: KernelFilter, job: Job) -> Iterator[None]:
     """Inside the block, only what both the filter's rules and the job's enforce is open."""
-    if not (machine := _machine_above(loaded)):
+    if not (machine := machine_above(loaded)):
         yield
         return
     slots = enforced_slots(metadata.of(*job))

@@ -101,6 +101,11 @@ def cookie(sock: socket.socket) -> int:
     return int.from_bytes(sock.getsockopt(socket.SOL_SOCKET, _SO_COOKIE, 8), "little")
 
 
+def is_in_first_namespace() -> bool:
+    """That of PID 1. Only root may ask."""
+    return os.path.samefile("/proc/1/ns/net", "/proc/thread-self/ns/net")
+
+
 def namespace(sock: socket.socket | None = None) -> int:
     """A number for a socket's network namespace, or for this thread's, that no other has had since boot."""
     if sock is None:

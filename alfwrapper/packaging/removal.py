@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from ..errors import printable
 from ..files import shipped
-from ..systemd import names, search
+from ..systemd import kept_files, machine_unit, names, search
 
 # Generated and transient units are left out: they are gone after a reboot.
 _SYSTEM_FOLDERS = (
@@ -61,6 +61,8 @@ def dependent_units() -> list[str]:
         # Without the package, an enabled block list would be missing after the next boot, and nothing would say so.
         for path in glob.glob(f"{glob.escape(folder)}/*.wants/alfwrapper-xdp@*.service"):
             found.setdefault(os.path.basename(path) + owner, path)
+    if machine_unit.is_enabled() or "machine" in kept_files.targets():
+        found[machine_unit.NAME] = kept_files.MACHINE_FILE
     return [printable(f"{unit}: {path}") for unit, path in sorted(found.items())]
 
 

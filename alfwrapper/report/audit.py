@@ -15,8 +15,9 @@ from ..enforce import metadata, running
 from ..enforce.targets.base import RunningFilter
 from ..errors import Error
 from ..kernel import diag, links, other_protocols, privileges, processes
-from . import status, translations, unit_audit
+from . import machine_audit, status, translations, unit_audit
 from .inventory import (
+    CLOSED,
     DRY_RUN,
     EPHEMERAL,
     FILTERED,
@@ -99,7 +100,7 @@ def _filter_behind(translation: Translation, target: prefixes.Prefix, namespaces
                     and (not translation.to_port.isdigit() or entry.port == int(translation.to_port))
                     and (not any(entry.local) or prefixes.from_packed(entry.local) == target)
                 ] or [Coverage(OPEN)]
-    return max(found, key=lambda each: each.state != FILTERED, default=Coverage(OPEN))
+    return max(found, key=lambda each: each.state not in (FILTERED, CLOSED), default=Coverage(OPEN))
 
 
 def _translated(unchecked: list[str]) -> Iterator[Record]:
@@ -147,6 +148,7 @@ def take(public: Collection[str] = ()) -> Record:
     if other_protocols.has_dccp_sockets():
         unchecked.append("DCCP sockets: see `ss --dccp --listening --processes`")
     states = [*unit_audit.of_system(loaded, inventory), *unit_audit.of_users(inventory, unchecked)]
+    states += machine_audit.states(loaded)
     units = [{**each._asdict(), "problem": each.problem or None} for each in states]
     trials, sets = status.trials(unchecked.append), problems_of_waiting_sets()
     findings = (

@@ -12,19 +12,25 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ..addresses import prefixes
-from ..addresses.ports import Ports
+from ..addresses.ports import UDP, Ports
+from ..bpf.opened import Opened
 from ..enforce import metadata, running
 from ..enforce.keeper import record
+from ..enforce.targets import machine
 from ..enforce.targets.base import RunningFilter
 from ..errors import Error
 from ..kernel import cgroups, chosen_ports, diag, sockets
 
 FILTERED, DRY_RUN, LOOPBACK, EPHEMERAL, OPEN = "filtered", "dry run", "loopback only", "ephemeral", "open"
-PUBLIC = "public"
-STATES = (FILTERED, DRY_RUN, LOOPBACK, EPHEMERAL, OPEN, PUBLIC)
+PUBLIC, CLOSED = "public", "closed"
+STATES = (CLOSED, FILTERED, DRY_RUN, LOOPBACK, EPHEMERAL, OPEN, PUBLIC)
 _LOOPBACK_INDEX = 1
 _KNOCKS = "hears signed knocks"
-_TUNNEL = "no process holds it, and no filter sees the packets of a tunnel in the kernel"
+_TUNNEL = "no process holds it, and only the machine's filter sees the packets of a tunnel in the kernel"
+_EXCEPTIONS = {
+    **dict.fromkeys((UDP + 68, UDP + 546), "but for the replies of DHCP servers"),
+    **dict.fromkeys((53, UDP + 53, UDP + 67, UDP + 547), "but for guests on a local bridge"),
+}
 # How a classic filter from enforce/targets/unprivileged.py starts: it loads the protocol, and compares it with IPv4's.
 _CLASSIC_START = struct.pack("=HBBiHBBI", 0x28, 0, 0, -0x1000, 0x15, 1, 0, 0x0800)
 
@@ -34,6 +40,10 @@ class Coverage(NamedTuple):
     filter: str = ""  # Its name.
     unit: str = ""  # The filter's.
     note: str = ""
+
+    @property
+    def hears_knocks(self) -> bool:
+        return self.note == _KNOCKS
 
 
 def process_name(pid: int) -> str:
@@ -141,17 +151,31 @@ class Inventory:
         """The sockets whose packets really pass through a filter."""
         missed, own = {entry.cookie for entry in self.missed(each)}, set(each.loaded.label.cookies)
         found = {entry.cookie: entry for entry in each.listeners if entry.cookie not in missed}
-        return [entry for cookie, entry in found.items() if cookie in own or not self.is_tunnel(entry)]
+        sees_tunnels = each.loaded.is_machine and machine.watches_tunnels()
+        return [entry for cookie, entry in found.items() if sees_tunnels or cookie in own or not self.is_tunnel(entry)]
+
+    def decided(self, each: RunningFilter) -> list[diag.Entry]:
+        """Those of judged() that its rules are for. The machine leaves some to other filters, but never a tunnel."""
+        if not each.loaded.is_machine:
+            return self.judged(each)
+        opened = Opened.read(each.loaded.maps)
+        return [
+            entry for entry in self.judged(each) if entry.is_exposed and (self.is_tunnel(entry) or not opened.by(entry))
+        ]
 
     def _covered_by(self, each: RunningFilter) -> Iterator[tuple[diag.Entry, Coverage]]:
         try:
             known = metadata.read(each.loaded)
         except Error:  # It is from another version or damaged, which is a problem of its own. It still filters.
-            yield from ((entry, Coverage(FILTERED, each.name)) for entry in self.judged(each))
+            yield from ((entry, Coverage(FILTERED, each.name)) for entry in self.decided(each))
             return
-        for entry in self.judged(each):
+        for entry in self.decided(each):
             section = known.section(entry.slot)
-            if section.filters_incoming:
+            if each.loaded.is_machine and not (section.facts.dry_run or section.facts.admits_some):
+                yield entry, Coverage(CLOSED, each.name, note=_EXCEPTIONS.get(entry.slot, ""))
+            elif each.loaded.is_machine:
+                yield entry, Coverage(DRY_RUN if section.facts.dry_run else FILTERED, each.name)
+            elif section.filters_incoming:
                 yield entry, Coverage(DRY_RUN if section.facts.dry_run else FILTERED, each.name, known.unit)
             else:
                 yield entry, Coverage(OPEN, each.name, known.unit, "no rule is for this port")
@@ -169,8 +193,8 @@ class Inventory:
                 earlier = found.get(entry.cookie)
                 if (
                     not earlier
-                    or coverage.note == _KNOCKS
-                    or STATES.index(coverage.state) < STATES.index(earlier.state)
+                    or coverage.hears_knocks
+                    or (STATES.index(coverage.state) < STATES.index(earlier.state) and not earlier.hears_knocks)
                 ):
                     found[entry.cookie] = coverage
         return found
@@ -208,7 +232,7 @@ class Inventory:
 
     def coverage(self, entry: diag.Entry) -> Coverage:
         found = self._covered.get(entry.cookie, Coverage(OPEN))
-        if found.state == FILTERED:
+        if found.state == FILTERED or (found.state == CLOSED and not self.is_ephemeral(entry)):
             return found
         if self._has_unprivileged_filter(entry):
             return Coverage(FILTERED, note="without privilege")
@@ -216,4 +240,4 @@ class Inventory:
             return found._replace(state=LOOPBACK, note="")
         if self.is_ephemeral(entry):
             return found._replace(state=EPHEMERAL, note="")
-        return Coverage(OPEN, note=_TUNNEL) if self.is_tunnel(entry) else found
+        return Coverage(OPEN, note=_TUNNEL) if self.is_tunnel(entry) and found.state == OPEN else found

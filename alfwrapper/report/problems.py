@@ -9,10 +9,18 @@ from ..control import staleness
 from ..enforce.keeper import record
 from ..enforce.metadata import Metadata
 from ..enforce.stored import kept
+from ..enforce.targets import machine
 from ..enforce.targets.base import RunningFilter
 from ..kernel import diag
 from ..rules.files import stamp_of
 from .inventory import DRY_RUN, FILTERED, OPEN, Coverage, Inventory, is_service_manager, process_name
+
+
+def _of_machine(running: RunningFilter) -> Iterator[str]:
+    if not machine.watches_tunnels():
+        yield f"{machine.PIN} is gone, so the ports of tunnels in the kernel are open; run `alfwrapper reload machine`"
+    if not machine.knows_its_namespace(running.loaded):
+        yield "it cannot tell network namespaces apart on this kernel, and closes them all; protect each service instead"
 
 
 class Checker:
@@ -70,7 +78,7 @@ class Checker:
 
             if own_maps.read_pause(running.loaded["pause"])[0]:
                 found.append("a reload was killed while it changed Set=, so everything is dropped; run `reload` again")
-        found += self._unfiltered_sockets(running, known)
+        found += _of_machine(running) if running.loaded.is_machine else self._unfiltered_sockets(running, known)
         if running.is_own:
             found += staleness.problems(running.loaded, known, self._stamp)
         return list(dict.fromkeys(found))

@@ -25,6 +25,8 @@ from ..errors import Error
 from ..kernel import privileges
 from ..rules import verdict
 from ..rules.model import ALLOW, DENY
+from ..systemd import kept_files
+from . import closing
 from .problems import Checker
 
 Report = dict[str, Any]
@@ -133,7 +135,7 @@ def trials(complain: Callable[[str], None]) -> list[Report]:
     return [
         {
             "unit": trial.unit,
-            "units": [drop_ins.unit_of(path) for path in trial.paths],
+            "units": [kept_files.target_of(path) or drop_ins.unit_of(path) for path in trial.paths],
             "seconds_left": round(max(0, trial.deadline - monotonic()), 1),
         }
         for trial in sorted(pending, key=lambda trial: trial.unit)
@@ -145,7 +147,7 @@ def of(running: RunningFilter, checker: Checker) -> Report:
     # A cgroup's filter also judges the sockets that its processes use as clients, which come and go.
     inventory, own_sockets = checker.inventory, set(loaded.label.cookies)
     judged = [
-        each for each in inventory.judged(running) if each.cookie in own_sockets or not inventory.is_ephemeral(each)
+        each for each in inventory.decided(running) if each.cookie in own_sockets or not inventory.is_ephemeral(each)
     ]
     report: Report = {
         "name": running.name,
@@ -158,7 +160,7 @@ def of(running: RunningFilter, checker: Checker) -> Report:
         "tunnels": [
             str(each.endpoint)
             for each in running.listeners
-            if each.cookie not in own_sockets and inventory.is_tunnel(each)
+            if each.cookie not in own_sockets and inventory.is_tunnel(each) and each not in judged
         ],
         "sections": [],
         "interface": None,
@@ -174,6 +176,7 @@ def of(running: RunningFilter, checker: Checker) -> Report:
         "outgoing": None,
         "refused_destinations": [],
         "suggested_rules": [],
+        "would_drop": [],
         "last_clock_skew_seconds": None,
         "keeper_pid": None,
         "problems": [],
@@ -203,6 +206,7 @@ def of(running: RunningFilter, checker: Checker) -> Report:
         "dropped": counted,
         "outgoing": outgoing if known.outgoing_rules else None,
         **(_destinations(loaded, known) if known.outgoing_rules else {}),
+        "would_drop": closing.would_drop(loaded, known) if loaded.is_machine and running.is_own else [],
         "keeper_pid": record.pid(loaded),
         "problems": checker.problems(running, known),
     }

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Callable
 
+from ..control.protect.target_names import as_typed
 from ..enforce.events import skew
 from ..errors import printable
 from .status import Report
@@ -34,7 +35,8 @@ def _time_left(seconds: float | None) -> str:
 
 
 def trial(report: Report) -> str:
-    fix = f"if a new connection works, keep them with `alfwrapper protect --confirm {shlex.quote(report['unit'])}`"
+    target = shlex.join(as_typed(report["unit"]).split(" "))
+    fix = f"if a new connection works, keep them with `alfwrapper protect --confirm {target}`"
     return f"the rules of {report['unit']} are on trial, and will be undone{_time_left(report['seconds_left'])}; {fix}"
 
 
@@ -47,10 +49,18 @@ def _denied(destination: Report) -> str:
     return f"{destination['address']} port {destination['port']}:{destination['protocol']} by {destination['rule']}"
 
 
+def _would_drop(row: Report) -> str:
+    sources = " ".join([*row["sources"], *(["and others"] if row["more_sources"] else [])])
+    packets, unit = f"{row['packets']} packet{'s' * (row['packets'] != 1)}", f" ({row['unit']})" if row["unit"] else ""
+    return f"drop {packets} to port {row['port']}:{row['protocol']}{unit} from {sources}"
+
+
 def _wheres(report: Report) -> list[str]:
     """Ways to say where a filter is, from the whole truth to the shortest."""
     if report["type"] == "xdp":
         return [f"xdp:{report['interface']} ({report['mode']})"]
+    if report["type"] == "machine":
+        return ["all other ports"]
     addresses = list(dict.fromkeys(report["addresses"]))
     ports: dict[str, set[int]] = {}
     for address in addresses:
@@ -96,7 +106,7 @@ def _details(report: Report, whole: bool) -> Iterator[tuple[str, str]]:
     if report["unfiltered"]:
         yield "open", f"no incoming rules are for {' '.join(dict.fromkeys(report['unfiltered']))}"
     if report["tunnels"]:
-        yield "open", f"no process holds {' '.join(report['tunnels'])}, and no filter sees a tunnel's packets"
+        yield "open", f"no process holds {' '.join(report['tunnels'])}, and this filter does not see a tunnel's packets"
     lists = {
         "rule": report["rules"],
         "live": list(map(_live_entry, report["live"])),
@@ -113,6 +123,11 @@ def _details(report: Report, whole: bool) -> Iterator[tuple[str, str]]:
     if report["suggested_rules"]:
         yield "refused", "to allow the destinations that no rule lists, add these lines under [X-Alfwrapper]:"
         yield from shortened("", report["suggested_rules"])
+    for row in report["would_drop"][: None if whole else _FEW]:
+        yield "would", _would_drop(row)
+        yield "", f"to allow that: `{row['command']}`"
+    if not whole and len(report["would_drop"]) > _FEW:
+        yield "would", f"drop on {len(report['would_drop']) - _FEW} more ports: `alfwrapper status {report['name']}`"
     if report["unparsed"]:
         yield "unparsed", f"{report['unparsed']} frames passed unread"
     if report["last_clock_skew_seconds"] is not None:

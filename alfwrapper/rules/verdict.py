@@ -38,6 +38,11 @@ class RuleFacts(NamedTuple):
         trusted = tuple(policy.trusted_interfaces)
         return cls(policy.closed, policy.knocks, policy.dry_run, policy.interfaces, policy.quoted, trusted)
 
+    @property
+    def admits_some(self) -> bool:
+        """Whether a rule lets anyone in, where the default is to let nobody in."""
+        return self.knocks or not self.quoted.keys().isdisjoint(("Allow", "AllowFile", "Trust", "TrustInterface"))
+
 
 def _longest_match(entries: list[Addresses], address: Prefix) -> Finding:
     """Trust comes first. Then the longest prefix decides, and on a tie Deny wins."""

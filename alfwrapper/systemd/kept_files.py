@@ -23,6 +23,23 @@ def path_of(target: str) -> str:
     return MACHINE_FILE if target == "machine" else ""
 
 
+def target_of(path: str) -> str:
+    """It is empty for a unit's drop-in."""
+    if path.startswith(f"{FOLDER}/containers/"):
+        return f"container:{os.path.basename(path).removesuffix('.rules')}"
+    return "machine" if path == MACHINE_FILE else ""
+
+
+def targets() -> list[str]:
+    """Those that have a file, if only on trial. The machine is first."""
+    from glob import glob
+
+    patterns = (MACHINE_FILE, path_of("container:*"))
+    tried = (FOLDER + path.removeprefix(trial_path(FOLDER)) for each in patterns for path in glob(trial_path(each)))
+    paths = {*tried, *(path for each in patterns for path in glob(each))}
+    return sorted(map(target_of, paths), key=lambda name: (name != "machine", name))
+
+
 def trial_path(path: str) -> str:
     return f"{SYSTEM_RUNTIME}/on-trial{path.removeprefix(FOLDER)}"
 
@@ -45,7 +62,7 @@ def settings_in(text: str, path: str, place: str = "") -> list[Setting]:
         raise Error(f"{line.place}: {line.key}= does nothing here; put it under [{unit_syntax.SECTION}]")
     if not lines:
         raise Error(f"{place or path}:1: the file is empty; restore it, or write [{unit_syntax.SECTION}] and the rules")
-    found = unit_syntax.settings(lines, lambda line: line.value.replace("%%", "%"))
+    found = unit_syntax.settings(lines)
     return [each._replace(folder=os.path.dirname(path)) for each in found]
 
 

@@ -82,8 +82,12 @@ def with_drop_in(unit: Unit, path: str, text: str) -> Unit:
 
 def judge(unit: Unit) -> Policy:
     """The rules of a unit from with_drop_in(). It prints the warnings about them."""
-    policy = read_fetching(lambda: building.build(unit.settings(), False, _NO_RULES, slots=checks.own_slots(unit)))
-    metadata.image(policy, Origin([]), unit.name)  # It refuses rules that fit no table.
+    return judged(lambda: building.build(unit.settings(), False, _NO_RULES, slots=checks.own_slots(unit)), unit.name)
+
+
+def judged(read: Callable[[], Policy], name: str) -> Policy:
+    policy = read_fetching(read)
+    metadata.image(policy, Origin([]), name)  # It refuses rules that fit no table.
     for warning in dict.fromkeys((*policy.warnings, *review.surprises(policy), *review.at_start(policy))):
         warn(warning)
     for path in policy.files.stamps:
@@ -122,8 +126,7 @@ def _last_words(units: Iterable[str], since: float) -> str:
 class Protected(ABC):
     """A target that `protect` changes. An instance makes one change, from the state that it found.
 
-    Only apply() and change() write files, because a trial's go to another folder. Those two, undo() and
-    read_texts() take the files to be a unit's drop-ins, so other targets override them.
+    Only apply() and change() write files, because a trial's go to another folder.
     """
 
     def __init__(self, name: str, paths: Iterable[str]) -> None:
@@ -136,6 +139,7 @@ class Protected(ABC):
         self._planned: Texts = {}
         self.caution = Caution.FORCED  # Only new rules are checked. A way back must always be open.
         self.policy: Policy | None = None  # The new rules, once they are checked.
+        self.announce: Callable[[Policy], None] = lambda policy: None  # For checked rules that change something.
         self.before_change: Callable[[], None] = lambda: None  # Runs after all checks, before anything is written.
 
     def read_texts(self) -> tuple[Texts, Texts]:
@@ -166,6 +170,19 @@ class Protected(ABC):
 
     def check_undo(self) -> None:  # noqa: B027
         """Raise an error if undo() needs --force."""
+
+    def load_files(self) -> None:
+        """After they are written, and before activate()."""
+        systemctl("daemon-reload")
+
+    def cause_of(self, error: Error | OSError, paths: list[str], since: float) -> str:
+        """Why a change of these files failed."""
+        said = _last_words(map(drop_ins.unit_of, paths), since)
+        return f"{self.name} did not come up: {said}" if said else str(error)
+
+    @property
+    def has_files(self) -> bool:
+        return any(text is not None for text in (*self.permanent.values(), *self.in_force.values()))
 
     @property
     def is_on_trial(self) -> bool:
@@ -231,7 +248,7 @@ class Protected(ABC):
             write(path, text)
         if self.policy:
             Copies(self.name).save(self.policy, with_lists=False)  # Or the unit's start would judge them once more.
-        systemctl("daemon-reload")
+        self.load_files()
         self.activate(texts)
 
     def change(self, texts: Texts) -> None:
@@ -251,14 +268,13 @@ class Protected(ABC):
             with Copies(self.name).restored_on_failure():
                 self.apply(texts)
         except (Error, OSError) as error:
-            said = _last_words(map(drop_ins.unit_of, paths), began)
-            cause = f"{self.name} did not come up: {said}" if said else str(error)
+            cause = self.cause_of(error, paths, began)
             self.caution = Caution.FORCED
             try:
                 for file, text in old_files.items():
                     if storage.read(file) != text:
                         storage.write(file, text)
-                systemctl("daemon-reload")
+                self.load_files()
                 self.restore()
             except (Error, OSError) as second:
                 raise Error(f"{cause}; the old files are back, but then {second}") from None
@@ -266,14 +282,14 @@ class Protected(ABC):
 
     def undo(self) -> None:
         """Remove the drop-ins. They stay removed even if the unit then fails, or a broken unit could never be freed."""
-        if not any((*self.permanent.values(), *self.in_force.values())):
+        if not self.has_files:
             raise Error(f"{self.name} has no drop-in from `protect`; if it still has a filter, restart it")
         ignore_hangups()
         Copies(self.name).forget_rules()
         try:
             self.apply({})
         except Error as error:
-            raise Error(f"the drop-ins of {self.name} are removed, but then {error}") from None
+            raise Error(f"the rules of {self.name} are removed, but then {error}") from None
         for name in (name for name in map(drop_ins.unit_of, self.paths) if name.endswith(".service")):
             with suppress(Error):  # It fails for a companion that is not loaded.
                 systemctl("reset-failed", "--", companion.name_for(name))

@@ -15,10 +15,13 @@ from ...files.storage import runtime_path, write_whole
 from ...rules import items
 from ...rules.items import Item
 from ...rules.model import Policy
+from ...systemd import kept_files
 from ...systemd.manager import systemctl
 from ...systemd.origin import Origin
+from .. import logins
 from ..apply import Caution
-from . import drop_ins, edit_checks, finding, storage, target_names, trials
+from ..hooks import boot
+from . import drop_ins, edit_checks, finding, in_force, kept_entries, storage, target_names, trials
 from .base import Protected, ignore_hangups
 from .editing import Edit, names_clients, scope_of
 
@@ -85,6 +88,8 @@ def protect(
             def decide() -> None:
                 nonlocal outcome
                 outcome = _outcome(protected, earlier)
+                if outcome.is_changed and protected.policy:
+                    protected.announce(protected.policy)
                 if only_looks or not outcome.is_changed:
                     raise _NothingToDo
                 go_on()
@@ -123,8 +128,7 @@ def outcome_of_undo(name: str) -> Outcome:
     """What undo() would do. A unit that cannot be read must not stop that."""
     with suppress(Error):
         protected = finding.by_name(name)
-        is_protected = any(text is not None for text in (*protected.permanent.values(), *protected.in_force.values()))
-        return Outcome(name, is_protected, [], list(items.of(protected.written_rules())))
+        return Outcome(name, protected.has_files, [], list(items.of(protected.written_rules())))
     return Outcome(name, True, [], [])
 
 
@@ -149,16 +153,23 @@ def undo(name: str, force: bool = False) -> None:
         trials.require_no_other(protected)
         if not force:
             protected.check_undo()
+            for each in in_force.filters(name):
+                logins.check_opening_kept(each.loaded, 0)
         protected.undo()
         if left_over := [path for path in own_files if os.path.lexists(path)]:  # Its Service= has changed.
             _remove_files(left_over)
     trials.close_all(name)
     _end_idle_trial(name)
     Copies(name).forget()
+    kept_entries.forget_if_unprotected(name)
 
 
 def protected_units() -> Iterator[str]:
-    """Each unit that has a drop-in when its turn comes. Services are first, since they include their sockets."""
+    """Each target that has rules when its turn comes.
+
+    The machine is first, or it would close the others' ports. Services come before sockets, which they include.
+    """
+    yield from dict.fromkeys([*([target_names.MACHINE] if boot.is_wanted() else []), *kept_files.targets()])
     names = {drop_ins.owner(path) for path in storage.every()}
     for name in sorted(names, key=lambda name: (name.endswith(".socket"), name)):
         if name in map(drop_ins.owner, storage.every()):

@@ -26,6 +26,13 @@ def _provide(template: str, command: str) -> None:
     storage.write(path, _NOTICE + text.replace(own_command.PACKAGED, command))
 
 
+def provide_unit(name: str) -> None:
+    """Another of our units."""
+    command = own_command.for_units()
+    own_copy.refresh()
+    _provide(name, command)
+
+
 def provide(service: str) -> None:
     """Reload systemd afterwards."""
     command = own_command.for_units()

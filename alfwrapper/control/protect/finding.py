@@ -1,4 +1,4 @@
-"""From a unit's name to the class that protects it."""
+"""From a target's name to the class that protects it."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from contextlib import suppress
 from ...errors import Error
 from ...systemd import names, search, tools
 from ...systemd.manager import UnitProperties, UnknownUnit
-from . import drop_ins, storage
+from . import drop_ins, storage, target_names
 from .base import Protected
+from .machine import ProtectedMachine
 from .service_unit import ProtectedService
 from .socket_unit import ProtectedSocket
 
@@ -70,8 +71,12 @@ def unit_name(text: str, is_protected: bool = False) -> str:
     for name in sorted(candidates):
         with suppress(UnknownUnit):
             UnitProperties(name)  # It raises the error for a masked one.
+    if text == target_names.MACHINE:
+        raise Error("machine: there is no unit of this name; for the whole machine, write --machine")
     raise _unknown(text)
 
 
 def by_name(name: str) -> Protected:
+    if name == target_names.MACHINE:
+        return ProtectedMachine()
     return ProtectedSocket(name) if name.endswith(".socket") else ProtectedService(name)

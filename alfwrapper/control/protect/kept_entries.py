@@ -9,11 +9,14 @@ from ...errors import Error, warn
 from ...systemd import search, units
 from ...systemd.origin import Origin
 from ..apply import locked
+from ..hooks import boot
 from . import target_names
 
 
 def _has_rules(name: str) -> bool:
     """A unit may have rules of its own, besides those from `protect`."""
+    if name == target_names.MACHINE:
+        return boot.is_wanted()
     with suppress(units.NoSuchUnit):
         return search.has_rules(Origin([], unit=name).read_unit())
     return False
@@ -22,10 +25,11 @@ def _has_rules(name: str) -> bool:
 def forget_if_unprotected(name: str) -> None:
     """For after `protect --undo`, and after a trial that was not confirmed."""
     try:
-        if not target_names.is_unit(name) or _has_rules(name) or not database.exists():
+        is_machine = name == target_names.MACHINE
+        if not (is_machine or target_names.is_unit(name)) or _has_rules(name) or not database.exists():
             return
         with locked(), database.on_disk(writing=True) as store:
-            kept.remove(store, kept.Identity(name, "", ""))
+            kept.remove(store, kept.Identity(name, name if is_machine else "", ""))
             store.commit()
     except Error as error:
         warn(f"{name} keeps any kept bans and allows for its next filter: {error}")

@@ -1,4 +1,4 @@
-"""The files of the drop-ins that `protect` writes.
+"""The files that `protect` writes: drop-ins, and the rules files of systemd/kept_files.py.
 
 A trial's drop-in has the name of the permanent one, in a folder that systemd prefers and that a reboot empties.
 So it hides the permanent one, which stays untouched until the trial is confirmed.
@@ -12,6 +12,7 @@ from glob import glob
 from ...errors import Error
 from ...files.storage import LaterVersion, write_whole
 from ...rules import table
+from ...systemd import kept_files
 from ...systemd.origin import TRIAL_FOLDER
 from .drop_ins import FOLDER, FORMAT, NOTICE, format_of
 
@@ -19,10 +20,22 @@ HIDDEN = f"{NOTICE}# A trial does without the drop-in of this name.\n"
 
 
 def trial_path(path: str) -> str:
-    return TRIAL_FOLDER + path.removeprefix(FOLDER)
+    return kept_files.trial_path(path) if kept_files.target_of(path) else TRIAL_FOLDER + path.removeprefix(FOLDER)
+
+
+def _read_rules_file(path: str) -> str | None:
+    """One that is no text can still be replaced or removed."""
+    try:
+        return kept_files.read(path) if os.path.lexists(path) else None
+    except LaterVersion:
+        raise
+    except Error:
+        return "(This file could not be read.)\n"
 
 
 def read(path: str) -> str | None:
+    if path.endswith(".rules"):
+        return _read_rules_file(path)
     try:
         with open(path, encoding="utf-8", errors="surrogateescape") as file:
             text = file.read()
@@ -42,7 +55,7 @@ def read_in_force(path: str) -> str | None:
 
 
 def every() -> list[str]:
-    """All that `protect` has written, by permanent path. That includes those which only a trial has."""
+    """All drop-ins that `protect` has written, by permanent path. That includes those which only a trial has."""
     found = set()
     for folder in (FOLDER, TRIAL_FOLDER):
         for path in glob(f"{folder}/*.d/alfwrapper*.conf"):
@@ -61,7 +74,7 @@ def write(path: str, text: str | None) -> None:
     if text is None:
         if os.path.lexists(path):
             os.unlink(path)
-            if not os.listdir(folder):
+            if not os.listdir(folder) and folder != kept_files.FOLDER:
                 os.rmdir(folder)
         return
     secret = any(f"\n{rule.key}=" in text for rule in table.RULES.values() if rule.secret)

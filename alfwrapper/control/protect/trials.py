@@ -10,7 +10,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from glob import glob
 from typing import NamedTuple
 
@@ -20,8 +20,9 @@ from ...files import locks, own_copy
 from ...files.storage import make_folder, read_record, runtime_path, write_record
 from ...systemd.manager import UnitProperties, systemctl
 from ...systemd.own_command import quote
-from . import finding, storage
+from . import finding, kept_entries, storage, target_names
 from .base import Protected, Texts
+from .kept_file import ProtectedFile
 
 _VERSION = 1
 _WATCHDOG_PATH = "/run/systemd/system/alfwrapper-trial@.service"
@@ -134,21 +135,33 @@ def trying(protected: Protected, seconds: float) -> Iterator[None]:
             earlier.close()
 
 
+@contextmanager
+def _confirming(name: str) -> Iterator[None]:
+    if target_names.is_unit(name):
+        yield
+        systemctl("daemon-reload")
+    else:
+        protected = finding.by_name(name)
+        with protected.confirming() if isinstance(protected, ProtectedFile) else nullcontext():
+            yield
+
+
 def confirm(unit: str) -> str:
     """Returns the path of the drop-in that now holds the rules."""
     trials = [trial for trial in every() if trial.unit == unit]
     if not trials or any(trial.deadline < time.monotonic() for trial in trials):
-        raise Error(f"{unit} is not on trial; if its time ran out, run `alfwrapper protect {unit} --try` again")
+        again = f"alfwrapper protect {target_names.as_typed(unit)} --try"
+        raise Error(f"{unit} is not on trial; if its time ran out, run `{again}` again")
     paths = trials[0].paths
     for path in (path for path in paths if storage.read(path) != trials[0].earlier[path]):
         raise Error(f"{path} was edited during the trial, and confirming would lose that; run `protect` again")
-    for path in paths:
-        storage.write(path, storage.read_in_force(path))
-    for path in paths:
-        storage.write(storage.trial_path(path), None)
-    Copies(unit).end_trial(is_kept=True)
-    close_all(unit)
-    systemctl("daemon-reload")
+    with _confirming(unit):
+        for path in paths:
+            storage.write(path, storage.read_in_force(path))
+        for path in paths:
+            storage.write(storage.trial_path(path), None)
+        Copies(unit).end_trial(is_kept=True)
+        close_all(unit)
     return paths[0]
 
 
@@ -167,7 +180,10 @@ def _take_back(trial: Trial) -> None:
     Copies(trial.unit).end_trial(is_kept=False)
     try:
         # During a shutdown nothing can start. The files must go even so, since a soft reboot keeps /run.
-        if systemctl("show", "--value", "-p", "SystemState").strip() != "stopping":
+        # It keeps the machine's filter too, which needs nothing started.
+        if not target_names.is_unit(trial.unit):
+            _apply_earlier(finding.by_name(trial.unit), trial)
+        elif systemctl("show", "--value", "-p", "SystemState").strip() != "stopping":
             protected = finding.by_name(trial.unit)
             try:
                 _apply_earlier(protected, trial)
@@ -179,6 +195,7 @@ def _take_back(trial: Trial) -> None:
         for path in trial.paths:
             storage.write(storage.trial_path(path), None)
         close_all(trial.unit)
+    kept_entries.forget_if_unprotected(trial.unit)
     say(f"the trial of {trial.unit} was not confirmed, and is undone")
 
 

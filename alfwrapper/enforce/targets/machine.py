@@ -49,6 +49,10 @@ def _watch_tunnels(backend: Backend, loaded: KernelFilter) -> None:
         raise Error(f"{PIN}: {error.strerror}; run `mount -t bpf bpf {os.path.dirname(PIN)}`") from None
 
 
+def watches_tunnels() -> bool:
+    return os.path.exists(PIN)
+
+
 def stop_watching_tunnels() -> None:
     with suppress(FileNotFoundError):
         os.unlink(PIN)
@@ -101,7 +105,7 @@ class MachineTarget(Target):
         loaded, old, new = running.loaded, metadata.read(running.loaded), metadata.of(*job)
         if lacking := [kind for kind in job.policy.kinds if kind not in loaded.label.kinds]:
             loaded = running.backend.attach_cgroup(loaded, self._attachment.open(), False, lacking)
-        if not os.path.exists(PIN):
+        if not watches_tunnels():
             _note_older_tunnels(loaded)
         _watch_tunnels(running.backend, loaded)
         openings.publish_all(loaded)
@@ -117,6 +121,11 @@ class MachineTarget(Target):
         record.retire(loaded)
         stop_watching_tunnels()
         backends.for_cgroup().detach_cgroup(loaded, self._attachment.open())
+
+
+def is_on() -> bool:
+    """For whichever network namespace."""
+    return bool(finding.machine())
 
 
 def filters() -> list[RunningFilter]:
@@ -141,7 +150,7 @@ class Machine(Site):
 
     def find(self, job: Job) -> list[RunningFilter]:
         found = filters()
-        if not found and finding.machine():
+        if not found and is_on():
             raise Error("the machine's filter is on already, for another network namespace; run this there")
         self.needs_filter = not found
         return found

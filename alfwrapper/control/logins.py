@@ -1,0 +1,92 @@
+"""Keeps the machine's filter from shutting out the SSH connection that a command runs from, or sshd's next login.
+
+A login gets in by the machine's own rules, or by an opening: the rules that root has given to its listener.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+
+from ..bpf import finding
+from ..bpf.kernel_filter import KernelFilter
+from ..bpf.opened import Opened
+from ..enforce import metadata, openings
+from ..enforce.judge import Judge
+from ..enforce.metadata import Metadata
+from ..enforce.targets.base import Connection
+from ..errors import Error
+from ..kernel import diag, links
+from ..rules.model import Policy
+from ..rules.verdict import RuleFacts
+from ..systemd.origin import TRIAL_FOLDER
+from . import lockout
+
+
+def _remote_session() -> Connection | None:
+    session = lockout.session()
+    return session if session and not links.is_local(session.client.packed) else None
+
+
+def _servers(opened: Opened) -> Iterator[tuple[diag.Entry, str]]:
+    """The listeners of sshd and its like, each with its unit."""
+    for entry in (each for each in diag.listeners() if each.endpoint.tcp and each.is_exposed and not each.uid):
+        if openings.stem(unit := opened.unit_of(entry)) in openings.LOGIN_SERVERS:
+            yield entry, unit
+
+
+def _admits(rules: Policy | Metadata, port: int) -> bool:
+    facts = RuleFacts.of(rules.section(port)) if isinstance(rules, Policy) else rules.section(port).facts
+    return facts.dry_run or facts.admits_some
+
+
+def check_machine(policy: Policy, loaded: KernelFilter | None) -> None:
+    """For new rules of the machine, in its running filter or in a first one."""
+    opened = Opened.read(loaded.maps) if loaded else openings.planned()
+    session = _remote_session()
+    for entry, unit in _servers(opened):
+        was_admitted = not loaded or _admits(metadata.read(loaded), entry.port)
+        if was_admitted and not opened.by(entry) and not _admits(policy, entry.port):
+            fix = (
+                f"first run `alfwrapper protect {unit} --allow {session.client if session else 'any'}`, or use --force"
+            )
+            raise Error(f"this would lock out every SSH login on port {entry.port}; {fix}")
+    if session and not opened.on_slot(session.port):
+        lockout.check_rules(session, policy, loaded)
+
+
+def _is_lasting(loaded: KernelFilter) -> bool:
+    """Whether a filter will be there after a reboot, and after the end of a trial."""
+    with suppress(Error):
+        unit = (known := metadata.read(loaded)).origin.unit or known.unit
+        drop_in = f"{unit}.d/alfwrapper.conf"
+        is_only_tried = os.path.exists(f"{TRIAL_FOLDER}/{drop_in}") and not os.path.exists(
+            f"/etc/systemd/system/{drop_in}"
+        )
+        return bool(unit) and not is_only_tried
+    return False
+
+
+def require_lasting(rules: Policy | Metadata) -> None:
+    """For rules of the machine that are to be permanent: the openings that logins need must be so too."""
+    opened = openings.planned()
+    for entry, unit in _servers(opened):
+        for opener in (each for each in finding.every(0) if each.id == opened.by(entry)):
+            if not _admits(rules, entry.port) and not _is_lasting(opener):
+                cause = f"SSH logins on port {entry.port} would depend on rules that are on trial, or end at a reboot"
+                raise Error(f"{cause}; first protect {unit} for good, or confirm its trial")
+
+
+def check_opening_kept(loaded: KernelFilter, slots: int) -> None:
+    """For a filter that will enforce its rules only on these slots, given as bits. The machine's get the others."""
+    if not (machine := openings.machine_above(loaded)):
+        return
+    opened, rules, session = Opened.read(machine.maps), Judge(machine, {}), _remote_session()
+    lost = {entry.port for entry, _ in _servers(opened) if not _admits(rules.metadata, entry.port)}
+    if session and not lockout.gets_in(session, rules.by_own_rules):
+        lost.add(session.port)
+    for port in (each for each in sorted(lost) if not slots >> each & 1 and loaded.id in opened.on_slot(each)):
+        command = f"alfwrapper protect --machine --add --port {port}:tcp --allow {session.client if session else 'any'}"
+        cause = f"this would lock out SSH logins, since the machine would then close port {port}"
+        raise Error(f"{cause}; first run `{command}`, or use --force")

@@ -1,0 +1,114 @@
+"""Closes the machine, now and from its next boot."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ...enforce import metadata, openings
+from ...enforce.stored import last_good
+from ...enforce.targets import machine
+from ...enforce.targets.base import Job, RunningFilter
+from ...errors import Error, collected_warnings, warn
+from ...kernel import cgroups, sockets
+from ...rules import building
+from ...rules.model import Policy
+from ...systemd import machine_unit
+from ...systemd.manager import systemctl
+from ...systemd.origin import Origin
+from .. import logins, safety
+from ..apply import Caution
+from ..containers import switching
+from ..guard_and_detach import detach
+from ..hooks.boot import ORIGIN
+from ..new_rules import precompile, set_rules
+from . import base, companion_unit
+from .kept_file import ProtectedFile
+
+
+def _start_at_boot() -> None:
+    """Starting it now shows that it can run."""
+    systemctl("enable", machine_unit.NAME)
+    systemctl("start", machine_unit.NAME)
+    if machine_unit.is_turned_off():
+        warn(f"the machine will be open after a reboot, for as long as the kernel has the option {machine_unit.OFF}")
+
+
+class ProtectedMachine(ProtectedFile):
+    def __init__(self) -> None:
+        super().__init__(machine.NAME)
+        self._stays_on = machine_unit.is_enabled()  # A deleted file must not open the machine.
+
+    def has_all_filters(self, filters: list[RunningFilter]) -> bool:
+        is_whole = bool(filters) and machine.watches_tunnels() and machine_unit.is_enabled()
+        return is_whole and switching.is_on()
+
+    def _check(self, policy: Policy) -> None:
+        for each in (running := machine.filters()):
+            safety.check_new_table(policy, each, self.caution)
+        if self.caution is Caution.FORCED:
+            return
+        if not running:
+            logins.check_machine(policy, None)
+        if not self.is_trial:
+            logins.require_lasting(policy)
+
+    def protect(self, origin: Origin, force: bool) -> Policy:
+        cgroups.mount_point()  # It refuses a machine without cgroup v2.
+        machine_unit.require_unmasked()
+        if not sockets.is_in_first_namespace():
+            raise Error("this shell has a network namespace of its own; close the machine from the host's")
+        text, settings = self.planned(origin)
+        policy = self.policy = base.judged(lambda: building.build(settings, False, "", machine=True), self.name)
+        self._check(policy)
+        precompile(policy, ["cgroup"])
+        self.change({self.paths[0]: text})
+        return policy
+
+    def _take_off(self) -> None:
+        if machine_unit.is_enabled():
+            systemctl("disable", "--now", machine_unit.NAME)
+        detach(machine.filters)
+
+    def _put_on(self) -> None:
+        with collected_warnings():  # New rules have been judged, and going back must forgive as a boot does.
+            job = Job(last_good.read(ORIGIN, self.name), ORIGIN, self.name)
+        companion_unit.provide_unit(machine_unit.NAME)
+        set_rules(job, [machine.Machine(cgroups.mount_point())], self.caution, remember=False)
+        if not self.is_trial:
+            _start_at_boot()
+
+    def activate(self, texts: base.Texts) -> None:
+        if texts[self.paths[0]] is None and not self._stays_on:
+            self._take_off()
+            problems = switching.refresh()
+        else:
+            self._put_on()
+            left_out = switching.obstacles()
+            problems = [*left_out.values(), *switching.turn_on(left_out)]
+        for problem in problems:
+            warn(problem)
+
+    @contextmanager
+    def confirming(self) -> Iterator[None]:
+        for each in machine.filters():
+            logins.require_lasting(metadata.read(each.loaded))
+        yield
+        _start_at_boot()
+
+    @property
+    def has_files(self) -> bool:
+        """The filter stays when its file is deleted."""
+        return super().has_files or machine_unit.is_enabled() or bool(machine.filters())
+
+    def report(self) -> list[str]:
+        if self.policy and self.policy.dry_run:
+            return ["This is a dry run. `alfwrapper status machine` shows what would have been dropped."]
+        names = sorted({each.label.name for each in openings.openers()})
+        return [f"Ports are closed but for these rules, and for those of: {' '.join(names)}"] if names else []
+
+    def undo(self) -> None:
+        if not machine.filters() and machine.is_on():
+            raise Error("the machine's filter is for another network namespace; run this there")
+        self._stays_on = False
+        super().undo()

@@ -1,0 +1,139 @@
+"""What the machine's rules close, or would in a dry run, and the commands that keep it open."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ..addresses import prefixes
+from ..addresses.ports import UDP, describe
+from ..addresses.prefixes import Prefix
+from ..bpf import finding, layouts
+from ..bpf.kernel_filter import KernelFilter
+from ..bpf.opened import Opened
+from ..enforce import metadata, openings
+from ..enforce.judge import Judge
+from ..enforce.metadata import Metadata
+from ..errors import Error
+from ..kernel import diag
+from ..rules import verdict
+from ..rules.model import Policy
+from ..rules.verdict import RuleFacts
+from .inventory import CLOSED, Inventory, is_service_manager, process_name
+
+_DHCP_CLIENTS = (UDP + 68, UDP + 546)
+# The ports in these belong to containers.
+_RUNTIMES = ("docker", "containerd", "podman")
+
+
+class _Commands:
+    def __init__(self) -> None:
+        self._protected: dict[str, Metadata] = {}
+        for loaded in finding.every(0):
+            with suppress(Error):
+                known = metadata.read(loaded)
+                self._protected[known.origin.unit] = known
+
+    @staticmethod
+    def takes_rules(unit: str) -> bool:
+        is_own_program = openings.can_open(unit) and openings.stem(unit) not in _RUNTIMES and "@." not in unit
+        return unit.endswith((".service", ".socket")) and is_own_program
+
+    def allowing(self, unit: str, slot: int, clients: Sequence[str]) -> str:
+        """A service's rules, unlike the machine's, drop this machine's own programs unless they are listed."""
+        if not self.takes_rules(unit):
+            words = ["--machine", "--add", "--port", describe(slot), "--allow", " ".join(clients)]
+            return shlex.join(["alfwrapper", "protect", *words])
+        words = ["--allow", " ".join(clients if "any" in clients else [*clients, "localhost"])]
+        if known := self._protected.get(unit):
+            section = known.section(slot)
+            port = ["--port", str(section.ports or describe(slot))]
+            is_dry_run = section.filters_incoming and section.facts.dry_run
+            words = (
+                ["--remove", *(port if section.ports else []), "--dry-run"] if is_dry_run else ["--add", *port, *words]
+            )
+        return shlex.join(["alfwrapper", "protect", unit, *words])
+
+
+def _holder(entry: diag.Entry, unit: str, inventory: Inventory) -> str:
+    if not (pid := min(inventory.pids(entry.inode), key=is_service_manager, default=0)):
+        return "a tunnel in the kernel" if inventory.is_tunnel(entry) else "the kernel"
+    return f"{process_name(pid)} ({unit})" if unit else process_name(pid)
+
+
+def listing(policy: Policy) -> list[str]:
+    """For people: the listeners that others can reach now, and that these rules of the machine let nobody reach."""
+    inventory, opened, commands = Inventory(), openings.planned(), _Commands()
+    found: dict[str, dict[str, dict[str, None]]] = {}
+    for entry in sorted(inventory.listeners, key=lambda entry: (entry.port, str(entry.endpoint))):
+        if not entry.is_exposed or entry.slot in _DHCP_CLIENTS or opened.by(entry) or inventory.is_ephemeral(entry):
+            continue
+        coverage = inventory.coverage(entry)
+        if coverage.state == CLOSED or coverage.hears_knocks or RuleFacts.of(policy.section(entry.slot)).admits_some:
+            continue
+        unit = opened.unit_of(entry) if inventory.pids(entry.inode) else ""
+        holders = found.setdefault(commands.allowing(unit, entry.slot, ["any"]), {})
+        holders.setdefault(_holder(entry, unit, inventory), {})[str(entry.endpoint)] = None
+    if not found:
+        return []
+    lines = [
+        f"These listeners {'would be closed, but for the dry run' if policy.dry_run else 'will be closed'}.",
+        "The command below each keeps it open. Unless it is for everyone, put its clients in place of `any`.",
+    ]
+    for command, holders in found.items():
+        lines += [*(f"  {holder}: {' '.join(endpoints)}" for holder, endpoints in holders.items()), f"      {command}"]
+    return lines
+
+
+def _tallies(loaded: KernelFilter) -> Iterator[tuple[int, int, Any]]:
+    for key, value in loaded["tallies"].items().items():
+        fields = layouts.TallyKey.from_buffer_copy(key)
+        yield fields.cgroup, fields.slot, layouts.Tally.from_buffer_copy(value)
+
+
+def _clients(sources: set[Prefix], has_more: bool) -> list[str]:
+    """The filter notes only the first few sources."""
+    if not has_more:
+        return list(map(str, sorted(sources)))
+    private = prefixes.named("private")
+    return ["private" if all(any(block.covers(each) for block in private) for each in sources) else "any"]
+
+
+def would_drop(loaded: KernelFilter, known: Metadata) -> list[dict[str, Any]]:
+    """The rows of `status --json`, by port and unit. What has been allowed since is left out."""
+    opened, rules, commands = Opened.read(loaded.maps), Judge(loaded), _Commands()
+    listeners = [each for each in diag.listeners() if each.is_unconnected and each.is_exposed]
+    rows: dict[tuple[int, str], dict[str, Any]] = {}
+    for cgroup, slot, tally in _tallies(loaded) if known.dry_run else ():
+        present = [each for each in listeners if each.slot == slot]
+        enforced = known.section(slot).facts._replace(dry_run=False)
+        sources = {layouts.address_of(each) for each in tally.source if each.version}
+        sources = {each for each in sources if not verdict.decide(enforced, rules.listed(each, slot)).passes}
+        if not sources or not known.section(slot).facts.dry_run or (present and all(map(opened.by, present))):
+            continue
+        # A unit gets a new cgroup at each start.
+        unit = opened.unit_at(cgroup) or (opened.unit_of(present[0]) if present and cgroup else "")
+        row = rows.setdefault((slot, unit), {"packets": 0, "sources": set(), "more_sources": False})
+        row["packets"] += tally.packets
+        row["sources"] |= sources
+        row["more_sources"] |= bool(tally.has_more)
+
+    def command(slot: int, unit: str) -> str:
+        """A service's rules are for all its ports."""
+        same = [rows[key] for key in rows if key == (slot, unit) or (key[1] == unit and commands.takes_rules(unit))]
+        sources = {source for each in same for source in each["sources"]}
+        return commands.allowing(unit, slot, _clients(sources, any(each["more_sources"] for each in same)))
+
+    return [
+        {
+            "port": slot % UDP,
+            "protocol": "udp" if slot >= UDP else "tcp",
+            "unit": unit or None,
+            **row,
+            "sources": list(map(str, sorted(row["sources"]))),
+            "command": command(slot, unit),
+        }
+        for (slot, unit), row in sorted(rows.items(), key=lambda item: (-item[1]["packets"], item[0]))
+    ]
