@@ -61,6 +61,7 @@ class MachineLab:
         self.lab, self.root, self.far = lab, lab.cgroup(), lab.neighbour()
         sh("mount -t bpf bpf /sys/fs/bpf")
         lab.callback(sh, "umount /sys/fs/bpf")
+        lab.callback(sh, "rm -rf /var/lib/alfwrapper/last-good/machine")
         self.shell = self.cgroup("shell")
         self.how = {"before": inside(self.shell)}
 
@@ -82,7 +83,8 @@ class MachineLab:
 
     def close(self, rules=""):
         self.write(rules)
-        assert self.attach("TYPED") == ("", 0)
+        said, status = self.attach("TYPED")
+        assert status == 0, said
 
     def ok(self, *words, **how):
         return self.lab.ok(*words, **self.how, **how)

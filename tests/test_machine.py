@@ -223,11 +223,11 @@ def test_signed_knocks_in_datagrams_reach_the_machine_and_a_protected_service(ma
 def test_sequence_rate_and_interface_rules_hold(machine):
     machine.agent().listen(80, 81, 82)
     machine.close(
-        "[X-Alfwrapper 80]\nKnock=7001,7002,7003\n[X-Alfwrapper 81]\nAllow=any\nRate=1/h\n"
+        "[X-Alfwrapper 80]\nKnock=7000,9000,8000\n[X-Alfwrapper 81]\nAllow=any\nRate=1/h\n"
         "[X-Alfwrapper 82]\nAllow=any\nInterface=veth0"
     )
     assert [machine.reaches(port) for port in (80, 81, 81, 82)] == [False, True, False, True]
-    for port in (7001, 7002, 7003):
+    for port in (7000, 9000, 8000):
         with pytest.raises(ConnectionRefusedError):
             machine.answers(port)
     assert machine.reaches(80)

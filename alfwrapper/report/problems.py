@@ -20,7 +20,7 @@ def _of_machine(running: RunningFilter) -> Iterator[str]:
     if not machine.watches_tunnels():
         yield f"{machine.PIN} is gone, so the ports of tunnels in the kernel are open; run `alfwrapper reload machine`"
     if not machine.knows_its_namespace(running.loaded):
-        yield "it cannot tell network namespaces apart on this kernel, and closes them all; protect each service instead"
+        yield "it cannot tell network namespaces apart on this kernel, and closes all; protect each service instead"
 
 
 class Checker:
