@@ -61,6 +61,7 @@ class MachineLab:
         self.lab, self.root, self.far = lab, lab.cgroup(), lab.neighbour()
         sh("mount -t bpf bpf /sys/fs/bpf")
         lab.callback(sh, "umount /sys/fs/bpf")
+        lab.callback(sh, "rm -rf /var/lib/alfwrapper/last-good/machine")
         self.shell = self.cgroup("shell")
         self.how = {"before": inside(self.shell)}
 
@@ -74,10 +75,16 @@ class MachineLab:
     def write(self, rules):
         return self.lab.write("machine.rules", f"[X-Alfwrapper]\n{rules}\n")
 
+    def attach(self, caution, **how):
+        """Gives what it said, and its exit status."""
+        program = [PYTHON, ROOT / "tests/on_a_leaf.py", self.root, self.lab.folder / "machine.rules", caution]
+        process = self.lab.popen([*inside(self.shell), *program], stderr=subprocess.PIPE, **how)
+        return process.communicate(timeout=300)[1], process.returncode
+
     def close(self, rules=""):
-        command = [*inside(self.shell), PYTHON, ROOT / "tests/on_a_leaf.py", self.root, self.write(rules)]
-        process = self.lab.popen(command, stderr=subprocess.PIPE)
-        assert (process.communicate(timeout=300)[1], process.returncode) == ("", 0)
+        self.write(rules)
+        said, status = self.attach("TYPED")
+        assert status == 0, said
 
     def ok(self, *words, **how):
         return self.lab.ok(*words, **self.how, **how)
