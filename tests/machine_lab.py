@@ -12,7 +12,8 @@ OTHER4, OTHER6 = ("10.1.0.3", "10.1.0.1"), ("fd01::3", "fd01::1")
 _AGENT = """
 import json, socket, sys, threading
 def listen(port, udp=False, host="::"):
-    sock = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM if udp else socket.SOCK_STREAM)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    sock = socket.socket(family, socket.SOCK_DGRAM if udp else socket.SOCK_STREAM)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     sock.bind((host, port))
     def echo(connection):

@@ -201,7 +201,10 @@ def _declaration(name: str, kind: Any) -> str:
 @cache
 def c_header() -> str:
     """The text of "layouts.h"."""
-    lines = ["#pragma once", *(f"#define {name} {value}{'ULL' if value >> 32 else ''}" for name, value in _CONSTANTS.items())]
+    lines = [
+        "#pragma once",
+        *(f"#define {name} {value}{'ULL' if value >> 32 else ''}" for name, value in _CONSTANTS.items()),
+    ]
     for kind, name in _STRUCTS.items():
         if kind is not Address:
             lines.append(f"struct {name} {{ {' '.join(_declaration(*field) for field in kind._fields_)} }};")

@@ -76,9 +76,9 @@ class Judge:
             return None
         openers = [each for each in finding.every(0) if each.id in numbers]
         ban = live.finding(self._entries, address)
-        if ban and ban.listing == DENY and not self._trusts(address, slot, via):
-            if not all(Judge(each, {})._trusts(address, slot, via) for each in openers):
-                return verdict.decide(self.metadata.section(slot).facts._replace(interfaces=[]), ban)
+        is_banned = ban and ban.listing == DENY and not self._trusts(address, slot, via)
+        if ban and is_banned and not all(Judge(each, {})._trusts(address, slot, via) for each in openers):
+            return verdict.decide(self.metadata.section(slot).facts._replace(interfaces=[]), ban)
         return Verdict(True, f"the rules of {' and '.join(each.label.name for each in openers)} decide on this port")
 
     def outgoing(self, destination: Prefix, slot: int) -> Verdict:

@@ -21,6 +21,7 @@ class Verdict(NamedTuple):
     passes: bool
     why: str
     may_knock: bool = False
+    denial: str = ""  # The entry that keeps it out, or would but for a dry run.
 
 
 class RuleFacts(NamedTuple):
@@ -76,7 +77,12 @@ def with_live(listed: Finding, live: Finding | None) -> Finding:
 
 
 def _in_dry_run(verdict: Verdict, action: str) -> Verdict:
-    return verdict if verdict.passes else Verdict(True, f"only in this dry run; else {action} by {verdict.why}")
+    why = f"only in this dry run; else {action} by {verdict.why}"
+    return verdict if verdict.passes else Verdict(True, why, denial=verdict.denial)
+
+
+def _by_entry(found: Finding) -> Verdict:
+    return Verdict(True, found.rule) if found.listing == ALLOW else Verdict(False, found.rule, denial=found.rule)
 
 
 def decide(facts: RuleFacts, address: Finding, via: str = "", grant: str = "", port: Finding | None = None) -> Verdict:
@@ -106,7 +112,7 @@ def _first_packet(facts: RuleFacts, address: Finding, via: str, grant: str, port
         return Verdict(False, f"{facts.quoted['Interface']} (it arrives on {via})")
     for finding in (address, port):
         if finding and finding.listing:
-            return Verdict(finding.listing == ALLOW, finding.rule)
+            return _by_entry(finding)
     if grant:
         return Verdict(True, grant)
     if facts.knocks:
@@ -124,7 +130,7 @@ def reached(destination: Prefix) -> Prefix:
 
 def decide_outgoing(destination: Finding, closed: bool, dry_run: bool) -> Verdict:
     if destination.listing:
-        verdict = Verdict(destination.listing == ALLOW, destination.rule)
+        verdict = _by_entry(destination)
     elif closed:
         verdict = Verdict(False, "the default: no rule lists it, and only what ConnectAllow= lists can be reached")
     else:

@@ -13,6 +13,7 @@ from ..rules.model import Setting
 from ..rules.table import RULES
 
 SECTION = "X-Alfwrapper"
+TARGET = re.compile(r"(?i)\s*\[\s*target\s([^\]]*)\]\s*(?:[#;].*)?")  # In a rules file, as `show` prints it.
 _KEYS = {key.lower(): key for key in RULES}
 
 
@@ -87,16 +88,23 @@ def _rule(line: str, without_comment: str, folder: str) -> tuple[str, str]:
     return key, value[1:-1] if is_quoted else value
 
 
-def parse(text: str, path: str, section: str = "", faults: list[Error] | None = None) -> list[Line]:
+def parse(
+    text: str, path: str, section: str = "", faults: list[Error] | None = None, first_line: int = 1
+) -> list[Line]:
     """`section` holds for lines before the first header. Each header of ours is a line with no key.
 
     Whatever could lose a rule in silence is an error. It is added to `faults` if those are given, and else raised.
     """
-    lines, is_unit = [], not section
+    lines: list[Line] = []
+    is_unit, has_target, text = not section, False, "\n" * (first_line - 1) + text
     for (number, line), (_, without_comment) in zip(logical_lines(text), logical_lines(text, trailing_comments=True)):
         key, equals, value = (part.strip(BLANK) for part in line.partition("="))
         try:
-            if line.startswith("["):
+            if not is_unit and TARGET.fullmatch(line):
+                if has_target or lines:
+                    raise ValueError("this file has the rules of several targets; give it to `protect --rules` alone")
+                section, has_target = SECTION, True
+            elif line.startswith("["):
                 section = _section(line if is_unit else without_comment)  # systemd refuses a comment there.
                 lines += [Line(section, "", "", path, number)] if is_ours(section) else []
             elif is_ours(section) and without_comment:

@@ -186,6 +186,10 @@ class Unit:
         """Also one that is misspelt, or whose rules are all commented out."""
         return bool(self._faults) or any(unit_syntax.is_ours(line.section) for line in self.lines)
 
+    def forget_faults_in(self, path: str) -> None:
+        """For a file that is about to be replaced."""
+        self._faults = [fault for fault in self._faults if not str(fault).startswith(f"{path}:")]
+
     def require_valid_syntax(self) -> None:
         for fault in self._faults:
             raise fault

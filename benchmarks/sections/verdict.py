@@ -11,10 +11,10 @@ from alfwrapper.addresses.prefixes import Prefix
 from alfwrapper.bpf import layouts, stock
 from alfwrapper.bpf.compiler import compile_filter
 from alfwrapper.bpf.kernel_filter import KernelFilter
+from alfwrapper.enforce.events import Feed
 from alfwrapper.files import shipped
 from alfwrapper.kernel import bpf
 from alfwrapper.knock import keys, token
-from alfwrapper.report import watching
 
 from .. import judging, loops, programs
 from ..bench import Bench, Case, frames, require
@@ -97,10 +97,9 @@ def _without_events(loaded: KernelFilter) -> bpf.Program:
 
 
 def _watched(loaded: KernelFilter, given: judging.Probes, number: int) -> float:
-    watcher = watching.follow_events(loaded)
-    next(watcher)
+    feed = Feed(loaded)
     spent = judging.case("the watched filter", loaded.programs["tcp"], given, number)
-    require(number or any(next(watcher)), "the watcher hears nothing")
+    require(number or any(feed.take()), "the watcher hears nothing")
     return spent
 
 

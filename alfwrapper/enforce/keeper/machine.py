@@ -24,7 +24,9 @@ def local_bridges(every: Iterable[links.Link]) -> set[int]:
     bridges = {each.ifindex for each in known if each.kind == "bridge"}
     with_guests = {each.master for each in known if each.ifindex in guests}
     # libvirt used to give each bridge a dummy port.
-    return (bridges & with_guests) - {each.master for each in known if each.ifindex not in guests and each.kind != "dummy"}
+    return (bridges & with_guests) - {
+        each.master for each in known if each.ifindex not in guests and each.kind != "dummy"
+    }
 
 
 class TunnelPorts:

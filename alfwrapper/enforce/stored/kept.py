@@ -115,6 +115,12 @@ def write(store: Database, owner: Identity, changed: Claims) -> None:
         store.rows(f"DELETE FROM {table} WHERE {column} IN ({gone})", f"unnamed {database.boot_id()}%")
 
 
+def remove(store: Database, owner: Identity) -> None:
+    """With its names, so that no command takes it for a filter that is only stopped."""
+    for table, column in (("claims", "filter"), ("names", "filter"), ("filters", "id")):
+        store.rows(f"DELETE FROM {table} WHERE {column} = {_FILTER}", *owner.key)
+
+
 def count(store: Database, owner: Identity) -> int:
     """The prefixes that have an unexpired claim."""
     query = f"SELECT count(DISTINCT target) FROM claims WHERE filter = {_FILTER} AND target > ? AND expires > ?"

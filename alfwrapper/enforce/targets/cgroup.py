@@ -124,7 +124,12 @@ def filters_on(path: str) -> Iterator[RunningFilter]:
     backend, survey = backends.for_finding(), Survey()
     for loaded in backend.every() if backend and os.path.isdir(path) else ():
         for attachment in loaded.attachments:
-            if backend and loaded.owner == os.geteuid() and cgroups.exists(path, attachment.id) and not loaded.is_machine:
+            if (
+                backend
+                and loaded.owner == os.geteuid()
+                and cgroups.exists(path, attachment.id)
+                and not loaded.is_machine
+            ):
                 yield RunningFilter(backend, loaded, [CgroupTarget(attachment._replace(path=path), loaded, survey)])
 
 
