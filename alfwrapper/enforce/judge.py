@@ -49,12 +49,15 @@ class Judge:
         return live.finding(self._entries, slot) or next(configured, Finding())
 
     def __call__(self, address: Prefix, slot: int | None = None, via: str = "") -> Verdict:
+        exempt = self._on_machine(address, slot, via) if self._loaded.is_machine else None
+        return exempt or self.by_own_rules(address, slot, via)
+
+    def by_own_rules(self, address: Prefix, slot: int | None = None, via: str = "") -> Verdict:
+        """For the machine, as if no other filter had opened the port."""
         section = self.metadata.section(slot)
         grants = live.grants_around(self._loaded, self.metadata, address)
         grant = next((f"a knock grant ({each.by})" for each in grants if each.by in section.grantors.values()), "")
         port = None if slot is None else self._port(slot)
-        if self._loaded.is_machine and (exempt := self._on_machine(address, slot, via)):
-            return exempt
         return verdict.decide(section.facts, self.listed(address, slot), via, grant, port)
 
     @cached_property
@@ -73,9 +76,9 @@ class Judge:
             return None
         openers = [each for each in finding.every(0) if each.id in numbers]
         ban = live.finding(self._entries, address)
-        if ban and ban.listing == DENY and not self._trusts(address, slot, via):
-            if not all(Judge(each, {})._trusts(address, slot, via) for each in openers):
-                return verdict.decide(self.metadata.section(slot).facts._replace(interfaces=[]), ban)
+        is_banned = ban and ban.listing == DENY and not self._trusts(address, slot, via)
+        if ban and is_banned and not all(Judge(each, {})._trusts(address, slot, via) for each in openers):
+            return verdict.decide(self.metadata.section(slot).facts._replace(interfaces=[]), ban)
         return Verdict(True, f"the rules of {' and '.join(each.label.name for each in openers)} decide on this port")
 
     def outgoing(self, destination: Prefix, slot: int) -> Verdict:
