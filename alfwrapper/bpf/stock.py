@@ -111,8 +111,14 @@ class StockPrograms:
         return self._programs[key]
 
 
+def gate() -> Compiled:
+    """The program on Docker's own cgroup, which has no rules."""
+    return compile_entries(os.path.join(shipped.folder("filters"), "gate.c"), {}, layouts=header())["filter"]
+
+
 def compile_all() -> None:
     """Fill the system's cache, so that no start with stock rules needs the compiler, whoever makes it."""
+    gate()
     for hardened in (False, True):
         programs = StockPrograms(hardened)
         for variant in (each for each in VARIANTS.values() if not hardened or each.source != MACHINE_SOURCE):

@@ -23,7 +23,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         "%(prog)s --unit UNIT [--verify | --before-start | --after-start]\n"
         "       %(prog)s --cgroup PATH [--name NAME] [--force] [--port PORTS] RULES\n"
         "       %(prog)s --pid PID --port PORT [--name NAME] [--force] RULES\n"
-        "       %(prog)s --machine [--force]"
+        "       %(prog)s --machine [--force]\n"
+        "       %(prog)s --container SCOPE (--before-start | --after-start)"
     )
     add = parser.add_argument
     add("--unit", type=shared.filled, metavar="UNIT", help="a socket unit or a service, with an [X-Alfwrapper] section")
@@ -35,6 +36,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--after-start", action="store_true", help="remove that filter again if the service did not start")
     add("--machine", action="store_true", help="put the rules of `protect --machine` on, as a boot does")
+    text = "a container's scope, or docker, as the units of `protect --containers` give it"
+    add("--container", type=shared.filled, metavar="SCOPE", help=text)
     add("--cgroup", type=shared.filled, metavar="PATH", help="the folder of a cgroup v2")
     add("--pid", action="append", type=shared.typed(lambda text: values.number(text, 1, 2**22, "a PID")), metavar="PID",
         help="a running program")  # fmt: skip
@@ -101,7 +104,19 @@ def _machine(options: argparse.Namespace) -> None:
     print("machine: attached")
 
 
+def _container(options: argparse.Namespace) -> None:
+    from ..control.containers import hooks
+
+    others = (options.unit, options.pid, options.cgroup, options.flags, options.name, options.verify, options.machine)
+    if any(others) or options.before_start == options.after_start or not own_unit.name():
+        raise Error("--container is for alfwrapper's own units; give a container rules with `protect --container`")
+    (hooks.before_start if options.before_start else hooks.after_start)(options.container)
+
+
 def execute(options: argparse.Namespace) -> None:
+    if options.container:
+        _container(options)
+        return
     if options.machine:
         _machine(options)
         return

@@ -6,7 +6,8 @@ from ..control.guard_and_detach import detach
 from ..enforce import running
 from ..enforce.targets import machine
 from ..enforce.targets.base import RunningFilter
-from ..errors import printable
+from ..enforce.targets.container import source_of
+from ..errors import Error, printable
 from . import arguments as shared
 
 
@@ -19,6 +20,9 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> None:
     def find() -> list[RunningFilter]:
         group = running.find_all(options.name)
+        if source := source_of(group[0].loaded):
+            fix = f"remove its labels, or run `alfwrapper protect --undo --container {source.container.name}`"
+            raise Error(f"{options.name} is a container's filter, which follows its rules; {fix}")
         return [each for each in group if each.name == group[0].name]
 
     found = detach(find, shared.caution(options))[0]

@@ -6,6 +6,7 @@ from ..control.apply import Caution
 from ..control.reloading import reload_together
 from ..enforce import running
 from ..enforce.targets.base import RunningFilter
+from ..enforce.targets.container import source_of
 from ..errors import Error, printable, say, warn
 from . import arguments as shared
 
@@ -20,6 +21,14 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def _reload(filters: list[RunningFilter], force: bool, label: str = "") -> None:
     policy = reload_together(filters, Caution.FORCED if force else Caution.RELOADED)
+    if source := source_of(filters[0].loaded):
+        from ..control.containers import rules_file
+
+        rules_file.remember(source.container.unit)
+    elif filters[0].loaded.is_machine:  # A dry run may have begun or ended.
+        from ..control.containers import switching
+
+        policy.warnings += switching.refresh() if switching.is_on() else []
     for warning in policy.warnings:
         warn(label + warning)
     for each in filters:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -11,7 +10,6 @@ from ..addresses.ports import UDP, describe
 from ..errors import Error
 
 PREFIX = "container:"  # Before a container's name, where a unit's name would stand.
-INNER, OUTER = "--inner", "--outer"  # In an Origin's flags: which of a container's filters it is for.
 TIMEOUT = 45  # Seconds for which a runtime may keep us waiting.
 # Whose network a container is in. While Podman starts one, the host's looks like one that it has not made itself.
 OWN, HOST, SHARED, FORWARDED, UNCLEAR = "own", "host", "shared", "forwarded", "unclear"
@@ -57,13 +55,10 @@ class Container(NamedTuple):
     def scope(self) -> str:
         return f"{'libpod' if self.runtime == 'podman' else self.runtime}-{self.id}.scope"
 
-    def to_json(self) -> str:
-        return json.dumps(self._asdict())
-
     @classmethod
-    def from_json(cls, text: str) -> Container:
-        """Raises ValueError or TypeError."""
-        found = cls(**json.loads(text))
+    def of(cls, fields: Any) -> Container:
+        """From its _asdict(), after a trip through JSON. Raises TypeError."""
+        found = cls(**fields)
         ports = None if found.ports is None else tuple(Published(*each) for each in found.ports)
         return found._replace(subnets=tuple(Subnet(*each) for each in found.subnets), ports=ports)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ipaddress
 from collections.abc import Iterator
+from itertools import dropwhile
 
 from ..addresses import values
 from ..addresses.ports import SLOTS, UDP, Ports, describe
@@ -15,8 +16,9 @@ from ..errors import Error
 from ..rules.model import Setting
 from ..rules.table import RULES, quote
 from . import labels
-from .model import FORWARDED, HOST, OUTER, SHARED, UNCLEAR, Container
+from .model import FORWARDED, HOST, SHARED, UNCLEAR, Container
 
+IMPLIED = "implied"  # The place of the rules that nobody has written.
 _ADDRESS_KEYS = ("Allow", "AllowFile", "Deny", "DenyFile")
 _NOT_INSIDE = {
     "Interface": "a container cannot see the host's interfaces; publish the port on that interface's address",
@@ -38,7 +40,7 @@ def _judges(setting: Setting) -> bool:
 
 
 def _implied(key: str, value: str, ports: str = "") -> Setting:
-    return Setting(key, value, "", "/", ports)
+    return Setting(key, value, IMPLIED, "/", ports)
 
 
 def from_labels(container: Container, is_machine_closed: bool) -> list[Setting]:
@@ -60,6 +62,21 @@ def _require_own_ports(container: Container, given: list[Setting]) -> None:
                 raise Error(f"{quote(setting)}: {cause}; write {port.inner % UDP} in place of {port.slot % UDP}")
 
 
+def _require_knocks_heard(container: Container, given: list[Setting]) -> None:
+    """A token names the published port. For TCP it goes to the host's UDP port, but a UDP port is translated."""
+    named = [Ports.parse(text) for text in {each.ports for each in given} - {""}]
+    for setting in (each for each in given if each.key == "KnockKeyFile" and not each.is_gap):
+        own = Ports.parse(setting.ports) if setting.ports else None
+        ports = [
+            port
+            for port in container.ports or ()
+            if (own.covers(port.inner) if own else not any(each.covers(port.inner) for each in named))
+        ]
+        if ports and all(port.inner >= UDP and port.slot != port.inner for port in ports):
+            fix = f"publish port {describe(ports[0].inner)} under its own number"
+            raise Error(f"{quote(setting)}: a knock on a UDP port does not survive a change of the number; {fix}")
+
+
 def require_enforceable(container: Container, given: list[Setting]) -> None:
     if container.obstacle:
         raise Error(f"its rules cannot be enforced: {container.obstacle}")
@@ -72,6 +89,7 @@ def require_enforceable(container: Container, given: list[Setting]) -> None:
         if setting.key in _NOT_INSIDE and setting.value.lower() not in ("", *values.NO):
             raise Error(f"{quote(setting)}: {_NOT_INSIDE[setting.key]}")
     _require_own_ports(container, given)
+    _require_knocks_heard(container, given)
 
 
 def _without_dry_runs(given: list[Setting]) -> list[Setting]:
@@ -117,10 +135,10 @@ def _reaching(container: Container, given: list[Setting]) -> Iterator[Setting]:
     """With ConnectAllow=, it still reaches itself, its neighbours and the runtime's DNS, but not the host."""
     gateways = " ".join(each.gateway for each in container.subnets if each.gateway)
     for setting in given:
-        words = setting.value.replace(",", " ").split() if _is_outgoing(setting) else []
-        if "localhost" in words:
-            setting = setting._replace(value=" ".join(f"{w} {gateways}" if w == "localhost" else w for w in words))
         yield setting
+        words = setting.value.lower().replace(",", " ").split() if _is_outgoing(setting) else []
+        if gateways and "localhost" in words:
+            yield _implied(setting.key, " ".join((gateways, *dropwhile(lambda w: w not in ("port", "ports"), words))))
     if container.network != HOST and any(each.key == "ConnectAllow" and not each.is_gap for each in given):
         near = ["localhost"]
         for prefix, gateway in container.subnets:
@@ -157,10 +175,3 @@ def outer(container: Container, inside: list[Setting]) -> list[Setting]:
         numbers[""] = ""
     found = [each for each in inside if each.ports in numbers and not (each.is_gap or _is_outgoing(each))]
     return [each._replace(ports=numbers[each.ports]) for each in found] or [_implied("Allow", "any")]
-
-
-def of_filter(side: str, text: str, in_file: list[Setting] | None, is_machine_closed: bool) -> list[Setting]:
-    """`side` and `text` are the one flag in the filter's origin, so that a reload need not ask the runtime."""
-    container = Container.from_json(text)
-    inside = inner(container, in_file, is_machine_closed)
-    return outer(container, inside) if side == OUTER else inside

@@ -9,11 +9,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ..addresses.prefixes import Prefix, from_packed
+from ..enforce import running
 from ..enforce.judge import Judge
 from ..enforce.live import Networks
-from ..enforce.targets.base import RunningFilter
+from ..enforce.targets.base import RunningFilter, Survey
+from ..enforce.targets.cgroup import listeners_in
+from ..enforce.targets.container import source_of
 from ..errors import Error
-from ..kernel import cgroups, diag, links, privileges, sockets
+from ..kernel import cgroups, diag, links, privileges, processes, sockets
 
 _IPPROTO_MPTCP = 262
 
@@ -31,10 +34,10 @@ def _is_dropped(judge: Judge, peer: Prefix, slot: int) -> bool:
     return not judge(peer, slot).passes
 
 
-def _doomed(target: RunningFilter, denied: Networks) -> list[diag.Entry]:
+def _doomed(target: RunningFilter, listeners: list[diag.Entry], denied: Networks) -> list[diag.Entry]:
     """The subflows of an MPTCP connection are listed as TCP connections with one inode, and all of them go."""
     judge = Judge(target.loaded)
-    tcp = {(each.family, each.local, each.port) for each in target.listeners if each.protocol == socket.IPPROTO_TCP}
+    tcp = {(each.family, each.local, each.port) for each in listeners if each.protocol == socket.IPPROTO_TCP}
     connections = {each.cookie: each for listener in tcp for each in diag.connections(*listener)}
     peers = {cookie: from_packed(each.peer) for cookie, each in connections.items()}
     cookies = {
@@ -72,16 +75,29 @@ def _destroy(connection: diag.Entry) -> None:
             raise Error(f"{cause}; --kill needs a kernel with CONFIG_INET_DIAG_DESTROY") from None
 
 
+def _end(target: RunningFilter, listeners: list[diag.Entry], denied: Networks) -> int:
+    doomed = _doomed(target, listeners, denied)
+    inodes = {connection.inode for connection in doomed} - {0}
+    for attachment in target.loaded.attachments:  # Only a filter on a cgroup can cover MPTCP.
+        _shut_down_mptcp(attachment.path, inodes)
+    for connection in doomed:
+        _destroy(connection)
+    return len(inodes) + sum(not connection.inode for connection in doomed)
+
+
+def _containers(target: RunningFilter) -> list[str]:
+    """The cgroups of those that a filter's bans hold for."""
+    found = running.own() if target.loaded.is_machine else [target]
+    return [each.cgroup for each in found if each.cgroup and source_of(each.loaded)]
+
+
 def end_connections(filters: Sequence[RunningFilter], denied: list[Prefix]) -> int:
     """Spares trusted sources, those that a longer live allow still admits, and everyone in a dry run."""
     sockets.wait_for_packets_in_flight()
     networks, ended = Networks(denied), 0
     for target in filters:
-        doomed = _doomed(target, networks)
-        inodes = {connection.inode for connection in doomed} - {0}
-        for attachment in target.loaded.attachments:  # Only a filter on a cgroup can cover MPTCP.
-            _shut_down_mptcp(attachment.path, inodes)
-        for connection in doomed:
-            _destroy(connection)
-        ended += len(inodes) + sum(not connection.inode for connection in doomed)
+        ended += _end(target, target.listeners, networks)
+        for path in _containers(target):
+            with processes.network_of(next(iter(cgroups.processes(path)), 0)):
+                ended += _end(target, listeners_in(path, Survey()), networks)
     return ended

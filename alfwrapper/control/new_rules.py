@@ -94,7 +94,7 @@ class NewRules(Step):
         return loaded
 
     def record(self) -> None:
-        if self._remember:
+        if self._remember and not self.job.origin.container:  # See containers/rules_file.py.
             last_good.remember(self.job.policy, self.job.unit)
 
 

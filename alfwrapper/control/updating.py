@@ -20,7 +20,7 @@ from ..rules.files import stamp_of
 from ..systemd import search, units
 from .apply import Caution
 
-_RULES_FILES = "/etc/alfwrapper/*.rules"
+_RULES_FILES = ("/etc/alfwrapper/*.rules", "/etc/alfwrapper/containers/*.rules")
 
 
 class Report(NamedTuple):
@@ -38,7 +38,7 @@ def _with_sets(filters: Iterable[RunningFilter]) -> Iterator[metadata.Metadata]:
 def _named_in_files() -> set[str]:
     is_user = os.geteuid() != 0
     texts = [each.text for each in search.files_in(units.folders(is_user))]
-    rules_files = [] if is_user else glob.glob(_RULES_FILES)
+    rules_files = [] if is_user else [path for pattern in _RULES_FILES for path in glob.glob(pattern)]
     home = os.path.expanduser("~" if is_user else "~root")
     for text in texts:
         rules_files += re.findall(r"""--rules[ =]+["']?([^\s"']+)""", text.replace("%h", home))

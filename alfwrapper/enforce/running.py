@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import chain, count
 
 from ..bpf import backends
+from ..containers.model import PREFIX as CONTAINER
 from ..errors import Error
 from . import metadata
 from .targets.base import RunningFilter, Site, Survey, Target
@@ -42,9 +43,11 @@ def own(name: str | None = None) -> Iterator[RunningFilter]:
 
 
 def _units(running: RunningFilter) -> tuple[str, str]:
-    """The unit that a filter is on, and the service whose rules it has, if they are a service's."""
+    """The unit that a filter is on, and the service or the container whose rules it has, if they are such."""
     with suppress(Error):
         known = metadata.read(running.loaded)
+        if known.unit.startswith(CONTAINER):
+            return "", known.unit
         return known.unit, next((unit for unit in (known.origin.unit, known.unit) if unit.endswith(".service")), "")
     return "", ""
 
@@ -71,11 +74,20 @@ def groups() -> Iterator[list[RunningFilter]]:
     yield from waiting.values()
 
 
+def _by_owner(name: str) -> list[RunningFilter]:
+    """The first filter of a service, or else the one on a container's cgroup."""
+    wanted = (name, f"{name}.service", CONTAINER + name) if name else ()
+    found = [(owner, each) for each in own() if (owner := _units(each)[1]) in wanted]
+    found.sort(key=lambda pair: (1 + pair[1].target.is_locked) * pair[0].startswith(CONTAINER))
+    return [each for _, each in found[:1]]
+
+
 def find(name: str) -> RunningFilter:
-    """By its name, or by its unit's."""
-    found = [each for each in every(name.rpartition("/")[2]) if each.name == name]
+    """By its name, or by its unit's. A service goes before a container of the same name, whichever started first."""
+    named = [each for each in every(name.rpartition("/")[2]) if each.name == name]
+    found = [each for each in named if not _units(each)[1].startswith(CONTAINER)]
     found = found or [each for each in own() if name and _units(each)[0] == name]
-    found = found or [each for each in own() if name and _units(each)[1] in (name, f"{name}.service")][:1]
+    found = found or _by_owner(name) or named
     if len({each.loaded.id if each.target.is_locked else each.cgroup for each in found}) > 1:
         raise Error(f"{name}: {len(found)} filters answer to this name; restart one with a --name of its own")
     if not found:

@@ -69,3 +69,7 @@ def settings_in(text: str, path: str, place: str = "") -> list[Setting]:
 def settings(path: str) -> list[Setting]:
     in_force = trial if os.path.exists(trial := trial_path(path)) else path
     return settings_in(read(in_force), path, in_force)
+
+
+def exists(path: str) -> bool:
+    return os.path.lexists(path) or os.path.lexists(trial_path(path))

@@ -17,12 +17,14 @@ from . import kept_files
 from .names import template
 
 if TYPE_CHECKING:
+    from ..containers.source import Source
     from .units import Unit
 
 RULES_FILE, PORTS = "--rules", table.SECTIONS.flag
 # `protect` keeps the rules of the machine and of containers in files of its own, which a trial can hide.
 KEPT_FILE, MACHINE = "--kept-file", "--machine"
 OPENS_NOTHING = "--opens-nothing"  # Root has not given these rules, so the machine's filter stays closed for them.
+CONTAINER = "--container"  # The only flag of a container's filter. Its value is a Source.
 _MARKS = (MACHINE, OPENS_NOTHING)
 TRIAL_FOLDER = "/run/systemd/system.control"  # For the drop-ins of `protect --try`.
 RULES_STAMP = "rules"  # The one key of FileReader.stamps that is not a path.
@@ -41,12 +43,23 @@ class Origin(NamedTuple):
 
     @property
     def is_kept(self) -> bool:
-        return any(key == KEPT_FILE for key, _ in self.flags)
+        return any(key in (KEPT_FILE, CONTAINER) for key, _ in self.flags)
+
+    @property
+    def container(self) -> Source | None:
+        for value in (value for key, value in self.flags if key == CONTAINER):
+            from ..containers.source import Source
+
+            return Source.from_json(value)
+        return None
 
     def read_unit(self) -> Unit:
         return _unit(self.unit, self.unit_files)
 
     def settings(self) -> list[Setting]:
+        if source := self.container:
+            path = kept_files.path_of(source.container.unit)
+            return source.settings(kept_files.settings(path) if kept_files.exists(path) else None)
         folder = "" if self.folder == working_folder() else self.folder
         found = _unit_settings(self.read_unit()) if self.unit else []
         for flags, ports in _sections([flag for flag in self.flags if flag[0] not in _MARKS]):

@@ -7,17 +7,21 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from ...addresses import values
-from ...containers.model import INNER, OUTER, Container, Inspected
+from ...bpf import finding
+from ...containers.model import Container, Inspected
+from ...containers.source import Source
+from ...enforce import metadata
 from ...enforce.targets.base import Job, Name, Site
 from ...enforce.targets.container import Inside, Outside, filters_inside
 from ...errors import Error, NeedsRestart, warn
 from ...kernel import cgroups, diag, sockets
 from ...rules.model import Policy
-from ...systemd.origin import Origin
+from ...systemd import machine_unit
+from ...systemd.origin import CONTAINER, Origin
 from ..apply import Caution, Step, apply
 from ..guard_and_detach import Detach
 from ..new_rules import NewRules
-from . import gate
+from . import gate, rules_file
 
 
 class Unenforceable(Error):
@@ -28,8 +32,17 @@ class _Outdated(Exception):
     """The rules have changed since they were read."""
 
 
-def origin_of(container: Container, side: str = INNER) -> Origin:
-    return Origin([(side, container.to_json())], "/", container.unit)
+def is_machine_closed() -> bool:
+    """A dry run closes nothing. If the machine's filter failed to start, its containers are closed all the same."""
+    if loaded := finding.machine():
+        with suppress(Error):
+            return not metadata.read(loaded).sections[0].facts.dry_run
+        return True
+    return machine_unit.is_enabled() and not machine_unit.is_turned_off()
+
+
+def origin_of(container: Container, is_outer: bool = False) -> Origin:
+    return Origin([(CONTAINER, Source(container, is_machine_closed(), is_outer).to_json())], "/")
 
 
 @contextmanager
@@ -40,21 +53,22 @@ def _blaming_the_rules() -> Iterator[None]:
         raise Unenforceable(str(error)) from None
 
 
-def _job(container: Container, side: str) -> Job | None:
-    origin = origin_of(container, side)
+def _job(container: Container, is_outer: bool = False) -> Job | None:
+    origin = origin_of(container, is_outer)
     with _blaming_the_rules():
+        if not is_outer:
+            rules_file.require_no_opening(container.unit)
         return Job(origin.read(), origin, container.unit) if origin.settings() else None
 
 
-def _name(container: Container) -> Name:
-    return Name(values.as_name(container.unit if container.name in ("machine", "containers") else container.name))
+def _name(container: Container, suffix: str = "") -> Name:
+    """No container has an @ in its name."""
+    text = container.unit if container.name in ("machine", "containers") else container.name
+    return Name(values.as_name(text)[: 56 - len(suffix)] + suffix)
 
 
 def put(container: Container, path: str, listeners: list[socket.socket], caution: Caution) -> Policy | None:
     """`path` is its cgroup, and `listeners` are the host's sockets for it. Returns its rules, if it has any."""
-
-    def prepared(job: Job | None, site: Site | None) -> NewRules | None:
-        return NewRules(job, [site], remember=False) if job and site else None
 
     def steps() -> Iterator[Step]:
         if origin_of(container).settings() != settings:  # Otherwise a slow hook could undo a later `protect`.
@@ -65,10 +79,10 @@ def put(container: Container, path: str, listeners: list[socket.socket], caution
     while True:
         with _blaming_the_rules():
             settings = origin_of(container).settings()
-        job = _job(container, INNER)
-        inside = Inside(path, _name(container)) if job else None
-        inner = prepared(job, inside)
-        outer = prepared(_job(container, OUTER), Outside(listeners, _name(container), inside)) if listeners else None
+        inside = Inside(path, _name(container)) if (job := _job(container)) else None
+        inner, outer = NewRules(job, [inside]) if job and inside else None, None
+        if listeners and (on_host := _job(container, is_outer=True)):
+            outer = NewRules(on_host, [Outside(listeners, _name(container, "@host"), inside)])
         try:
             with suppress(_Outdated):
                 apply(steps, caution)
@@ -110,7 +124,7 @@ def host_sockets(found: Inspected, docker: str) -> dict[int, tuple[diag.Entry, i
 def put_on(found: Inspected, docker: str, caution: Caution) -> Policy | None:
     """A stopped container's rules are only checked. A proxy's port opens last, once it has the rules."""
     if not (path := cgroup_of(found)):
-        job = _job(found.container, INNER)
+        job = _job(found.container)
         return job and job.policy
     with ExitStack() as copies:
         listeners = []

@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 
 from ...bpf import stock
-from ...bpf.compiler import Compiled, compile_filter
-from ...files import shipped
 from ...kernel import bpf, cgroups, diag
 
 _NAME = "alf_gate_1"  # With the version of its map.
-
-
-def compiled() -> Compiled:
-    return compile_filter(os.path.join(shipped.folder("filters"), "gate.c"), {}, layouts=stock.header())
 
 
 def _program(path: str) -> bpf.Program | None:
@@ -33,7 +26,7 @@ def is_on(path: str) -> bool:
 def close(path: str) -> None:
     """A gate that is there stays as it is."""
     if not is_on(path):
-        code = compiled()
+        code = stock.gate()
         opened = bpf.Map.create(_NAME, code.tables["opened"].shape)
         program = bpf.Program.load(_NAME, bpf.CGROUP_SKB, code.patched({"opened": opened.fd}), bpf.INGRESS)
         program.attach_to(cgroups.open_folder(path), bpf.INGRESS)

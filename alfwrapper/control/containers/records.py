@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -19,14 +20,14 @@ def _path(identifier: str = "") -> str:
 
 def read(identifier: str) -> Container | None:
     with suppress(ValueError, TypeError):
-        return Container.from_json(storage.read_record(_path(identifier), _VERSION)[1].decode())
+        return Container.of(json.loads(storage.read_record(_path(identifier), _VERSION)[1]))
     return None
 
 
 def write(container: Container) -> None:
     try:
         if read(container.id) != container:
-            storage.write_record(_path(container.id), _VERSION, {}, container.to_json().encode())
+            storage.write_record(_path(container.id), _VERSION, {}, json.dumps(container._asdict()).encode())
     except OSError as error:
         warn(f"{container.name} will be cut off for a moment when Docker next starts: {_path()}: {error.strerror}")
 

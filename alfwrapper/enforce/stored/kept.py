@@ -59,6 +59,8 @@ def _namespace() -> str:
 def identity(loaded: KernelFilter) -> Identity:
     known = metadata.read(loaded)
     names = frozenset(filter(None, (loaded.label.name, known.unit)))
+    if container := known.origin.container:
+        return Identity(known.unit, "", "", names | {container.container.name})
     if known.unit and (source := known.origin.unit):
         return Identity(source, "", "", names | {source, source.removesuffix(".service")})
     return Identity(known.unit, loaded.label.name, "" if known.unit else _namespace(), names)

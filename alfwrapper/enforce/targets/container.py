@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Callable
 
 from ...bpf import backends
@@ -12,9 +13,11 @@ from ...bpf.image import TableImage
 from ...bpf.kernel_filter import KernelFilter
 from ...bpf.loader import Backend, Loader
 from ...containers.model import PREFIX
+from ...containers.source import Source
 from ...errors import Error
 from ...kernel import bpf, cgroups, sockets
 from .. import metadata
+from ..stored import ledger
 from . import adoption, cgroup
 from .base import Job, Name, RunningFilter
 from .socket_filter import Sockets
@@ -23,6 +26,13 @@ from .socket_filter import Sockets
 _SPARE_KINDS = ("sections", "rate", "flow_rate", "source_ports")
 # A knock names the published port, so only the outer filter can accept it. Its grant must hold for the inner one.
 _SHARED_MAPS = ("grants", "seen")
+
+
+def source_of(loaded: KernelFilter) -> Source | None:
+    """None unless it is one of root's filters for a container, and can be read."""
+    with suppress(Error):
+        return None if loaded.owner else metadata.read(loaded).origin.container
+    return None
 
 
 def filters_inside(path: str) -> list[RunningFilter]:
@@ -72,6 +82,12 @@ class Outside(Sockets):
     def prepare(self, job: Job, image: TableImage) -> Backend:
         backends.for_cgroup()  # It refuses a process that lacks the privilege.
         return _SharingLoader(lambda: self._inside.filter() if self._inside else None)
+
+    def load(self, job: Job, backend: Backend) -> None:
+        assert self.loaded
+        for sibling in self._inside.found[:1] if self._inside else ():
+            ledger.inherit(self.loaded, sibling.loaded)
+        super().load(job, backend)
 
     def find(self, job: Job) -> list[RunningFilter]:
         locked = [sock for sock in self._given if sockets.is_locked(sock)]
