@@ -119,6 +119,12 @@ class Runtime(ABC):
             found = found._replace(obstacle=f"it has no systemd scope of its own; {fix}")
         return Inspected(found, pid, monitor)
 
+    def by_name(self, name: str) -> Inspected | None:
+        """A runtime also takes the start of an ID for a name."""
+        with suppress(Gone):
+            return self.inspect(name)
+        return None
+
     def every(self) -> Iterator[Inspected]:
         for identifier in self.identifiers():
             with suppress(Gone):

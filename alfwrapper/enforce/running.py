@@ -56,6 +56,10 @@ def of_service(service: str) -> Iterator[RunningFilter]:
     return (each for each in (own() if service.endswith(".service") else ()) if _units(each)[1] == service)
 
 
+def of_container(target: str) -> Iterator[RunningFilter]:
+    return (each for each in own() if _units(each)[1] == target)
+
+
 def _group(running: RunningFilter) -> tuple[object, ...]:
     """The same for filters that change together: those of a service, and any that are doubled on one cgroup."""
     if service := _units(running)[1]:

@@ -11,8 +11,8 @@ from ...bpf import finding
 from ...containers.model import Container, Inspected
 from ...containers.source import Source
 from ...enforce import metadata
-from ...enforce.targets.base import Job, Name, Site
-from ...enforce.targets.container import Inside, Outside, filters_inside
+from ...enforce.targets.base import Job, Name
+from ...enforce.targets.container import Inside, Outside, filters_inside, source_of
 from ...errors import Error, NeedsRestart, warn
 from ...kernel import cgroups, diag, sockets
 from ...rules.model import Policy
@@ -136,3 +136,12 @@ def put_on(found: Inspected, docker: str, caution: Caution) -> Policy | None:
         if listeners and found.container.runtime == "docker":
             gate.open_for(docker, map(sockets.cookie, listeners))
     return policy
+
+
+def is_in_line(found: Inspected) -> bool:
+    """Whether a container runs with the filter that it would get now, or does not run."""
+    with suppress(Error, OSError):
+        path, origin = cgroup_of(found), origin_of(found.container)
+        wanted = [origin.container] if origin.settings() and found.pid else []
+        return [source_of(each.loaded) for each in (filters_inside(path) if path else ())] == wanted
+    return False

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 
+from ...containers.model import Inspected
 from ...errors import Error
 from ...files import storage
 from ...systemd import own_command
 from ...systemd.manager import systemctl
-from . import gate, hooks, runtimes
+from ..apply import Caution
+from ..protect import companion_unit
+from . import filtering, gate, hooks, runtimes
 from .runtimes import DOCKER, DockerService
 
 TEMPLATES = ("alfwrapper-container@.service", "alfwrapper-ports@.service")
@@ -76,18 +79,46 @@ def _write(wanted: list[str]) -> None:
         systemctl("daemon-reload")
 
 
-def obstacles() -> dict[str, str]:
+def obstacles(may_start: bool = False) -> dict[str, str]:
     """By runtime: why its containers cannot be filtered."""
-    found = {runtime.name: runtimes.obstacle(runtime) for runtime in runtimes.present(may_start=True)}
+    found = {runtime.name: runtimes.obstacle(runtime) for runtime in runtimes.present(may_start)}
     return {name: cause for name, cause in found.items() if cause}
 
 
-def turn_on(left_out: dict[str, str]) -> list[str]:
-    """For both runtimes, also if they are installed later. Returns what went wrong with running containers."""
+def prepare(left_out: dict[str, str]) -> bool:
+    """From now on each container starts behind its rules, also under a runtime that is installed later.
+
+    Returns whether that is new, so that the running ones need refresh().
+    """
+    is_new = not all(is_on(name) for name in _DROP_INS if name not in left_out)
+    for template in TEMPLATES:
+        companion_unit.provide_unit(template)
     _write([name for name in _DROP_INS if name not in left_out or is_on(name)])
-    if DOCKER not in left_out and (path := DockerService.now().cgroup):
+    if DOCKER not in left_out and (path := DockerService.now().cgroup) and not gate.is_on(path):
         gate.close(path)
+        return True
+    return is_new
+
+
+def turn_on(left_out: dict[str, str]) -> list[str]:
+    """`left_out` is from obstacles(). Returns what went wrong with running containers."""
+    prepare(left_out)
     return refresh()
+
+
+def put_on(found: Inspected, caution: Caution) -> None:
+    filtering.put_on(found, DockerService.now().cgroup if found.container.runtime == DOCKER else "", caution)
+
+
+def is_in_line(left_out: dict[str, str]) -> bool:
+    """Whether turn_on() would change nothing."""
+    if not all(is_on(name) for name in _DROP_INS if name not in left_out):
+        return False
+    path = "" if DOCKER in left_out else DockerService.now().cgroup
+    if path and (not gate.is_on(path) or gate.closed_sockets(path)):
+        return False
+    present = (each for each in runtimes.present(may_start=False) if each.name not in left_out)
+    return all(filtering.is_in_line(found) for runtime in present for found in runtime.every())
 
 
 def refresh(ignores_labels: bool = False) -> list[str]:

@@ -10,6 +10,7 @@ from ...systemd import names, search, tools
 from ...systemd.manager import UnitProperties, UnknownUnit
 from . import drop_ins, storage, target_names
 from .base import Protected
+from .container import ProtectedContainer, ProtectedContainers
 from .machine import ProtectedMachine
 from .service_unit import ProtectedService
 from .socket_unit import ProtectedSocket
@@ -79,4 +80,6 @@ def unit_name(text: str, is_protected: bool = False) -> str:
 def by_name(name: str) -> Protected:
     if name == target_names.MACHINE:
         return ProtectedMachine()
+    if not target_names.is_unit(name):
+        return ProtectedContainers() if name == target_names.CONTAINERS else ProtectedContainer(name)
     return ProtectedSocket(name) if name.endswith(".socket") else ProtectedService(name)

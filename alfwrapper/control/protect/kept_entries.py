@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from contextlib import suppress
 
+from ...enforce import running
 from ...enforce.stored import database, kept
 from ...errors import Error, warn
 from ...systemd import search, units
 from ...systemd.origin import Origin
 from ..apply import locked
+from ..containers import rules_file
 from ..hooks import boot
 from . import target_names
 
@@ -17,6 +19,8 @@ def _has_rules(name: str) -> bool:
     """A unit may have rules of its own, besides those from `protect`."""
     if name == target_names.MACHINE:
         return boot.is_wanted()
+    if name.startswith(target_names.CONTAINER):  # One that still has a filter has labels, or the machine is closed.
+        return rules_file.exists(name) or any(each.cgroup for each in running.of_container(name))
     with suppress(units.NoSuchUnit):
         return search.has_rules(Origin([], unit=name).read_unit())
     return False
@@ -26,7 +30,7 @@ def forget_if_unprotected(name: str) -> None:
     """For after `protect --undo`, and after a trial that was not confirmed."""
     try:
         is_machine = name == target_names.MACHINE
-        if not (is_machine or target_names.is_unit(name)) or _has_rules(name) or not database.exists():
+        if name == target_names.CONTAINERS or _has_rules(name) or not database.exists():
             return
         with locked(), database.on_disk(writing=True) as store:
             kept.remove(store, kept.Identity(name, name if is_machine else "", ""))
