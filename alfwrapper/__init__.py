@@ -3,7 +3,7 @@
     firewall = alfwrapper.attach(sock, allow=["private"], rate="10/s")
     firewall.deny("10.9.0.7", seconds=600)
 
-The names in __all__ are the whole Python interface, and docs/python.md describes them. Every submodule is internal.
+The names in __all__ are the whole Python interface, and docs/programming.md describes them. Submodules are internal.
 """
 
 __version__ = "0.3.0"

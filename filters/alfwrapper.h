@@ -1,4 +1,4 @@
-/* What a filter of your own needs. docs/filters.md is the guide.
+/* What a filter of your own needs. docs/programming.md is the guide.
  *
  * Write `int filter(struct __sk_buff *skb)` and return ALF_PASS or ALF_DROP.
  * ALF_TCP is 1 when the filter serves a TCP socket, and 0 for UDP. */

@@ -1,4 +1,4 @@
-/* Reads that can fail without dropping the packet. docs/filters.md is the guide.
+/* Reads that can fail without dropping the packet. docs/programming.md is the guide.
  *
  * These are not in alfwrapper.h, so that they cannot clash with the names in a filter that does not want them. */
 #ifndef ALFWRAPPER_READ_H

@@ -1,6 +1,6 @@
 /* The stock rules on a cgroup: for every socket that its processes create, now or later.
  * `filter` sees what comes in, from the IP header on. The other entries see what the service does.
- * All of them return 1 to let it through. docs/architecture.md explains how UDP is treated.
+ * All of them return 1 to let it through. docs/internals.md explains how UDP is treated.
  *
  * ALF_GUARD is on for a guard without outgoing rules. Like the socket filter that it stands in for, it judges every
  * datagram, and remembers nothing. */

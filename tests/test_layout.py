@@ -1,4 +1,4 @@
-"""The package's imports, held against docs/architecture.md."""
+"""The package's imports, held against docs/internals.md."""
 
 import ast
 import importlib.util
@@ -43,7 +43,7 @@ def test_every_spelling_of_an_import_is_seen(line):
 
 
 def test_imports_go_one_way(imports):
-    section = (ROOT / "docs/architecture.md").read_text().partition("## Folders")[2].partition("\n## ")[0]
+    section = (ROOT / "docs/internals.md").read_text().partition("## Folders")[2].partition("\n## ")[0]
     order = re.findall(r"^\| `(\w+)(?:\.py)?` \|", section, re.MULTILINE)
     assert set(order) == {name.split(".")[1] for name in imports}
 

@@ -204,7 +204,8 @@ def test_example_in_the_manual_runs_from_an_installed_wheel(lab):
     (packages,) = venv.glob("lib/*/site-packages")
     sh(f"{PYTHON} -m pip -q install --root-user-action=ignore --no-index --target {packages} {lab.folder}/*.whl")
     assert (packages / "alfwrapper/py.typed").exists()
-    example = re.search(r"^```python\n(.*?)^```", (ROOT / "docs/python.md").read_text(), re.MULTILINE | re.DOTALL)[1]
+    page = (ROOT / "docs/programming.md").read_text()
+    example = re.search(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)[1]
     lab.write("server.py", example)
     server = lab.popen([venv / "bin/python", "server.py"], {"PYTHONPATH": ""}, stderr=subprocess.PIPE)
     eventually(lambda: ":4242 " in sh("ss -lnt") or server.poll() is not None, 60)

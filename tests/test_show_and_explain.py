@@ -5,6 +5,7 @@ import socket
 
 import pytest
 from lab import PORT, dropped, served
+from machine_lab import OTHER4, V4, MachineLab
 
 
 def explain(lab, address, port=PORT):
@@ -80,3 +81,24 @@ def test_explain_asks_the_block_list_of_the_interface_that_the_client_arrives_on
     follow(lab, said)
     with far.entered():
         assert served("10.1.0.3", to="10.1.0.1")
+
+
+def test_explain_and_show_answer_for_the_machine_and_for_the_services_that_it_leaves_alone(lab):
+    machine = MachineLab(lab)
+    machine.agent().listen(81, 2049)
+    machine.agent("web").listen(80)
+    machine.ok("attach", "--cgroup", machine.root / "web", "--allow", V4[0])
+    machine.close(rules := f"[X-Alfwrapper 2049]\nAllow={V4[0]}\n")
+    for port, name in ((80, "web"), (81, "machine"), (2049, "machine")):
+        for route in (V4, OTHER4):
+            said = explain(lab, route[0], port)
+            assert said.startswith("pass") == machine.reaches(port, route) and f"filtered by {name}." in said
+    assert explain(lab, V4[0], 81).endswith(f"  alfwrapper protect --machine --add --port 81:tcp --allow {V4[0]}\n")
+    assert explain(lab, "127.0.0.2", 81).startswith("pass") and served("127.0.0.2", 81)
+
+    machine.ok("deny", "machine", V4[0])
+    said = explain(lab, V4[0], 80)
+    assert not machine.reaches(80) and said.endswith(f" forget machine {V4[0]}\n")
+    follow(lab, said)
+    assert machine.reaches(80)
+    assert machine.ok("show", "machine") == f"[Target machine]\n{rules}"

@@ -439,7 +439,7 @@ def test_client_retries_a_lost_knock(lab, key):
 
 
 def test_protocol_pages_vectors_are_what_the_client_sends():
-    page = (ROOT / "docs/protocol.md").read_text()
+    page = (ROOT / "docs/programming.md").read_text()
     vectors = re.findall(r"admit +(\S+)\n +token +([0-9a-f\s]{128,}?)\n\n", page)
     key = keys.Key("", bytes(range(32)))
     assert len(vectors) == 3 and f"{key.id:08x}" in page

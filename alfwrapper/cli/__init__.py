@@ -100,9 +100,11 @@ def parser_for(verb: str) -> argparse.ArgumentParser:
 
 def _overview() -> str:
     parts = ["usage: alfwrapper VERB ...\n       alfwrapper help VERB\n"]
+    is_linux = sys.platform == "linux"
     for job, verbs in _JOBS.items():
-        parts.append(f"{job}:\n" + "".join(f"  {verb:9}{summary}\n" for verb, summary in verbs.items()))
-    return "\n".join([*parts, parser_for("").format_help()])
+        if is_linux or verbs.keys() <= set(_ON_ANY_SYSTEM):
+            parts.append(f"{job}:\n" + "".join(f"  {verb:9}{summary}\n" for verb, summary in verbs.items()))
+    return "\n".join([*parts, parser_for("").format_help() if is_linux else "The other verbs need Linux.\n"])
 
 
 def _unknown(word: str) -> Error:

@@ -119,13 +119,18 @@ def _edits(options: argparse.Namespace) -> dict[str, Edit]:
     return {each: Edit(how, found[each]) for each in sorted(found, key=lambda each: each == target_names.MACHINE)}
 
 
-def _apply(name: str, edit: Edit, options: argparse.Namespace, only_looks: bool) -> tuple[Protected, Outcome]:
+def _apply(
+    name: str, edit: Edit, options: argparse.Namespace, only_looks: bool, earlier: list[Outcome]
+) -> tuple[Protected, Outcome]:
+    """What the machine closes, and whom that locks out, is known only once the `earlier` targets have changed."""
     protected = finding.by_name(name)
     protected.edit = edit
-    if name == target_names.MACHINE and (options.diff or not only_looks):
+    is_too_early = name == target_names.MACHINE and only_looks and any(each.is_changed for each in earlier)
+    if name == target_names.MACHINE and (options.diff or not only_looks) and not is_too_early:
         protected.announce = partial(output.print_closing, is_json=options.json)
     seconds = values.duration(options.trial) / values.SECOND if options.trial else None
-    return protected, changes.protect(protected, shared.origin(options), options.force, seconds, only_looks)
+    force = options.force or is_too_early
+    return protected, changes.protect(protected, shared.origin(options), force, seconds, only_looks)
 
 
 def _as_meant(name: str, edit: Edit, options: argparse.Namespace) -> Edit:
@@ -145,10 +150,11 @@ def _protect(options: argparse.Namespace, outcomes: list[Outcome]) -> None:
     with trials.locked():
         if len(edits) > 1 and not options.diff:
             with collected_warnings():  # A mistake in the last target must not leave the others changed.
+                looks: list[Outcome] = []
                 for name in edits:
-                    _apply(name, edits[name], options, only_looks=True)
+                    looks.append(_apply(name, edits[name], options, True, looks)[1])
         for name, edit in edits.items():
-            protected, outcome = _apply(name, edit, options, options.diff)
+            protected, outcome = _apply(name, edit, options, options.diff, outcomes)
             outcomes.append(outcome)
             if not options.json:
                 output.print_change(protected, outcome, options.diff)

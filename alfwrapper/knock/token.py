@@ -1,4 +1,4 @@
-"""The token of docs/protocol.md."""
+"""The token of docs/programming.md."""
 
 from __future__ import annotations
 

@@ -9,16 +9,21 @@ from typing import NamedTuple
 from ..addresses import prefixes
 from ..addresses.ports import describe
 from ..addresses.prefixes import Prefix
-from ..enforce import running
+from ..containers.model import Inspected
+from ..control.containers import filtering, runtimes
+from ..enforce import metadata, running
 from ..enforce.targets.base import Connection, RunningFilter
+from ..enforce.targets.container import filters_inside
 from ..enforce.targets.xdp import XdpTarget
-from ..errors import Error
+from ..errors import Error, warn
 from ..kernel import diag, links, netlink, privileges
 from . import explaining, remedies, unit_audit
 from .explaining import Question
 from .inventory import FILTERED, Inventory, is_loopback, is_service_manager, process_name
 
 _V6_ONLY = 11  # INET_DIAG_SKV6ONLY
+
+Hop = tuple[RunningFilter, Question]  # A filter, and the packet as that one sees it.
 
 
 class Answer(NamedTuple):
@@ -42,14 +47,20 @@ def _describe(entry: diag.Entry, inventory: Inventory) -> str:
     return f"{holder}{f' ({unit})' if unit.endswith('.service') else ''} on {entry.endpoint}"
 
 
-def _through(filters: list[RunningFilter], question: Question, slot: int, listener: str) -> Answer:
-    """Each of the filters must pass it."""
-    verdicts = [(each, explaining.by_filter(each, question._replace(slot=slot))) for each in filters]
-    drops = [(each, verdict) for each, verdict in verdicts if not verdict.passes]
+def _has_rules(each: RunningFilter, question: Question) -> bool:
+    return metadata.read(each.loaded).section(question.slot).filters_incoming
+
+
+def _through(hops: list[Hop], listener: str) -> Answer:
+    """Each of the filters must pass it. If they do, the last one that has rules for the port is named."""
+    verdicts = [(each, question, explaining.by_filter(each, question)) for each, question in hops]
     if not verdicts:
         return Answer(True, "no filter covers this port", listener)
-    each, verdict = drops[0] if drops else verdicts[-1]
-    commands = (text for one, _ in drops for text in remedies.for_filter(one, question.address, slot, question.via))
+    drops = [found for found in verdicts if not found[2].passes]
+    each, _, verdict = drops[0] if drops else max(reversed(verdicts), key=lambda found: _has_rules(*found[:2]))
+    commands = (
+        text for one, (address, slot, via, _), _ in drops for text in remedies.for_filter(one, address, slot or 0, via)
+    )
     return Answer(not drops, verdict.why, f"{listener}, filtered by {each.name}", (*dict.fromkeys(commands),))
 
 
@@ -65,26 +76,59 @@ def _judges(each: RunningFilter, entry: diag.Entry, inventory: Inventory) -> boo
     return any(other.cookie == entry.cookie for other in inventory.judged(each))
 
 
+def _hops(question: Question, slot: int, entries: list[diag.Entry], inventory: Inventory) -> list[Hop]:
+    """The filters before these sockets, from the outside in."""
+    filters = [
+        each
+        for each in running.every()
+        if _on_the_way(each, question, slot) or any(_judges(each, entry, inventory) for entry in entries)
+    ]
+    filters.sort(key=lambda each: (not isinstance(each.target, XdpTarget), not each.loaded.is_machine))
+    return [(each, question._replace(slot=slot)) for each in filters]
+
+
+def _can_reach(client: Prefix, host: Prefix) -> bool:
+    return links.is_local(client.packed) or not is_loopback(host)
+
+
 def _at_listeners(question: Question, slot: int, inventory: Inventory) -> Iterator[Answer]:
     client = question.address
     entries = [entry for entry in inventory.listeners if entry.slot == slot]
     heard = [entry for entry in entries if _hears(entry, client)]
-    reached = [
-        entry for entry in heard if links.is_local(client.packed) or not is_loopback(prefixes.from_packed(entry.local))
-    ]
+    reached = [entry for entry in heard if _can_reach(client, prefixes.from_packed(entry.local))]
     for entry in () if reached else heard or entries:
         cause = "on loopback only" if heard else f"for IPv{10 - client.version} only"
         yield Answer(False, f"the program listens {cause}; change its own settings", _describe(entry, inventory))
     for entry in reached:
-        filters = [
-            each for each in running.every() if _on_the_way(each, question, slot) or _judges(each, entry, inventory)
-        ]
-        filters.sort(key=lambda each: not isinstance(each.target, XdpTarget))
         coverage = inventory.coverage(entry)
         if coverage.state == FILTERED and not coverage.filter:
             cause = "has a filter that was attached without privilege, which cannot be read"
             raise Error(f"{_describe(entry, inventory)} {cause}; give its rules, or --unit UNIT")
-        yield _through(filters, question, slot, _describe(entry, inventory))
+        yield _through(_hops(question, slot, [entry], inventory), _describe(entry, inventory))
+
+
+def _running_containers() -> list[Inspected]:
+    """A runtime that does not answer must not keep the other ports from being explained."""
+    found: list[Inspected] = []
+    for runtime in runtimes.present(may_start=False):
+        try:
+            found += (each for each in runtime.every() if each.pid)
+        except Error as error:
+            warn(f"containers are left out: {error}")
+    return found
+
+
+def at_containers(question: Question, slot: int, containers: list[Inspected]) -> Iterator[Answer]:
+    """The runtime hands a published port's packets on, past the machine's filter and the host's sockets."""
+    client = question.address
+    for found, port in ((each, port) for each in containers for port in each.container.ports or ()):
+        host = prefixes.parse_address(port.host)
+        if port.slot != slot or host.version != client.version or not _can_reach(client, host):
+            continue
+        path = filtering.cgroup_of(found)
+        hops = _hops(question, slot, [], Inventory())
+        hops += [(each, question._replace(slot=port.inner, via="")) for each in (filters_inside(path) if path else ())]
+        yield _through(hops, f"the container {found.container.name} on {port}")
 
 
 def answers(question: Question, slots: list[int]) -> list[Answer]:
@@ -92,8 +136,8 @@ def answers(question: Question, slots: list[int]) -> list[Answer]:
     if not privileges.has(privileges.SYS_ADMIN):
         raise Error("only root can see every filter; run this with sudo, or give rules, --unit UNIT or --name NAME")
     question = question._replace(via=question.via or links.towards(question.address.packed) or "")
-    inventory = Inventory()
+    inventory, containers = Inventory(), _running_containers()
     for slot in slots:
-        if found := list(dict.fromkeys(_at_listeners(question, slot, inventory))):
-            return found
+        if found := [*at_containers(question, slot, containers)] or [*_at_listeners(question, slot, inventory)]:
+            return list(dict.fromkeys(found))
     return [Answer(False, f"nothing listens on port {' or '.join(map(describe, slots))}")]

@@ -53,7 +53,8 @@ def for_filter(each: RunningFilter, address: Prefix, slot: int, via: str) -> Ite
     if is_dropped:
         ports = rules.metadata.section(slot).ports
         words = target_names.as_typed(target).split()
-        # The machine's plain section is for every port, which is more than was asked for.
-        port = ["--port", str(ports or describe(slot))] if ports or target == target_names.MACHINE else []
+        # The machine's plain section is for every port, and a container's section may be all that no rule names.
+        named = ports if target_names.is_unit(target) else describe(slot)
+        port = ["--port", str(named)] if ports or target == target_names.MACHINE else []
         flag = "--trust" if _needs_trust(rules, address, slot, via) else "--allow"
         yield shlex.join(["alfwrapper", "protect", *words, "--add", *port, flag, str(address)])

@@ -1,4 +1,4 @@
-/* Signed knocks. docs/protocol.md defines the token. */
+/* Signed knocks. docs/programming.md defines the token. */
 #pragma once
 #include "blake2s.h"
 #include "grants.h"

@@ -1,4 +1,4 @@
-"""The broker's messages. A connection carries one request, and docs/without-root.md gives the layout."""
+"""The broker's messages. A connection carries one request, and alfwrapper.formats(5) gives the layout."""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple, Union
 
@@ -13,6 +14,7 @@ from ..live import Entry, Subject, describe
 
 PERMANENT = 2**63 - 1  # SQLite's largest integer.
 MAX_TAG = 128
+_IPV6 = re.compile("[0-9a-f]*(:[0-9a-f]*){2,7}")
 
 
 class Claim(NamedTuple):
@@ -70,7 +72,9 @@ class Release(NamedTuple):
     def _releases(self, claim: Claim) -> bool:
         if self.only_timed_denies and (claim.listing != DENY or claim.until == PERMANENT):
             return False
-        return self.is_total or claim.tag == self.tag
+        # The fail2ban action bans a network under "TAG for ADDRESS", once for each client in it.
+        tag, _, client = claim.tag.rpartition(" for ")
+        return self.is_total or claim.tag == self.tag or bool(tag and tag == self.tag and _IPV6.fullmatch(client))
 
     def apply(self, subject: Subject, claims: list[Claim]) -> list[Claim]:
         return [claim for claim in claims if not self._releases(claim)]
