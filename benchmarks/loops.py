@@ -36,8 +36,9 @@ def stream(sender: socket.socket, receiver: socket.socket, size: int) -> float:
     return _call("stream", sender.fileno(), receiver.fileno(), size) / size
 
 
-def handshakes(listener: socket.socket, peers: Sequence[bytes], outgoing: bool = False) -> float:
-    return _call("handshakes", listener.fileno(), PORT, b"".join(peers), len(peers), outgoing) / len(peers)
+def handshakes(listener: socket.socket, peers: Sequence[bytes], outgoing: bool = False, own: str = "::1") -> float:
+    address = socket.inet_pton(socket.AF_INET6, own)
+    return _call("handshakes", listener.fileno(), PORT, b"".join(peers), len(peers), outgoing, address) / len(peers)
 
 
 def echoes(server: socket.socket, client: socket.socket, sources: Sequence[bytes]) -> float:

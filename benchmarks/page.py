@@ -21,6 +21,7 @@ _MAIN_TABLES = {
     "denied": "CPU for a denied IPv4 datagram over a veth, at 100,000 prefixes",
     "connections": "Connect, accept and reset",
     "service": "A service receives",
+    "machine": "A closed machine",
     "udp": "An echo server",
 }
 _MAIN_PLOTS = ("headline",)

@@ -50,16 +50,16 @@ long stream(long from, long to, long total)
     return (double)spent * total / sent;
 }
 
-/* Connects from each peer to ::1, or with `outgoing` from ::1 to each peer.
+/* Connects from each peer to `own`, or with `outgoing` from `own` to each peer.
  * Then accepts and resets, which leaves nothing in TIME_WAIT. */
-long handshakes(long listener, long port, const struct in6_addr *peers, long count, long outgoing)
+long handshakes(long listener, long port, const struct in6_addr *peers, long count, long outgoing, const struct in6_addr *own)
 {
     long start = cpu_time();
 
     for (long i = 0; i < count; i++) {
-        struct sockaddr_in6 from = {.sin6_family = AF_INET6, .sin6_addr = outgoing ? in6addr_loopback : peers[i]};
+        struct sockaddr_in6 from = {.sin6_family = AF_INET6, .sin6_addr = outgoing ? *own : peers[i]};
         struct sockaddr_in6 to = {
-            .sin6_family = AF_INET6, .sin6_port = htons(port), .sin6_addr = outgoing ? peers[i] : in6addr_loopback};
+            .sin6_family = AF_INET6, .sin6_port = htons(port), .sin6_addr = outgoing ? peers[i] : *own};
         int client = socket(AF_INET6, SOCK_STREAM | SOCK_NONBLOCK, 0), server = -1;
 
         setsockopt(client, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));

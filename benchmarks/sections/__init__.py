@@ -7,6 +7,7 @@ NAMES = (
     "denied",
     "connections",
     "service",
+    "machine",
     "udp",
     "outgoing",
     "flood",
