@@ -170,6 +170,30 @@ def test_kernels_tunnels_are_closed_whenever_they_come_up_and_open_by_port(machi
     eventually(lambda: machine.lab.run("status", "machine").returncode == 0 and answers_or_refuses(machine, 4790))
 
 
+def test_tunnel_that_carries_the_ssh_connection_is_not_cut(machine):
+    machine.agent().listen(22)
+    route, ssh = tunnel(machine, 7, 4789), "[X-Alfwrapper 22]\nAllow=any\n"
+    session = {"env": {"SSH_CONNECTION": f"{route[0]} 50000 {route[1]} 22"}}
+    machine.write(ssh)
+    assert "--port 4789:udp --allow any" in machine.attach("TYPED", **session)[0]
+    machine.write(f"{ssh}[X-Alfwrapper 4789:udp]\nAllow=any")
+    assert machine.attach("TYPED", **session)[1] == 0 and machine.answers(22, route)
+
+
+def test_vpn_program_that_carries_the_ssh_connection_is_not_cut(machine):
+    vpn = machine.agent("vpn")
+    vpn("import fcntl, struct; tun = open('/dev/net/tun', 'r+b', 0)")
+    vpn("fcntl.ioctl(tun, 0x400454CA, struct.pack('16sH22x', b'vpn0', 1))")  # TUNSETIFF
+    vpn("listen(1194, True)")
+    sh("ip address add 10.8.0.1/24 dev vpn0; ip link set vpn0 up")
+    session = {"env": {"SSH_CONNECTION": "10.8.0.2 50000 10.8.0.1 22"}}
+    machine.write("[X-Alfwrapper 22]\nAllow=any")
+    assert "--port 1194:udp" in machine.attach("TYPED", **session)[0]
+    machine.ok("attach", "--cgroup", machine.root / "vpn", "--allow", "any")
+    assert machine.attach("TYPED", **session)[1] == 0
+    assert "port 1194:udp" in machine.fails("detach", "vpn", **session) and machine.reaches(1194, udp=True)
+
+
 def answers_or_refuses(machine, port):
     try:
         return machine.answers(port, udp=True)

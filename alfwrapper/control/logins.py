@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
+from ..addresses.ports import describe
 from ..bpf import finding
 from ..bpf.kernel_filter import KernelFilter
 from ..bpf.opened import Opened
@@ -16,12 +17,15 @@ from ..enforce import metadata, openings
 from ..enforce.judge import Judge
 from ..enforce.metadata import Metadata
 from ..enforce.targets.base import Connection
+from ..enforce.targets.machine import kernel_sockets
 from ..errors import Error
-from ..kernel import diag, links
+from ..kernel import chosen_ports, diag, links, processes, sockets
 from ..rules.model import Policy
 from ..rules.verdict import RuleFacts
 from ..systemd.origin import TRIAL_FOLDER
 from . import lockout
+
+_KERNEL_TUNNELS = ("wireguard", "vxlan", "geneve")
 
 
 def _remote_session() -> Connection | None:
@@ -36,8 +40,23 @@ def _servers(opened: Opened) -> Iterator[tuple[diag.Entry, str]]:
             yield entry, unit
 
 
-def _admits(rules: Policy | Metadata, port: int) -> bool:
-    facts = RuleFacts.of(rules.section(port)) if isinstance(rules, Policy) else rules.section(port).facts
+def _carriers(session: Connection) -> list[diag.Entry]:
+    """The listeners of the tunnel that a connection comes through. The kernel does not say which of its own that is."""
+    link = links.by_name(links.towards(session.client.packed) or "")
+    if link and link.kind in _KERNEL_TUNNELS:
+        return kernel_sockets()
+    held: set[int] = set()
+    chosen: set[int] | None = None
+    with suppress(OSError):
+        for pid in processes.holding_tun(link.name) if link and link.kind == "tun" else ():
+            held.update(sockets.open_in(pid))
+        chosen = chosen_ports.cookies() if held else None
+    found = (each for each in diag.listeners() if each.inode in held and each.is_unconnected and each.is_exposed)
+    return [each for each in found if each.endpoint.tcp or chosen is None or each.cookie in chosen]
+
+
+def _admits(rules: Policy | Metadata, slot: int) -> bool:
+    facts = RuleFacts.of(rules.section(slot)) if isinstance(rules, Policy) else rules.section(slot).facts
     return facts.dry_run or facts.admits_some
 
 
@@ -45,9 +64,17 @@ def check_machine(policy: Policy, loaded: KernelFilter | None) -> None:
     """For new rules of the machine, in its running filter or in a first one."""
     opened = Opened.read(loaded.maps) if loaded else openings.planned()
     session = _remote_session()
+
+    def is_newly_closed(slot: int) -> bool:
+        return (not loaded or _admits(metadata.read(loaded), slot)) and not _admits(policy, slot)
+
+    for entry in _carriers(session) if session else ():
+        if is_newly_closed(entry.slot) and not (opened.by(entry) and entry.inode in processes.socket_inodes()):
+            port = describe(entry.slot)
+            fix = f"add --port {port} --allow any, or use --force"
+            raise Error(f"this would lock out your SSH connection, whose tunnel may need port {port}; {fix}")
     for entry, unit in _servers(opened):
-        was_admitted = not loaded or _admits(metadata.read(loaded), entry.port)
-        if was_admitted and not opened.by(entry) and not _admits(policy, entry.port):
+        if not opened.by(entry) and is_newly_closed(entry.slot):
             fix = (
                 f"first run `alfwrapper protect {unit} --allow {session.client if session else 'any'}`, or use --force"
             )
@@ -86,7 +113,11 @@ def check_opening_kept(loaded: KernelFilter, slots: int) -> None:
     lost = {entry.port for entry, _ in _servers(opened) if not _admits(rules.metadata, entry.port)}
     if session and not lockout.gets_in(session, rules.by_own_rules):
         lost.add(session.port)
-    for port in (each for each in sorted(lost) if not slots >> each & 1 and loaded.id in opened.on_slot(each)):
-        command = f"alfwrapper protect --machine --add --port {port}:tcp --allow {session.client if session else 'any'}"
-        cause = f"this would lock out SSH logins, since the machine would then close port {port}"
+    tunnels = {each.slot for each in (_carriers(session) if session else ()) if not _admits(rules.metadata, each.slot)}
+    for slot in (
+        each for each in sorted(lost | tunnels) if not slots >> each & 1 and loaded.id in opened.on_slot(each)
+    ):
+        client = session.client if session and slot not in tunnels else "any"
+        command = f"alfwrapper protect --machine --add --port {describe(slot)} --allow {client}"
+        cause = f"this would lock out SSH logins, since the machine would then close port {describe(slot)}"
         raise Error(f"{cause}; first run `{command}`, or use --force")

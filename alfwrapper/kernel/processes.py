@@ -47,6 +47,19 @@ def socket_inodes() -> set[int]:
     return found
 
 
+def holding_tun(name: str) -> list[int]:
+    """The processes behind a tun or tap interface, such as a VPN's."""
+    from glob import glob
+
+    found = []
+    for path in glob("/proc/[0-9]*/fd/*"):
+        with suppress(OSError):
+            if os.readlink(path) == "/dev/net/tun":
+                with open(path.replace("/fd/", "/fdinfo/"), errors="replace") as file:
+                    found += [int(path.split("/")[2])] if f"iff:\t{name}\n" in file else []
+    return found
+
+
 def listeners(pid: int, port: int) -> list[socket.socket]:
     """Its own and its children's, and every socket that shares an address with those."""
     try:

@@ -130,7 +130,7 @@ def test_listeners_of_root_and_of_users_and_one_on_a_stopped_services_port_are_c
 
 def test_neither_sshds_rules_nor_the_package_can_be_removed(server):
     refused = server.run("alfwrapper protect --undo ssh.service", check=False)
-    assert refused.returncode == 2 and "the machine would then close port 22" in refused.stderr
+    assert refused.returncode == 2 and "the machine would then close port 22:tcp" in refused.stderr
     assert UNIT in server.run("python3 -I -m alfwrapper.packaging.removal", check=False).stderr
 
 
