@@ -38,7 +38,6 @@ ALF_INLINE bool alf_is_left_alone(struct bpf_sock_addr *hook)
     return false;
 }
 
-#define alf_slot_of(packet) ((packet)->port + ((packet)->tcp ? 0 : ALF_UDP))
 #define alf_is_link_local(first) (((first) & 0xc0ff) == 0x80fe) /* From the first half of an IPv6 address. */
 
 /* Some providers send DHCPv6 replies from a global address, but only a neighbour can reach a link-local one. */
@@ -97,11 +96,10 @@ u64 alf_step_find_exemption(void *state)
     return alf_blur(alf_is_from_guest(packet) || alf_hears_tokens(packet) ? ALF_NO_OPENING : 0, zero);
 }
 
-/* While this runs, the packet's `reasons` holds the key of its opening. */
-u64 alf_step_escapes_bans(void *state)
+/* As a step, its stack would come on top of that of the rules. This way the two share theirs. */
+ALF_INLINE bool alf_escapes_bans(const struct alf_packet *packet, u64 opening)
 {
-    const struct alf_packet *packet = state;
-    struct alf_visit visit = {.question.address = packet->source, .slot = alf_slot_of(packet), .opening = packet->reasons};
+    struct alf_visit visit = {.question.address = packet->source, .slot = alf_packet_slot(packet), .opening = opening};
 
     visit.ifindex = ALF_CALL(is_elsewhere, packet->skb) ? 0 : packet->skb->ingress_ifindex;
     visit.ifindex = alf_blur(visit.ifindex, alf_unknown_zero(packet->skb));
@@ -110,7 +108,9 @@ u64 alf_step_escapes_bans(void *state)
     if (standing == ALF_WELCOME)
         return true;
     struct alf_event event = {.source = packet->source, .ifindex = visit.ifindex};
-    alf_report(&event, ALF_R_DENIED);
+    alf_report(&event, ALF_R_DENIED, visit.slot);
+    if (ALF_REJECT && standing == ALF_BANNED_AND_REFUSED)
+        alf_refuse(packet->skb);
     return standing == ALF_BANNED_IN_DRY_RUN;
 }
 
@@ -118,17 +118,15 @@ u64 alf_step_tally_packet(void *state)
 {
     const struct alf_packet *packet = state;
 
-    alf_tally(bpf_skb_cgroup_id(packet->skb), alf_slot_of(packet), &packet->source);
+    alf_tally(bpf_skb_cgroup_id(packet->skb), alf_packet_slot(packet), &packet->source);
     return 0;
 }
 
 /* For a port that is left to another filter. That one knows its own replies. */
 ALF_INLINE bool alf_passes_opening(struct alf_packet *packet, u64 opening)
 {
-    packet->reasons = opening;
-    bool passes = !alf_any_live() || ALF_CALL(escapes_bans, packet);
     packet->reasons = 0;
-    return passes;
+    return !alf_any_live() || alf_escapes_bans(packet, opening);
 }
 
 ALF_INLINE bool alf_passes_rules(struct alf_packet *packet, u64 connected)
@@ -148,6 +146,13 @@ ALF_INLINE bool alf_passes_rules(struct alf_packet *packet, u64 connected)
     if (packet->reasons & ALF_FAULTED)
         ALF_CALL(tally_packet, packet);
     return true;
+}
+
+ALF_INLINE u64 alf_opening_of(const struct alf_packet *packet, u64 is_elsewhere)
+{
+    struct alf_opener opener = {packet->skb, alf_packet_slot(packet), is_elsewhere};
+
+    return ALF_CALL(find_opening, &opener);
 }
 
 int filter(struct __sk_buff *skb)
@@ -173,14 +178,14 @@ int filter(struct __sk_buff *skb)
 
     u64 zero = alf_unknown_zero(skb), is_connected = alf_blur(connected, zero);
     struct alf_packet packet = {skb, alf_blur(protocol != ALF_PROTO_UDP, zero), alf_blur(port, zero), zero, zero, zero};
-    struct alf_opener opener = {skb, alf_slot_of(&packet), alf_blur(ALF_CALL(is_elsewhere, skb), zero)};
+    u64 is_elsewhere = alf_blur(ALF_CALL(is_elsewhere, skb), zero);
 
-    if (opener.is_elsewhere && !alf_any_live())
+    if (is_elsewhere && !alf_any_live())
         return 1;
-    u64 opening = alf_blur(ALF_CALL(find_opening, &opener), zero);
+    u64 opening = alf_blur(alf_opening_of(&packet, is_elsewhere), zero);
 
     ALF_CALL(find_source, &packet);
-    if (opener.is_elsewhere)
+    if (is_elsewhere)
         return !opening || alf_passes_opening(&packet, opening);
     if (!packet.tcp || ALF_KEYS || ALF_SOURCE_PORTS || ALF_RATE || ALF_FLOW_RATE)
         ALF_CALL(find_ports, &packet);

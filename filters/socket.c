@@ -13,6 +13,8 @@ struct alf_packet {
 #define alf_packet_ports(packet) (ALF_TCP ? 0 : alf_packet_port(packet) << 16 | alf_packet_source_port(packet))
 #define alf_packet_review(packet, reason) (reason)
 #define alf_hears_only_tokens() (!ALF_TCP && ALF_TOKENS_ONLY)
+#define alf_rejectable_protocol(skb) (ALF_TCP ? 6 : 17)
+#define alf_rejected_ports_at(skb) 0
 
 ALF_INLINE u64 alf_packet_port(const struct alf_packet *packet)
 {
@@ -63,11 +65,12 @@ int alf_entry_accepted(struct __sk_buff *skb)
 /* The user's filter has dropped the packet, or has read past its end. */
 int alf_entry_refused(struct __sk_buff *skb)
 {
+    struct alf_packet packet = {skb};
     struct alf_event event = {.ifindex = skb->ingress_ifindex};
     struct alf_table table;
 
     alf_source(skb, &event.source);
-    alf_report(&event, ALF_R_FILTER);
+    alf_report(&event, ALF_R_FILTER, alf_packet_slot(&packet));
     return alf_open(&table) && table.rules->dry_run ? ALF_PASS : ALF_DROP;
 }
 #endif

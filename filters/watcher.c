@@ -30,7 +30,7 @@ int filter(struct bpf_sk_lookup *packet)
         alf_listing(&table, &event.source) != ALF_DENY) {
         event.grantor = sequence->id;
         alf_grant(&table, &event.source, sequence->id);
-        alf_report(&event, ALF_R_GRANTED);
+        alf_report(&event, ALF_R_GRANTED, 0); /* The port is a secret. */
     }
     return SK_PASS;
 }

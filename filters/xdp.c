@@ -22,7 +22,7 @@ ALF_INLINE bool alf_port_denied(const struct alf_table *table, u32 slot)
     return !denied || *denied;
 }
 
-ALF_INLINE u64 alf_judge(const struct alf_table *table, struct alf_frame *frame, struct alf_address *source)
+ALF_INLINE u64 alf_judge(const struct alf_table *table, struct alf_frame *frame, struct alf_address *source, u64 *to)
 {
     u64 type = alf_skip_ethernet(frame);
 
@@ -38,7 +38,7 @@ ALF_INLINE u64 alf_judge(const struct alf_table *table, struct alf_frame *frame,
         if (!header)
             protocol = ALF_UNREADABLE;
         else if (protocol != ALF_ICMPV6)
-            slot = (protocol == ALF_PROTO_UDP) << 16 | ALF_BE16(header, 2);
+            *to = slot = (protocol == ALF_PROTO_UDP) << 16 | ALF_BE16(header, 2);
         else if (frame->on_link && header[0] >= 133 && header[0] <= 137) /* Neighbour discovery */
             return ALF_R_PASSED;
     }
@@ -59,7 +59,7 @@ int filter(struct xdp_md *packet)
     if (!alf_open(&table))
         return XDP_DROP;
     frame.zero = table.rules->zero;
-    u64 reason = alf_judge(&table, &frame, &event.source);
-    alf_report(&event, reason);
+    u64 slot = 0, reason = alf_judge(&table, &frame, &event.source, &slot);
+    alf_report(&event, reason, slot);
     return reason <= ALF_R_UNPARSED || table.rules->dry_run ? XDP_PASS : XDP_DROP;
 }

@@ -422,7 +422,7 @@ def test_socket_filter_loaded_by_the_last_release_can_be_read_and_changed(lab, l
 
     watcher = watch(lab, "web")
     tap("127.0.2.7", udp=True)
-    assert watcher.stdout.readline().split()[1:] == ["127.0.2.7", "lo", "drop", "denied"]
+    assert watcher.stdout.readline().split()[1:5] == ["127.0.2.7", "lo", "drop", "denied"]
 
     with connect("127.0.2.1") as connection:
         assert echoes(connection)
@@ -484,7 +484,7 @@ def test_xdp_filter_loaded_by_the_last_release_can_be_read_and_changed(lab, last
     lab.write("feed.txt", "10.1.0.4\n")
     lab.ok("reload", "edge")
     assert_verdicts(["10.1.0.3", "fd01::3"], ["10.1.0.2"])
-    assert watcher.stdout.readline().split()[1:] == ["10.1.0.2", "veth0", "drop", "denied"]
+    assert watcher.stdout.readline().split()[1:5] == ["10.1.0.2", "veth0", "drop", "denied"]
     lab.ok("xdp", "detach", "veth0")
     with other.entered():
         assert served("10.1.0.2", to="10.1.0.1")

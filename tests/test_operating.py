@@ -141,7 +141,6 @@ def test_watch_shows_drops_and_says_what_it_left_out(lab):
     with (lab.folder / "out").open("w") as file:
         watch = lab.spawn("watch", "web", stdout=file)
     watch.stderr.readline()
-    assert "watched already" in lab.fails("watch", "web")
     assert served("127.0.0.2")
     tap("127.0.0.4", source_port=7000)
     with client("127.0.0.3", udp=True) as sock:
@@ -150,11 +149,11 @@ def test_watch_shows_drops_and_says_what_it_left_out(lab):
 
     def accounted():
         first, *lines = (lab.folder / "out").read_text().splitlines() or [""]
-        shown = sum(line.split()[1:] == ["127.0.0.3", "lo", "drop", "unlisted"] for line in lines)
+        shown = sum(line.split()[1:5] == ["127.0.0.3", "lo", "drop", "unlisted"] for line in lines)
         left_out = sum(int(line.split()[0]) for line in lines if line.endswith("left out"))
         return shown and left_out and shown + left_out == 20_000 and first
 
-    assert eventually(accounted).split()[1:] == ["127.0.0.4", "lo", "grant", "(source", "ports)"]
+    assert eventually(accounted).split()[1:6] == ["127.0.0.4", "lo", "grant", "(source", "ports)"]
 
 
 def test_top_ranks_sources_and_watch_ends_with_the_socket(lab):

@@ -20,6 +20,7 @@ MAPS = {
     "rate": {"rates"},
     "flow_rate": {"rates", "open_flows"},
     "outgoing": {"refusals"},
+    "reject": {"rejections", "keeper"},
     "sections": set(),
 }
 ALWAYS = {"rules", "live", "any_live", "counters", "watch", "events", "exempt", "flows", "peers", "histories"}

@@ -126,7 +126,7 @@ def test_live_prefixes_and_ports_watch_and_detach(lab, wire):
     telnet, web = (ETHER / ip("10.1.0.3") / TCP(dport=port) for port in (23, 80))
     watch = lab.spawn("watch", "edge")
     watch.stderr.readline()
-    assert not wire.passes(telnet) and watch.stdout.readline().split()[1:] == ["10.1.0.3", "veth0", "drop", "port"]
+    assert not wire.passes(telnet) and watch.stdout.readline().split()[1:5] == ["10.1.0.3", "veth0", "drop", "port"]
     lab.ok("allow", "edge", "--port", "23")
     lab.ok("deny", "edge", "--port", "79-81:tcp")
     assert wire.passes(telnet) and not wire.passes(web)

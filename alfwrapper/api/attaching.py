@@ -138,6 +138,8 @@ def attach(
     filter: Path | None = None,
     set: Texts | None = None,
     deny_port: Ports | None = None,
+    log: bool = False,
+    reject: bool = False,
     dry_run: bool = False,
 ) -> Firewall:
     """Put rules on a TCP or UDP socket, before or after bind() and listen(). They stay until it is closed.

@@ -88,6 +88,7 @@ class TableImage:
             ports_at=self._ports(policy),
             dry_run=policy.dry_run,
             closed=policy.closed,
+            rejects=self._policy.rejects(policy) and not policy.dry_run,
             wide=policy.knock_wide,
             discovery=policy.discovery,
             open_ns=policy.knock_open,

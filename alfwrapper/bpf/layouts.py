@@ -41,6 +41,7 @@ CODES = {
     "sockets": "sock", "altnames": "altn",
     "cgroup": "cgro", "cgroup_part": "cgpa", "exempt": "exem", "flows": "flow", "peers": "peer", "refusals": "refu",
     "histories": "hist", "open_flows": "opfl", "held": "held", "wanted": "want",
+    "rejections": "reje",
     "own_types": "otyp", "own_sets": "oset", "pause": "paus",
     "tcp": "tcp", "udp": "udp", "tokens": "toke", "sequence": "sequ", "xdp": "xdp", "anchor": "anch",
     "ingress": "ingr", "send4": "snd4", "send6": "snd6", "connect4": "con4", "connect6": "con6",
@@ -128,7 +129,8 @@ Rules = _struct(
     trusted_interfaces=Set,
     section=u32,  # Its own number. The header of section N is at N * SECTION_SIZE.
     sections_at=u32,  # A section's number for each slot.
-    sequence_section=u16,  # The one that has Knock=.
+    sequence_section=u8,  # The one that has Knock=.
+    rejects=u8,  # 0.2.0 reads this as the high byte of the field above, and ignores it.
     flow_rate_at=u16,  # A Pace in the first page.
     destination_ports_at=u32,  # For each slot, which of the Destinations holds.
     destinations_at=u32,
@@ -148,9 +150,15 @@ Entry = _struct("entry", allow_until=u64, deny_until=u64, length=u64)
 PortEntry = _struct("port_entry", allow_until=u64, deny_until=u64)
 Grant = _struct("grant", until=u64, grantor=u64)  # The grantor is the id of a key or of a sequence.
 Event = _struct("event", source=Address, ifindex=u64, grantor=u64, clock_ahead_ms=s64, reason=u64, time=u64)
+# The upper half of `reason` is the packet's slot, because a field of its own would not fit on a cgroup's stack.
 # For a refused destination, `source` is that destination and `grantor` its slot.
-# `watch` keeps pushing `until` ahead, so events stop however it ends.
-Watch = _struct("watch", until=u64, second=u64, sent=u64, left_out=u64)
+Watch = _struct(
+    "watch",
+    until=u64,  # Each reader keeps pushing it ahead, so events stop however the last one ends.
+    second=u64, sent=u64, left_out=u64,
+    logger_pid=u64, logger_birth=u64, logger_table=u64, logger_since=u64,  # See enforce/keeper/logger.py.
+)  # fmt: skip
+Rejection = _struct("rejection", protocol=u64, ifindex=u64, cookie=u64, network=u64 * 5, transport=u64)
 Clock = _struct("clock", started_ns=u64, tai_ahead_ms=s64, last_skew_ms=s64)
 _WORDS = {1: u8, 2: u16, 4: u32, 8: u64}
 _struct("token", **{name: _WORDS[width] * n if n > 1 else _WORDS[width] for name, (width, n) in token.FIELDS.items()})

@@ -24,7 +24,7 @@ _JOBS = {
         "status": "show the running filters",
         "audit": "list every listener, and find open ports and rules that are not in force",
         "explain": "say which rule decides for an address, and how to let it in",
-        "watch": "follow a filter's drops and grants",
+        "watch": "follow drops and grants as they happen",
         "test": "play a packet capture through rules, and show each verdict",
     },
     "Ban and admit, without changing the rules": {

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING
 
 from ..bpf import backends, layouts
 from ..bpf.kernel_filter import KernelFilter
 from ..bpf.loader import Backend, Loader
-from ..enforce import live, metadata, openings, running
+from ..enforce import keeper, live, metadata, openings, running
+from ..enforce.keeper import record
 from ..enforce.stored import kept, last_good, ledger
 from ..enforce.targets.base import Job, RunningFilter, Site
-from ..errors import say, warn
+from ..errors import Error, say, warn
 from ..kernel import bpf, links
 from ..rules.model import Policy
 from . import safety
 from .apply import Caution, Step, apply
 from .repair import repair
+
+if TYPE_CHECKING:
+    from ..enforce.keeper.logger import Successor
 
 
 def precompile(policy: Policy, variants: list[str]) -> KernelFilter:
@@ -40,6 +45,17 @@ def _review_interfaces(policy: Policy) -> None:
             warn(f"{name} is part of {master.name}, so its packets count as arriving there; name {master.name} instead")
         elif name not in link.names[: 1 + layouts.ALTNAMES]:
             warn(f"this filter cannot match the alternative name {name}; write {link.name} instead")
+
+
+@contextmanager
+def _sparing_the_start(job: Job, caution: Caution) -> Iterator[None]:
+    """For want of a log, no unit must stay down and no machine open. `status` then reports that there is none."""
+    try:
+        yield
+    except Error as error:
+        if not (job.unit and caution is Caution.STARTING):
+            raise
+        warn(str(error))
 
 
 class NewRules(Step):
@@ -99,6 +115,8 @@ class NewRules(Step):
 
 
 class _Attach(Step):
+    _logger: Successor | None = None
+
     def __init__(self, rules: NewRules, site: Site, backend: Backend | None) -> None:
         self._rules, self._site, self._job, self.is_final = rules, site, rules.job, site.is_final
         self._backend = backend if site.needs_filter else None
@@ -112,6 +130,7 @@ class _Attach(Step):
         return self._site.entered()
 
     def check(self, caution: Caution) -> None:
+        self._caution = caution
         if self._site.needs_filter:
             safety.check_new_filter(self._job.policy, self._site.affects, caution)
 
@@ -122,6 +141,11 @@ class _Attach(Step):
             if self._sibling:
                 ledger.inherit(self._site.loaded, self._sibling.loaded)
             self._site.load(self._job, self._backend)
+            loaded, site = self._site.loaded, self._site
+            with _sparing_the_start(self._job, self._caution):
+                self._logger = keeper.prepare_logger(
+                    self._job.policy, loaded, loaded["table"], site.cgroup, (), site.sockets
+                )
 
     @contextmanager
     def swap(self) -> Iterator[None]:
@@ -137,6 +161,8 @@ class _Attach(Step):
             raise
 
     def record(self) -> None:
+        if self._logger:
+            self._logger.take_office(is_first=True)
         self._site.finish(self._job)
         if self._site.loaded:
             _review_interfaces(self._job.policy)
@@ -144,6 +170,8 @@ class _Attach(Step):
 
 class _Replace(Step):
     """Live entries, grants, counters and connections stay."""
+
+    _logger: Successor | None = None
 
     def __init__(self, rules: NewRules, current: RunningFilter, site: Site | None) -> None:
         self._rules, self._current, self._site = rules, current, site
@@ -155,6 +183,7 @@ class _Replace(Step):
         return self._site.entered() if self._site else nullcontext()
 
     def check(self, caution: Caution) -> None:
+        self._caution = caution
         safety.check_new_table(self._rules.job.policy, self._current, caution)
 
     def load(self) -> None:
@@ -166,6 +195,9 @@ class _Replace(Step):
 
             self._own_maps_changed = reloading(self._loaded, policy)
         self._table = self._rules.table(current.backend)
+        slots = [entry.slot for entry in current.listeners]
+        with _sparing_the_start(self._rules.job, self._caution):
+            self._logger = keeper.prepare_logger(policy, self._loaded, self._table, current.cgroup, slots)
 
     @contextmanager
     def swap(self) -> Iterator[None]:
@@ -183,6 +215,10 @@ class _Replace(Step):
 
     def record(self) -> None:
         policy = self._rules.job.policy
+        if self._logger:
+            self._logger.take_office(is_first=False)
+        else:
+            record.retire_logger(self._loaded)
         live.drop_void_grants(self._loaded, metadata.read(self._loaded))
         if self._keeper and not self._current.target.is_locked:
             _review_interfaces(policy)

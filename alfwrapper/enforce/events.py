@@ -18,6 +18,7 @@ from ..addresses.prefixes import Prefix
 from ..addresses.values import SECOND
 from ..bpf import layouts
 from ..bpf.kernel_filter import KernelFilter, now
+from ..containers.model import PREFIX
 from ..kernel.shared_ring import SharedRing
 from ..rules.model import DENY
 from .judge import Judge
@@ -76,10 +77,11 @@ class Feed:
         return list(map(Event.read, records)), lost + self._left_out - before
 
 
-def _interface_name(ifindex: int) -> str:
+def _interface_name(ifindex: int) -> str | None:
+    """The machine's filter gives 0 for an interface of another namespace."""
     with suppress(OSError):
         return socket.if_indextoname(ifindex)
-    return f"#{ifindex}"
+    return f"#{ifindex}" if ifindex else None
 
 
 def _agreed(values: Iterable[_Value]) -> _Value | None:
@@ -93,6 +95,8 @@ class Describer:
     def __init__(self, loaded: KernelFilter, name: str) -> None:
         self._name, self._judge = name, Judge(loaded)
         self._known = self._judge.metadata
+        # Here, the numbers of a container's interfaces are those of others.
+        self._is_in_container = self._known.unit.startswith(PREFIX) and not loaded.label.cookies
         self._each_section = [each.ports.spans[0][0] if each.ports else None for each in self._known.sections]
 
     def _record(self, when: int, **fields: object) -> Record:
@@ -121,7 +125,8 @@ class Describer:
             record.update(action="refuse", direction="outgoing", destination=str(event.address))
             rule = self._judge.outgoing(event.address, event.slot or 0).denial or None
             return {**record, "dry_run": self._known.outgoing_dry_run, "rule": rule}
-        record.update(direction="incoming", source=str(event.address), interface=_interface_name(event.ifindex))
+        interface = None if self._is_in_container else _interface_name(event.ifindex)
+        record.update(direction="incoming", source=str(event.address), interface=interface)
         record.update(action="grant" if event.reason == "granted" else "drop", dry_run=False)
         if event.reason not in ("granted", *_TOKEN_REASONS):
             slots = self._each_section if event.slot is None else [event.slot]

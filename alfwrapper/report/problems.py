@@ -70,7 +70,7 @@ class Checker:
                     yield f"{process_name(pid)} also listens on {entry.endpoint}, which {cause}; {self._attach(entry)}"
 
     def problems(self, running: RunningFilter, known: Metadata) -> list[str]:
-        found = [*known.problems, *kept.problems(running.loaded), *record.problems(running.loaded)]
+        found = [*known.problems, *kept.problems(running.loaded), *record.problems(running.loaded, known)]
         if not all(each.is_whole for each in running.loaded.attachments):
             found.append("`attach` or `detach` was killed halfway, so only a part of it is on; run that again")
         if "pause" in running.loaded:

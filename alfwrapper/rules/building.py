@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ..addresses import prefixes, values
 from ..addresses.ports import Ports
 from ..errors import Error
-from . import inheritance, ranges, unsaid
+from . import inheritance, ranges, rejecting, unsaid
 from .files import FileReader
 from .model import DENY, MAX_SECTIONS, Place, Policy, Setting
 from .table import RULES, SECTIONS, quote
@@ -109,6 +109,7 @@ def build(
         part.dry_run |= machine and policy.dry_run
     if policy.sections:
         _check_sections(policy)
+    rejecting.check(policy)
     ranges.port_groups(policy.outgoing)
     if not (policy.outgoing or any(part.filters_incoming for part in policy.parts)):
         raise Error(no_rules)

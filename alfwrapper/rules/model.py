@@ -126,6 +126,8 @@ class Policy:
         self.sets: list[tuple[str, str, str, str]] = []  # Map, key, value, and the rule to quote.
         self.denied_ports: list[tuple[range, str]] = []  # Slots, and the rule to quote.
         self.dry_run = self.outgoing_dry_run = False
+        self.log: bool | None = None  # With None, a section does as the plain one does.
+        self.reject: bool | None = None
         self.entries = 0  # The prefixes of all sections.
         self.settings: list[Setting] = []
         self.slots: set[int] | None = None  # The ports that the rules are for, if those are known and fixed.
@@ -154,6 +156,12 @@ class Policy:
         return next(
             (each for each in self.sections if slot is not None and each.ports and each.ports.covers(slot)), self
         )
+
+    def logs(self, part: Policy) -> bool:
+        return bool(self.log if part.log is None else part.log)
+
+    def rejects(self, part: Policy) -> bool:
+        return bool(self.reject if part.reject is None else part.reject)
 
     def uses(self, is_wanted: Callable[[Rule], bool]) -> bool:
         """Whether any section has such a rule."""

@@ -231,6 +231,10 @@ RULES = {rule.key: rule for rule in (
          _ports, _XDP, Privilege.NET_ADMIN, Reads.PORT),
     Rule("Discovery", "--discovery", "", "machine only: admit mDNS, LLMNR and SSDP from the local link",
          _last("discovery", values.boolean), Place.MACHINE, Privilege.NET_ADMIN, Reads.PORT, only_admits=True),
+    Rule("Log", "--log", "", "write drops to the journal, at a limited rate",
+         _last("log", values.boolean), _SERVICE | _XDP, Privilege.BROKER, Reads.ADDRESS),
+    Rule("Reject", "--reject", "", "answer a denied client as a closed port does, instead of with silence",
+         _last("reject", values.boolean), _SERVICE, Privilege.BPF, Reads.ADDRESS, kind="reject", keeper=True),
     Rule("DryRun", "--dry-run", "", "count what would be dropped, and pass it",
          _dry_run, _SERVICE | _XDP, Privilege.BROKER, Reads.ADDRESS),
 )}

@@ -53,6 +53,16 @@ ALF_INLINE u64 alf_packet_payload_at(const struct alf_packet *packet)
     return packet->transport + (packet->tcp ? alf_load(packet->skb, packet->transport + 12, 1) >> 4 << 2 : 8);
 }
 
+/* A raw socket gets only a copy of what may be another program's packet. */
+ALF_INLINE u64 alf_rejectable_protocol(struct __sk_buff *skb)
+{
+    struct bpf_sock *sk = skb->sk;
+
+    return sk && (sk = bpf_sk_fullsock(sk)) && sk->type != ALF_SOCK_RAW && alf_is_plain(sk->protocol) ? sk->protocol : 0;
+}
+
+#define alf_rejected_ports_at(skb) alf_transport_at(skb)
+
 #include "verdict.h"
 #include "requests.h"
 

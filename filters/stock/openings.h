@@ -72,7 +72,7 @@ ALF_INLINE bool alf_opener_trusts(struct alf_visit *visit)
     return alf_choose_section(table, visit->slot) && alf_is_trusted(visit);
 }
 
-enum { ALF_WELCOME, ALF_BANNED, ALF_BANNED_IN_DRY_RUN };
+enum { ALF_WELCOME, ALF_BANNED, ALF_BANNED_AND_REFUSED, ALF_BANNED_IN_DRY_RUN };
 
 ALF_INLINE u64 alf_standing_of(struct alf_visit *visit)
 {
@@ -80,7 +80,7 @@ ALF_INLINE u64 alf_standing_of(struct alf_visit *visit)
 
     if (!visit->question.address.version || !alf_open(table) || !alf_choose_section(table, visit->slot))
         return ALF_BANNED;
-    u64 banned = table->rules->dry_run ? ALF_BANNED_IN_DRY_RUN : ALF_BANNED;
+    u64 banned = table->rules->dry_run ? ALF_BANNED_IN_DRY_RUN : table->rules->rejects ? ALF_BANNED_AND_REFUSED : ALF_BANNED;
 
     if (ALF_CALL(look_up_live, &visit->question) != ALF_DENY || alf_is_trusted(visit) || alf_opener_trusts(visit))
         return ALF_WELCOME;

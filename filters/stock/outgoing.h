@@ -48,6 +48,6 @@ ALF_INLINE bool alf_may_reach(const struct alf_address *address, u64 slot, bool 
     else
         refusals.update(&route.to, &once);
     struct alf_event event = {.source = *address, .grantor = slot};
-    alf_report(&event, ALF_R_REFUSED);
+    alf_report(&event, ALF_R_REFUSED, 0);
     return plain->dry_run != plain->outgoing_differs;
 }

@@ -1,4 +1,4 @@
-/* Counters for `status` and events for `watch`. */
+/* Counters for `status` and events for `watch` and Log=. */
 #pragma once
 #include "table.h"
 
@@ -16,16 +16,20 @@ ALF_INLINE void alf_count(u64 reason)
         *counter += 1;
 }
 
-ALF_INLINE void alf_report(struct alf_event *event, u64 reason)
+/* NULL unless such an event is wanted. */
+ALF_INLINE struct alf_watch *alf_watcher(u64 reason)
 {
     u64 first = 0;
 
-    alf_count(reason);
     if (reason <= ALF_R_UNPARSED)
-        return;
+        return NULL;
     struct alf_watch *watcher = watch.lookup((void *)&first);
-    if (!watcher || !watcher->until)
-        return;
+    return watcher && watcher->until ? watcher : NULL;
+}
+
+ALF_INLINE void alf_send(struct alf_watch *watcher, struct alf_event *event, u64 reason, u64 slot)
+{
+    event->reason = slot << 32 | reason;
     event->time = bpf_ktime_get_boot_ns();
     if (event->time > watcher->until) {
         watcher->until = 0;
@@ -35,9 +39,17 @@ ALF_INLINE void alf_report(struct alf_event *event, u64 reason)
         watcher->second = event->time / ALF_SECOND;
         watcher->sent = 0;
     }
-    event->reason = reason;
     /* A flood of drops must not hide a grant. */
     if ((watcher->sent++ >= ALF_EVENTS_PER_SECOND && reason != ALF_R_GRANTED) ||
         events.ringbuf_output(event, sizeof(*event), 0))
         __sync_fetch_and_add(&watcher->left_out, 1);
 }
+
+/* A macro, so that the packet's slot is read only while someone watches. */
+#define alf_report(event, reason, slot)                      \
+    do {                                                     \
+        alf_count(reason);                                   \
+        struct alf_watch *watcher = alf_watcher(reason);     \
+        if (watcher)                                         \
+            alf_send(watcher, event, reason, slot);          \
+    } while (0)

@@ -86,7 +86,7 @@ int alf_entry_lookup(struct bpf_sk_lookup *packet)
         return SK_DROP;
     u64 reason = alf_tunnel_reason(&table, &event, port << 16 | __builtin_bswap16(packet->remote_port));
 
-    alf_report(&event, reason);
+    alf_report(&event, reason, port + ALF_UDP);
     if (reason && table.rules->dry_run)
         alf_tally(0, port + ALF_UDP, &event.source);
     return reason && !table.rules->dry_run ? SK_DROP : SK_PASS;

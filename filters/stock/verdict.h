@@ -12,13 +12,17 @@
  *     alf_packet_ports(packet)              the destination port above the source port
  *     alf_packet_review(packet, reason)     the reason that stands, or 0 to pass the packet after all
  *     alf_hears_only_tokens()               on the UDP socket that hears tokens for a TCP service
+ *
+ * reject.h names two more.
  */
 #pragma once
 #define alf_packet_is_for_tcp(packet) (alf_packet_is_tcp(packet) || alf_hears_only_tokens())
+#define alf_packet_slot(packet) (alf_packet_port(packet) + (alf_packet_is_for_tcp(packet) ? 0 : ALF_UDP))
 #include "addresses.h"
 #include "grants.h"
 #include "links.h"
 #include "rate.h"
+#include "reject.h"
 #include "report.h"
 #include "sequence.h"
 #include "token.h"
@@ -90,8 +94,7 @@ ALF_INLINE u64 alf_passes(struct alf_packet *packet)
 
     if (!alf_open(&table))
         return false;
-    if (ALF_SECTIONS &&
-        !alf_choose_section(&table, alf_packet_port(packet) + (alf_packet_is_for_tcp(packet) ? 0 : ALF_UDP)))
+    if (ALF_SECTIONS && !alf_choose_section(&table, alf_packet_slot(packet)))
         return false;
 
     struct alf_event event = {.ifindex = packet->skb->ingress_ifindex};
@@ -117,6 +120,7 @@ ALF_INLINE u64 alf_passes(struct alf_packet *packet)
         reason = alf_limit(&table, packet, &event.source);
     reason = alf_packet_review(packet, reason);
     if (reason || !ALF_CHAINED) /* Behind a user's filter, the end of the chain counts a pass. */
-        alf_report(&event, reason);
+        alf_report(&event, reason, alf_packet_slot(packet));
+    alf_reject(&table, packet->skb, reason);
     return !reason ? 1 : pass ? 1 + ALF_CHAINED : 0;
 }

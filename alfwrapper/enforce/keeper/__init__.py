@@ -1,4 +1,4 @@
-"""The unprivileged process that does what a filter cannot do alone. Most filters have none, and import only this."""
+"""The unprivileged processes that do what a filter cannot do alone. Most filters have none, and import only this."""
 
 from __future__ import annotations
 
@@ -12,8 +12,11 @@ if TYPE_CHECKING:
     from ...addresses.ports import Ports
     from ...bpf.kernel_filter import KernelFilter
     from ...bpf.loader import Backend
+    from ...kernel.bpf import Map
     from ...kernel.sockets import Endpoint
+    from ...rules.model import Policy
     from ..metadata import Metadata
+    from .logger import Successor
     from .starter import Starter
 
 
@@ -40,3 +43,19 @@ def prepare(
     from .starter import Starter
 
     return Starter(backend, loaded, known, served, on, cgroup, ports)
+
+
+def prepare_logger(
+    policy: Policy,
+    loaded: KernelFilter,
+    table: Map,
+    cgroup: str,
+    slots: Sequence[int],
+    on: Sequence[socket.socket] = (),
+) -> Successor | None:
+    """None for rules without Log=. Successor explains the arguments."""
+    if not any(part.log for part in policy.parts):
+        return None
+    from .logger import Successor
+
+    return Successor(policy, loaded, table, cgroup, slots, on)

@@ -1,6 +1,6 @@
 """The keeper: a process with no privilege that does what a filter cannot do alone.
 
-It follows interface names, holds what hears knocks, and writes down spent tokens.
+It follows interface names, holds what hears knocks, writes down spent tokens, and answers for Reject=.
 It knows no rule, holds no socket of the service, and ends when those have closed.
 """
 
@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import os
 import select
-import signal
 import sys
 import time
 from contextlib import suppress
@@ -18,13 +17,12 @@ from ...bpf import layouts
 from ...errors import Error
 from ...kernel import clock, privileges, processes
 from ...kernel.bpf import Map, Ring
-from . import interfaces, lifetime, machine, record, spent
+from . import interfaces, lifetime, machine, process, record, spent
+from .process import NAP
 from .record import Record
+from .rejecting import Rejecter
 from .token_ports import TokenPorts
 
-NAP = 0.5
-READY = b"ready"
-_NOBODY = 65534
 _DAMAGE_IS_REPORTED_FOR = 3600  # Seconds.
 
 
@@ -44,11 +42,14 @@ class _Keeper:
         self._clock = Map(fds["clock"]) if "clock" in fds else None
         self._ring = Ring(Map(fds["spent"])) if "spent" in fds else None
         self._journal = spent.Journal(fds["journal"]) if "journal" in fds else None
+        self._rejecter = Rejecter(fds) if "rejections" in fds else None
         self._record = Record(os.getpid(), Record.read(self._record_map).trouble, processes.birth(os.getpid()))
         self._started, self._is_saved = time.monotonic(), False
         self._poller = select.poll()
         if self._ring:
             self._poller.register(self._ring, select.POLLIN)
+        if self._rejecter:
+            self._poller.register(self._rejecter.ring, select.POLLIN)
         if token_ports and token_ports.claims:
             self._poller.register(token_ports.claims, select.POLLIN)
         if self._interfaces:
@@ -89,32 +90,21 @@ class _Keeper:
             self._save_tokens(self._ring)
         if self._interfaces:
             self._interfaces.catch_up()
-
-
-def _drop_privileges(kept: int) -> None:
-    if os.geteuid() == 0:
-        privileges.keep_capabilities_across_become()
-        with suppress(PermissionError):  # A unit may withhold CAP_SETUID. The capabilities still go.
-            privileges.become(_NOBODY, _NOBODY, [])
-    kept &= privileges.capabilities()[1]
-    privileges.set_capabilities(kept, kept, 0)
-    privileges.hide_memory()
+        if self._rejecter:
+            self._rejecter.work()
 
 
 def main() -> int:
-    if os.fork():
-        os._exit(0)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # The thread that started it may have blocked some.
+    process.leave_parent()
     orders = json.loads(sys.argv[1])
     service = lifetime.Service(orders)
     keeper = _Keeper(orders["fds"], service.token_ports)
     privileges.hide_memory()
     keeper.work()
-    _drop_privileges(privileges.NET_BIND_SERVICE if service.may_bind_low_ports else 0)
+    process.drop_privileges(privileges.NET_BIND_SERVICE if service.may_bind_low_ports else 0)
     service.is_at_work()
     keeper.take_office()
-    os.write(1, READY)
-    os.dup2(2, 1)  # The starter reads until the pipe closes.
+    process.say_ready()
 
     check_at = 0.0
     while True:

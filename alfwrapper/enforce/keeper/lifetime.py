@@ -6,7 +6,7 @@ import os
 import select
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ...addresses.ports import UDP, Ports
@@ -27,6 +27,12 @@ def watch(served: Sequence[socket.socket]) -> Descriptor:
         for sock in served:
             epoll.register(sock, select.EPOLLONESHOT)
         return Descriptor(os.dup(epoll.fileno()))
+
+
+def orders(cgroup: str, slots: Iterable[int], watched: list[int]) -> dict[str, Any]:
+    """For a Service. `watched` are the cookies of the sockets that were given to watch()."""
+    place = {"path": cgroup, "id": os.stat(cgroup).st_ino} if cgroup else None
+    return {"cgroup": place, "slots": sorted(set(slots)), "watched": watched, "token_ports": []}
 
 
 class Service:

@@ -8,10 +8,12 @@ import struct
 from typing import NamedTuple
 
 from ...bpf import layouts
-from ...bpf.kernel_filter import KernelFilter
+from ...bpf.kernel_filter import KernelFilter, now
 from ...kernel import processes
 from ...kernel.bpf import Descriptor, Map
 from ...rules.table import KEEPER_KINDS
+from ..events import watch_state
+from ..metadata import Metadata
 
 _LAYOUT = struct.Struct("=IIQ")
 UNWRITTEN, DAMAGED, LATER = 1, 2, 4
@@ -23,7 +25,10 @@ _TROUBLES = {
     LATER: "a later alfwrapper wrote the spent-tokens file, so this one leaves it alone, and a recent knock could be "
     "replayed after a restart; upgrade, or move the file away",
 }
-GONE = "its keeper is gone, so new interfaces and some knocks go unheard; `reload` starts another"
+GONE = (
+    "its keeper is gone, so new interfaces and some knocks go unheard, and Reject= is silent; `reload` starts another"
+)
+_NO_LOGGER = "its logger is gone, so drops do not reach the journal; `reload` starts another"
 
 
 class Record(NamedTuple):
@@ -54,7 +59,18 @@ def _is_running(number: int) -> bool:
 
 def pid(loaded: KernelFilter) -> int | None:
     """None when the keeper is dead, or none is needed."""
-    known = Record.read(loaded["keeper"]) if "keeper" in loaded else Record()
+    return _living(Record.read(loaded["keeper"]) if "keeper" in loaded else Record())
+
+
+def logger_pid(loaded: KernelFilter) -> int | None:
+    """None unless a logger is at work that knows the rules in force."""
+    state = watch_state(loaded)
+    return (
+        _living(Record(state.logger_pid, 0, state.logger_birth)) if state.logger_table == loaded["table"].id else None
+    )
+
+
+def _living(known: Record) -> int | None:
     if not known.pid or not _is_running(known.pid):
         return None
     seen = processes.birth(known.pid)
@@ -66,17 +82,26 @@ def describe(trouble: int) -> list[str]:
     return [text for bit, text in _TROUBLES.items() if trouble & bit]
 
 
-def problems(loaded: KernelFilter) -> list[str]:
+def problems(loaded: KernelFilter, known: Metadata) -> list[str]:
     """For `status`."""
+    found = (
+        [_NO_LOGGER] if any("Log" in each.facts.quoted for each in known.sections) and not logger_pid(loaded) else []
+    )
     if KEEPER_KINDS.isdisjoint(loaded.label.kinds):
-        return []
-    found = describe(Record.read(loaded["keeper"]).trouble)
+        return found
+    found += describe(Record.read(loaded["keeper"]).trouble)
     if pid(loaded) is None:
         found.insert(0, GONE)
     return found
 
 
+def retire_logger(loaded: KernelFilter) -> None:
+    state = watch_state(loaded)
+    state.logger_since, state.logger_pid = now(), 0
+
+
 def retire(loaded: KernelFilter) -> None:
-    """Tell the keeper to end, since its filter is off."""
+    """Tell the keeper and the logger to end, since their filter is off."""
+    retire_logger(loaded)
     if "keeper" in loaded:
         Record(birth=1).write(loaded["keeper"])

@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 import errno
-import json
-import os
 import socket
-import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 from ...addresses.ports import Ports
 from ...bpf import layouts
 from ...bpf.kernel_filter import KernelFilter, now
 from ...bpf.loader import Backend, hearing_marks
 from ...errors import Error, warn
-from ...files import shipped, storage
+from ...files import storage
 from ...kernel import bpf, clock, privileges, sockets
 from ...kernel.sockets import Endpoint
-from ...systemd import own_unit
 from ..metadata import Metadata
-from . import daemon, interfaces, lifetime, record, spent, token_ports
+from . import interfaces, lifetime, process, record, rejecting, spent, token_ports
 
 
 def _open_journal() -> bpf.Descriptor | None:
@@ -58,7 +53,7 @@ def prime(loaded: KernelFilter) -> None:
 
 def _token_socket(where: Endpoint, served: list[Endpoint], program: bpf.Program) -> socket.socket:
     # After a restart, the last keeper holds the port until it next wakes.
-    deadline = time.monotonic() + 10 * daemon.NAP
+    deadline = time.monotonic() + 10 * process.NAP
     while True:
         try:
             return token_ports.open_socket(where, served, program.fd)
@@ -94,12 +89,7 @@ class Starter:
         """
         prime(loaded)
         self._loaded, self._unit = loaded, known.unit if known.origin.is_kept else known.origin.unit
-        self._orders: dict[str, Any] = {
-            "cgroup": {"path": cgroup, "id": os.stat(cgroup).st_ino} if cgroup else None,
-            "slots": sorted({each.slot for each in served}),
-            "watched": list(map(sockets.cookie, on)),
-            "token_ports": [],
-        }
+        self._orders = lifetime.orders(cgroup, (each.slot for each in served), list(map(sockets.cookie, on)))
         self._descriptors: dict[str, bpf.Descriptor] = {
             role: loaded[role] for role in (*interfaces.ROLES, "clock", "spent", "keeper", "sockets") if role in loaded
         }
@@ -109,6 +99,8 @@ class Starter:
             self._descriptors["epoll"] = lifetime.watch(on)
         if "sequence" in loaded.label.kinds:
             self._descriptors["watcher"] = backend.program(loaded, "sequence").watch_lookups()
+        if "rejections" in loaded:
+            self._descriptors.update(rejecting.open_sockets(), rejections=loaded["rejections"])
         if "keys" in loaded.label.kinds:
             self._prepare_tokens(backend, known, served, ports)
 
@@ -132,16 +124,9 @@ class Starter:
                 self._descriptors[f"socket {where}"] = bpf.Descriptor(_token_socket(where, wanted, program).detach())
 
     def start(self) -> None:
-        """The keeper forks once it runs, so it is not a child of this process, which may have threads."""
-        fds = {role: each.fd for role, each in self._descriptors.items()}
-        orders = {**self._orders, "fds": fds, "cookies": self._loaded.label.cookies}
-        answer = b""
-        with suppress(OSError):
-            answer = subprocess.run(
-                [*own_unit.scope_command(self._unit), *shipped.python("enforce.keeper.daemon"), json.dumps(orders)],
-                stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL,
-                pass_fds=tuple(fds.values()), start_new_session=True, cwd="/", env={}, check=False,
-            ).stdout  # fmt: skip
-        self._descriptors.clear()
-        if answer != daemon.READY:
-            raise Error("the keeper process did not start; allow this service to fork, and to use AF_NETLINK")
+        try:
+            process.start(
+                "daemon", {**self._orders, "cookies": self._loaded.label.cookies}, self._descriptors, self._unit
+            )
+        finally:
+            self._descriptors.clear()

@@ -170,6 +170,7 @@ class Site(ABC):
     variants: list[str]  # The programs that a filter needs here.
     number: int  # It tells the filter from another with the same default name: a port, for example.
     sockets: Sequence[socket.socket] = ()  # Those that a new filter is for.
+    cgroup = ""  # Whose processes a new filter will cover, if only as their guard.
     is_final = False  # A filter cannot be taken off again.
     listens_later = False  # A new filter is not seen to be at work when the change ends.
     needs_filter = True

@@ -155,7 +155,7 @@ class Cgroup(Site):
         """`slots` are the ports to cover, if not all. `enter` is called once the filter is on."""
         super().__init__(name)
         self._path, self._slots, self._enter, self._namespace = path, slots, enter, namespace
-        self._folder = cgroups.open_folder(path)
+        self.cgroup, self._folder = path, cgroups.open_folder(path)
         self.variants, self.number = ["cgroup"], os.fstat(self._folder.fd).st_ino
 
     def entered(self) -> AbstractContextManager[None]:

@@ -139,7 +139,7 @@ class Machine(Site):
     def __init__(self, path: str, stays_on: bool = False) -> None:
         """`path` is the root cgroup. With `stays_on`, the filter is not taken off again when a later part fails."""
         super().__init__(Name(NAME, is_chosen=True))
-        self._path, self._stays_on = path, stays_on
+        self.cgroup, self._stays_on = path, stays_on
         self.variants, self.number = ["cgroup"], 0
 
     def prepare(self, job: Job, image: TableImage) -> Backend:
@@ -162,7 +162,7 @@ class Machine(Site):
         assert self.loaded
         _learn_namespace(backend, self.loaded)
         openings.publish_all(self.loaded)
-        self.keeper = _keeper(backend, self.loaded, job, self._path)
+        self.keeper = _keeper(backend, self.loaded, job, self.cgroup)
 
     def attach(self, job: Job) -> None:
         if not self.loaded:
@@ -170,7 +170,7 @@ class Machine(Site):
         bound = diag.listeners((socket.IPPROTO_UDP,))
         if served := {each.port for each in bound if each.is_unconnected or each.port < layouts.FIRST_EPHEMERAL_PORT}:
             peers.mark_older(self.loaded, served)
-        self.loaded = self._backend.attach_cgroup(self.loaded, cgroups.open_folder(self._path, True), guard=False)
+        self.loaded = self._backend.attach_cgroup(self.loaded, cgroups.open_folder(self.cgroup, True), guard=False)
         try:
             _note_older_tunnels(self.loaded)
             _watch_tunnels(self._backend, self.loaded)

@@ -67,7 +67,7 @@ class Sockets(Site):
     ) -> None:
         """`cgroup` is the one that will get a guard."""
         super().__init__(name, unit)
-        self._addresses, self._cgroup, self.listens_later = addresses, cgroup, not addresses
+        self._addresses, self.cgroup, self.listens_later = addresses, cgroup, not addresses
         self._choose(given)
 
     def _choose(self, chosen: list[socket.socket]) -> None:
@@ -76,7 +76,7 @@ class Sockets(Site):
         self.number = (self._served[0].port or sockets.cookie(chosen[0])) if chosen else 0
 
     def prepare(self, job: Job, image: TableImage) -> Backend | None:
-        if not (self._cgroup or job.origin.unit.endswith(".service")):
+        if not (self.cgroup or job.origin.unit.endswith(".service")):
             why = "a socket's filter cannot see where its program connects; put this rule in the service"
             job.policy.refuse(lambda rule: not rule.places & Place.SOCKET, why)
         if not self.needs_filter:
@@ -99,7 +99,7 @@ class Sockets(Site):
 
             prime(self.loaded)  # Tokens arrive on the UDP port of the same number, which is not known yet.
         else:
-            self.keeper = keeper.prepare(backend, self.loaded, known, self._served, self.sockets, self._cgroup)
+            self.keeper = keeper.prepare(backend, self.loaded, known, self._served, self.sockets, self.cgroup)
 
     def attach(self, job: Job) -> None:
         if self.loaded:
