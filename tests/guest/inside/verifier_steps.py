@@ -21,6 +21,11 @@ for loader_name in ("root", "broker"):
     programs = {"udp": loaded.programs["udp"], **loader.cgroup_programs(loaded)}
     for variant, program in programs.items():
         print(loader_name, variant, steps(program))
+    if loader_name == "root":
+        kinds = ["machine", *(kind for kind in KINDS if kind != "outgoing")]
+        loaded = loader.create("machine", kinds, ["cgroup"], [], 1)
+        print("machine ingress", steps(loader.cgroup_programs(loaded)["ingress"]))
+        print("machine lookup", steps(loader.program(loaded, "lookup")))
 
 chance = random.Random(0)
 for _ in range(int(sys.argv[1])):
