@@ -311,6 +311,17 @@ def test_no_command_cuts_off_the_ssh_connection_that_it_runs_from(machine):
     assert machine.reaches(22)
 
 
+def test_lists_are_reloaded_from_the_sandbox_of_the_units_that_update_them(machine):
+    machine.agent().listen(80)
+    friends = machine.lab.write("friends.txt", OTHER4[0])
+    machine.close(f"AllowFile={friends}")
+    sh("mount -o remount,bind,ro /sys/fs/bpf")
+    assert not machine.reaches(80)
+    machine.lab.write("friends.txt", V4[0])
+    machine.ok("reload", "machine")
+    assert machine.reaches(80)
+
+
 def test_lost_keeper_and_lost_pin_are_reported_and_a_reload_mends_both(machine):
     machine.close()
     os.kill(machine.lab.status("machine")["keeper_pid"], signal.SIGKILL)

@@ -5,6 +5,8 @@ import json
 import pytest
 from guest_scene import INSIDE, NETWORK, PYTHON, SERVER
 
+pytestmark = pytest.mark.only_on("debian12")  # The guide closes a Debian 13.
+
 SERVER6, CLIENT, CLIENT6 = "2001:db8::1", "192.0.2.10", "2001:db8::10"
 STRAY, BY_HAND, USERS, EARLY = 7001, 7002, 7003, 7004
 LOG, UNIT, RULES = "/var/tmp/clients.log", "alfwrapper-machine.service", "/etc/alfwrapper/machine.rules"

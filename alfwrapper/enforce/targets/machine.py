@@ -73,6 +73,10 @@ def _note_older_tunnels(loaded: KernelFilter) -> None:
         known.add(entry)
 
 
+def _keys(known: metadata.Metadata) -> set[str]:
+    return {key for section in known.sections for key in section.facts.quoted}
+
+
 def _keeper(backend: Backend, loaded: KernelFilter, job: Job, path: str) -> Starter | None:
     known = metadata.of(*job)
     return keeper.prepare(backend, loaded, known, cgroup=path, ports=known.token_ports)
@@ -105,9 +109,11 @@ class MachineTarget(Target):
         loaded, old, new = running.loaded, metadata.read(running.loaded), metadata.of(*job)
         if lacking := [kind for kind in job.policy.kinds if kind not in loaded.label.kinds]:
             loaded = running.backend.attach_cgroup(loaded, self._attachment.open(), False, lacking)
-        if not watches_tunnels():
+        if not watches_tunnels() and os.access(os.path.dirname(PIN), os.W_OK):
             _note_older_tunnels(loaded)
-        _watch_tunnels(running.backend, loaded)
+        # Not always, because the sandbox in which sets are updated cannot pin.
+        if lacking or _keys(new) - _keys(old) or not watches_tunnels():
+            _watch_tunnels(running.backend, loaded)
         openings.publish_all(loaded)
         does_enough = new.keeper_kinds <= old.keeper_kinds and new.token_ports == old.token_ports
         if does_enough and not lacking and not keeper.is_missing(loaded):
