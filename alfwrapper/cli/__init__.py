@@ -24,7 +24,7 @@ _JOBS = {
         "status": "show the running filters",
         "audit": "list every listener, and find open ports and rules that are not in force",
         "explain": "say which rule decides for an address, and how to let it in",
-        "watch": "follow a filter's drops and grants",
+        "watch": "follow drops and grants as they happen",
         "test": "play a packet capture through rules, and show each verdict",
     },
     "Ban and admit, without changing the rules": {
@@ -100,9 +100,11 @@ def parser_for(verb: str) -> argparse.ArgumentParser:
 
 def _overview() -> str:
     parts = ["usage: alfwrapper VERB ...\n       alfwrapper help VERB\n"]
+    is_linux = sys.platform == "linux"
     for job, verbs in _JOBS.items():
-        parts.append(f"{job}:\n" + "".join(f"  {verb:9}{summary}\n" for verb, summary in verbs.items()))
-    return "\n".join([*parts, parser_for("").format_help()])
+        if is_linux or verbs.keys() <= set(_ON_ANY_SYSTEM):
+            parts.append(f"{job}:\n" + "".join(f"  {verb:9}{summary}\n" for verb, summary in verbs.items()))
+    return "\n".join([*parts, parser_for("").format_help() if is_linux else "The other verbs need Linux.\n"])
 
 
 def _unknown(word: str) -> Error:

@@ -73,6 +73,10 @@ def _note_older_tunnels(loaded: KernelFilter) -> None:
         known.add(entry)
 
 
+def _keys(known: metadata.Metadata) -> set[str]:
+    return {key for section in known.sections for key in section.facts.quoted}
+
+
 def _keeper(backend: Backend, loaded: KernelFilter, job: Job, path: str) -> Starter | None:
     known = metadata.of(*job)
     return keeper.prepare(backend, loaded, known, cgroup=path, ports=known.token_ports)
@@ -105,9 +109,11 @@ class MachineTarget(Target):
         loaded, old, new = running.loaded, metadata.read(running.loaded), metadata.of(*job)
         if lacking := [kind for kind in job.policy.kinds if kind not in loaded.label.kinds]:
             loaded = running.backend.attach_cgroup(loaded, self._attachment.open(), False, lacking)
-        if not watches_tunnels():
+        if not watches_tunnels() and os.access(os.path.dirname(PIN), os.W_OK):
             _note_older_tunnels(loaded)
-        _watch_tunnels(running.backend, loaded)
+        # Not always, because the sandbox in which sets are updated cannot pin.
+        if lacking or _keys(new) - _keys(old) or not watches_tunnels():
+            _watch_tunnels(running.backend, loaded)
         openings.publish_all(loaded)
         does_enough = new.keeper_kinds <= old.keeper_kinds and new.token_ports == old.token_ports
         if does_enough and not lacking and not keeper.is_missing(loaded):
@@ -139,7 +145,7 @@ class Machine(Site):
     def __init__(self, path: str, stays_on: bool = False) -> None:
         """`path` is the root cgroup. With `stays_on`, the filter is not taken off again when a later part fails."""
         super().__init__(Name(NAME, is_chosen=True))
-        self._path, self._stays_on = path, stays_on
+        self.cgroup, self._stays_on = path, stays_on
         self.variants, self.number = ["cgroup"], 0
 
     def prepare(self, job: Job, image: TableImage) -> Backend:
@@ -162,7 +168,7 @@ class Machine(Site):
         assert self.loaded
         _learn_namespace(backend, self.loaded)
         openings.publish_all(self.loaded)
-        self.keeper = _keeper(backend, self.loaded, job, self._path)
+        self.keeper = _keeper(backend, self.loaded, job, self.cgroup)
 
     def attach(self, job: Job) -> None:
         if not self.loaded:
@@ -170,7 +176,7 @@ class Machine(Site):
         bound = diag.listeners((socket.IPPROTO_UDP,))
         if served := {each.port for each in bound if each.is_unconnected or each.port < layouts.FIRST_EPHEMERAL_PORT}:
             peers.mark_older(self.loaded, served)
-        self.loaded = self._backend.attach_cgroup(self.loaded, cgroups.open_folder(self._path, True), guard=False)
+        self.loaded = self._backend.attach_cgroup(self.loaded, cgroups.open_folder(self.cgroup, True), guard=False)
         try:
             _note_older_tunnels(self.loaded)
             _watch_tunnels(self._backend, self.loaded)
