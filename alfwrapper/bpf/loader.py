@@ -92,7 +92,7 @@ class Loader:
         """The maps of such a filter, besides its table and label. Only this step may need the compiler."""
         found = {"keeper": bpf.Shape(bpf.ARRAY, 4, 16, 1)} if KEEPER_KINDS.intersection(kinds) else {}
         # A keeper may start before a guard is on, so a filter with keys has the maps that the two share from the start.
-        shared = ["bind4"] if "keys" in kinds else []
+        shared = ["bind4", "tokens"] if "keys" in kinds else []
         for variant in (*stock.programs_for(kinds, variants), *shared):
             found.update({name: table.shape for name, table in self._stock_program(variant, kinds).tables.items()})
         return found

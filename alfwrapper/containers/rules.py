@@ -173,5 +173,7 @@ def outer(container: Container, inside: list[Setting]) -> list[Setting]:
     numbers = {text: str(Ports.of(ranges)) for text, ranges in published.items() if text}
     if any(_judges(each) for each in inside if not each.ports):
         numbers[""] = ""
-    found = [each for each in inside if each.ports in numbers and not (each.is_gap or _is_outgoing(each))]
-    return [each._replace(ports=numbers[each.ports]) for each in found] or [_implied("Allow", "any")]
+    given = [each for each in inside if not (each.is_gap or _is_outgoing(each))]
+    found = [each._replace(ports=numbers[each.ports]) for each in given if each.ports in numbers]
+    logs = [each for each in given if each.key == "Log" and not each.ports and "" not in numbers]
+    return [*found, *logs] if found else [_implied("Allow", "any")]

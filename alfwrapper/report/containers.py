@@ -10,13 +10,15 @@ from typing import Any
 from ..addresses import prefixes
 from ..addresses.ports import UDP
 from ..containers.model import HOST, PREFIX, SHARED, Inspected, Published
-from ..control.containers import filtering, gate, runtimes, switching
+from ..containers.rules import IMPLIED
+from ..control.containers import filtering, gate, rules_file, runtimes, switching
 from ..enforce import metadata, running
 from ..enforce.metadata import Metadata
 from ..errors import Error, collected_warnings, warn
 from ..kernel import cgroups, diag, neighbours, privileges, processes
 from ..kernel.sockets import Endpoint
-from .inventory import DRY_RUN, EPHEMERAL, FILTERED, LOOPBACK, OPEN, Coverage, Inventory, is_loopback
+from ..rules.table import RULES
+from .inventory import CLOSED, DRY_RUN, EPHEMERAL, FILTERED, LOOPBACK, OPEN, Coverage, Inventory, is_loopback
 
 Record = dict[str, Any]
 _PORT_HOLDERS = ("docker-proxy", "dockerd", "conmon")
@@ -44,9 +46,9 @@ class Containers:
                     self._filters.update(dict.fromkeys(cgroups.ids(each.cgroup), (each.name, known)))
         try:
             for runtime in runtimes.present(may_start=False):
-                if obstacle := runtimes.obstacle(runtime):
+                self._found += (found_here := list(runtime.every()))
+                if found_here and (obstacle := runtimes.obstacle(runtime)):
                     self.problems.append(obstacle)
-                self._found += runtime.every()
                 if runtime.name == runtimes.DOCKER and (path := runtimes.DockerService.now().cgroup):
                     fix = "run `alfwrapper protect --containers`"
                     self.problems += (
@@ -67,15 +69,21 @@ class Containers:
         container, origin = found.container, filtering.origin_of(found.container)
         try:
             if not origin.settings():
-                return container.obstacle if found.pid else ""
+                return "" if not found.pid else container.obstacle or self._outdated(found)
             with collected_warnings():
                 origin.read()
+            rules_file.require_no_opening(container.unit)
         except Error as error:
             return str(error)
         is_filtered = not found.pid or self._inner(found)
         if not (switching.is_on(container.runtime) and is_filtered):
             return "nothing enforces its rules; run `alfwrapper protect --containers`"
-        return ""
+        return self._outdated(found)
+
+    @staticmethod
+    def _outdated(found: Inspected) -> str:
+        cause = "its name, its networks or the machine's rules have changed since it was filtered"
+        return "" if filtering.is_in_line(found) else f"{cause}; run `alfwrapper protect --containers`"
 
     def _inner(self, found: Inspected) -> int:
         """The id of its cgroup, if that has a filter."""
@@ -86,12 +94,16 @@ class Containers:
     def _by_cgroup(self, number: int, slot: int) -> Coverage:
         if number not in self._filters or not (section := self._filters[number][1].section(slot)).filters_incoming:
             return Coverage(OPEN)
-        return Coverage(DRY_RUN if section.facts.dry_run else FILTERED, self._filters[number][0])
+        name, known = self._filters[number]
+        written = (each for each in known.reading.settings if each.place != IMPLIED and not RULES[each.key].is_outgoing)
+        if not any(each.ports == str(section.ports or "") for each in written):
+            return Coverage(CLOSED, name)
+        return Coverage(DRY_RUN if section.facts.dry_run else FILTERED, name)
 
     def _coverage(self, entry: diag.Entry, inventory: Inventory) -> Coverage:
         """Call it in the listener's namespace, which may have filters of its own."""
         ours = Coverage(OPEN) if inventory.is_tunnel(entry) else self._by_cgroup(entry.cgroup, entry.slot)
-        if ours.state == FILTERED and not inventory.is_ephemeral(entry):
+        if ours.state in (FILTERED, CLOSED) and not inventory.is_ephemeral(entry):
             return ours
         return ours if (theirs := inventory.coverage(entry)).state == OPEN else theirs
 

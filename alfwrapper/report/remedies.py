@@ -10,7 +10,7 @@ from ..addresses.ports import describe
 from ..addresses.prefixes import Prefix
 from ..bpf.kernel_filter import now
 from ..control.protect import in_force, target_names
-from ..enforce import live
+from ..enforce import live, metadata, running
 from ..enforce.judge import Judge
 from ..enforce.targets.base import RunningFilter
 from ..errors import Error
@@ -52,6 +52,9 @@ def for_filter(each: RunningFilter, address: Prefix, slot: int, via: str) -> Ite
         return
     if is_dropped:
         ports = rules.metadata.section(slot).ports
+        if (source := rules.metadata.origin.container) and source.is_outer:  # Rules name the container's own ports.
+            inner = next((port.inner for port in source.container.ports or () if port.slot == slot), slot)
+            ports = metadata.read(running.find(target).loaded).section(inner).ports
         words = target_names.as_typed(target).split()
         # The machine's plain section is for every port, and a container's section may be all that no rule names.
         named = ports if target_names.is_unit(target) else describe(slot)

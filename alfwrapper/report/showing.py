@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..control.protect import changes, finding, in_force, rule_text, target_files, target_names, trials
 from ..enforce import metadata, running
 from ..enforce.targets.base import RunningFilter
+from ..enforce.targets.container import source_of
 from ..errors import Error, printable
 from ..rules.model import Setting
 from ..rules.table import RULES, path_of
@@ -34,6 +35,11 @@ def _of_filter(each: RunningFilter) -> Shown:
         return Shown("", [], [f"The filter {each.name} is another user's:", *known.summary])
     target, settings = in_force.target_of(each, known), in_force.settings(known)
     notes = [] if target else [f"The filter {each.name} was not made by `protect`."]
+    if source := known.origin.container:
+        written = in_force.written_settings(each)
+        settings = finding.by_name(target).rules_in_force() if target else written
+        cause = "has these rules from its labels:" if written else "has no rules, so the machine closes it."
+        notes = [] if target else [f"The container {source.container.name} {cause}"]
     if target and not in_force.is_up_to_date(each):
         notes.append(
             f"Its files differ from what is in force, or it has a problem; see `alfwrapper status {each.name}`."
@@ -53,7 +59,8 @@ def _protected() -> list[str]:
 
 def one(name: str) -> Shown:
     try:
-        return _of_filter(running.find(name.removeprefix(target_names.CONTAINER)))
+        source = source_of((found := running.find(name)).loaded)
+        return _of_filter(running.find(source.container.unit) if source and source.is_outer else found)
     except running.NoSuchFilter:
         spellings = (name, f"{name}.service", f"{name}.socket", target_names.CONTAINER + name)
         for target in (each for each in spellings if each in _protected()):
@@ -65,6 +72,8 @@ def every(failures: list[str]) -> Iterator[Shown]:
     """One that cannot be read does not hide the others."""
     seen = set()
     for each in running.every():
+        if (source := source_of(each.loaded)) and source.is_outer:  # Its rules follow from the container's.
+            continue
         try:
             shown = _of_filter(each)
         except Error as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Collection
 
 from ...containers.model import Inspected
 from ...errors import Error
@@ -79,9 +80,10 @@ def _write(wanted: list[str]) -> None:
         systemctl("daemon-reload")
 
 
-def obstacles(may_start: bool = False) -> dict[str, str]:
+def obstacles(may_start: bool = False, unasked: Collection[str] = ()) -> dict[str, str]:
     """By runtime: why its containers cannot be filtered."""
-    found = {runtime.name: runtimes.obstacle(runtime) for runtime in runtimes.present(may_start)}
+    asked = (runtime for runtime in runtimes.present(may_start) if runtime.name not in unasked)
+    found = {runtime.name: runtimes.obstacle(runtime) for runtime in asked}
     return {name: cause for name, cause in found.items() if cause}
 
 

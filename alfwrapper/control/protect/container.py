@@ -86,7 +86,9 @@ class ProtectedContainer(ProtectedFile):
         _require_a_runtime(self._left_out)
 
     def protect(self, origin: Origin, force: bool) -> Policy:
-        self._left_out = switching.obstacles(may_start=True)
+        # Podman is slow to tell its settings, and each of its containers tells those that it has.
+        unasked = ["podman"] if self._found and switching.is_on("podman") else []
+        self._left_out = switching.obstacles(may_start=True, unasked=unasked)
         text, settings = self.planned(origin)
         # An error is to quote the flag that was typed, and not a line that is not written yet.
         typed = {each[:2]: each.place for each in self.edit.settings} if self.edit else {}
@@ -104,7 +106,7 @@ class ProtectedContainer(ProtectedFile):
         """This container is first, so that its failure is an error, and another's only a warning."""
         if self.policy:
             self._is_first = switching.prepare(self._left_out)
-        for found in self._look(may_start=False):
+        for found in self._look(may_start=False):  # It may have started meanwhile.
             if switching.is_on(found.container.runtime):
                 with collected_warnings():  # The rules have been judged.
                     switching.put_on(found, self.caution)
