@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..addresses import prefixes
 from ..addresses.ports import describe
 from ..addresses.prefixes import Prefix
-from ..containers.model import Inspected
+from ..containers.model import Container, Inspected
 from ..control.containers import filtering, runtimes
 from ..enforce import metadata, running
 from ..enforce.targets.base import Connection, RunningFilter
@@ -118,15 +118,24 @@ def _running_containers() -> list[Inspected]:
     return found
 
 
-def at_containers(question: Question, slot: int, containers: list[Inspected]) -> Iterator[Answer]:
-    """The runtime hands a published port's packets on, past the machine's filter and the host's sockets."""
+def _is_proxied(client: Prefix, container: Container) -> bool:
+    """Else its packets are translated, and pass the host's sockets and the machine's filter by."""
+    has_family = any((":" in each.prefix) == (client.version == 6) for each in container.subnets)
+    return links.is_local(client.packed) or (bool(container.subnets) and not has_family)
+
+
+def _at_containers(
+    question: Question, slot: int, containers: list[Inspected], inventory: Inventory
+) -> Iterator[Answer]:
+    """The filter on a proxy's socket has the rules and the bans of the one inside, so only that one is asked."""
     client = question.address
     for found, port in ((each, port) for each in containers for port in each.container.ports or ()):
         host = prefixes.parse_address(port.host)
         if port.slot != slot or host.version != client.version or not _can_reach(client, host):
             continue
+        proxies = [each for each in inventory.listeners if each.slot == slot and _is_proxied(client, found.container)]
+        hops = [hop for hop in _hops(question, slot, proxies, inventory) if not hop[0].loaded.label.cookies]
         path = filtering.cgroup_of(found)
-        hops = _hops(question, slot, [], Inventory())
         hops += [(each, question._replace(slot=port.inner, via="")) for each in (filters_inside(path) if path else ())]
         yield _through(hops, f"the container {found.container.name} on {port}")
 
@@ -138,6 +147,7 @@ def answers(question: Question, slots: list[int]) -> list[Answer]:
     question = question._replace(via=question.via or links.towards(question.address.packed) or "")
     inventory, containers = Inventory(), _running_containers()
     for slot in slots:
-        if found := [*at_containers(question, slot, containers)] or [*_at_listeners(question, slot, inventory)]:
+        published = [*_at_containers(question, slot, containers, inventory)]
+        if found := published or [*_at_listeners(question, slot, inventory)]:
             return list(dict.fromkeys(found))
     return [Answer(False, f"nothing listens on port {' or '.join(map(describe, slots))}")]

@@ -197,7 +197,8 @@ def test_sections_add_up_and_a_trial_that_is_not_confirmed_leaves_nothing(scene)
     # The second trial starts from the permanent rules, and goes back to them.
     protect(f"--try 1h --allow {DENIED}")
     assert admitted(PORT) == [DENIED]
-    said = protect(f"--try 1h --port {other_port} --allow {third}").stdout
+    said, _, changed = protect(f"--try 1h --port {other_port} --allow {third}").stdout.partition("Changed:")
+    assert f"- Allow={DENIED}" in changed
     assert "Allow=@near" in said and f"[{other_port}] Allow={third}" in said and DENIED not in said
     assert (admitted(PORT), admitted(other_port)) == ([ALLOWED], [third])
     assert scene.output(permanent) == before
