@@ -12,6 +12,7 @@ from lab import NOBODY, PORT, PYTHON, client, dropped, eventually, served, tap
 from machine_lab import OTHER4, V6, MachineLab
 from test_machine import tunnel
 from test_rejecting import bind, whole_service
+from test_without_root import ALICE, Broker
 
 from alfwrapper.enforce import running
 from alfwrapper.enforce.keeper import record
@@ -94,6 +95,16 @@ def test_reload_turns_it_on_and_off_without_a_restart_and_names_the_new_rules(la
     assert dropped("127.0.1.3")
     eventually(lambda: all(map(has_ended, loggers)))
     assert len(journal) == 2 and lab.status()["problems"] == []
+
+
+def test_through_the_broker_drops_are_logged_but_cannot_be_rejected(lab, journal):
+    Broker(lab)
+    lab.serve("--rules", rules := lab.write("rules", "Allow=127.0.0.2\nLog=yes"), user=ALICE)
+    assert served("127.0.0.2") and dropped("127.0.0.3") and entry_for(journal, "127.0.0.3")["PORT"] == str(PORT)
+    lab.write("rules", "Allow=127.0.0.2\nDeny=127.0.0.4\nLog=yes")
+    lab.ok("reload", "web", user=ALICE)
+    assert dropped("127.0.0.4") and entry_for(journal, "127.0.0.4")["RULE"] == f"{rules}:2: Deny=127.0.0.4"
+    assert "--reject: " in lab.fails("run", "--listen", 2001, "--allow=::1", "--reject", "--", "true", user=ALICE)
 
 
 def test_dead_logger_is_a_problem_that_reload_ends(lab, journal):

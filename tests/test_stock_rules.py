@@ -41,10 +41,10 @@ def makers(lab, chance):
 
 
 def test_every_rule_that_explain_judges_is_drawn(lab):
-    """The tests of XDP and of outgoing rules have the others."""
+    """The tests of XDP, of the machine and of outgoing rules have the others. Log= and Reject= change no verdict."""
     judged = {key for key, rule in RULES.items() if rule.only_admits or rule.reads in (Reads.ADDRESS, Reads.INTERFACE)}
     settings = {key for key, rule in RULES.items() if rule.requires or rule.is_outgoing}
-    assert set(makers(lab, random.Random())) == judged - settings
+    assert set(makers(lab, random.Random())) == judged - settings - {"Discovery", "Log", "Reject"}
 
 
 @pytest.mark.parametrize("target", ["socket", "cgroup"])
