@@ -30,7 +30,7 @@ from .. import safety
 from ..apply import Caution
 from ..hooks import future_cgroup
 from . import companion_unit, drop_ins, edit_checks, in_force, rule_text, storage, target_names
-from .editing import Edit, Editor, How
+from .editing import MODES, Edit, Editor, How
 
 T = TypeVar("T")
 Texts = dict[str, Optional[str]]  # By a drop-in's path under /etc. None means that there is no such file.
@@ -229,7 +229,7 @@ class Protected(ABC):
             raise Error(f"{typed} is on trial; add --try to go on with it, or keep it with `protect --confirm {typed}`")
         if builds_on_trial:
             read_fetching(lambda: edit_checks.require_readable(edit))
-        elif not is_closed or any(each.key != "DryRun" for each in edit.settings):
+        elif not is_closed or any(each.key not in MODES for each in edit.settings):
             read_fetching(lambda: edit_checks.build_alone(edit))
         entries, faults = rule_text.read((self.in_force if builds_on_trial else self.permanent)[path] or "", path, unit)
         lines = unit.rule_lines() if unit else []

@@ -23,7 +23,7 @@ from ..apply import Caution
 from ..hooks import boot
 from . import drop_ins, edit_checks, finding, in_force, kept_entries, storage, target_names, trials
 from .base import Protected, ignore_hangups
-from .editing import Edit, names_clients, scope_of
+from .editing import MODES, Edit, names_clients, scope_of
 
 
 class Outcome(NamedTuple):
@@ -106,7 +106,7 @@ def clients_replaced(protected: Protected, edit: Edit) -> list[Item]:
     """The rules for named clients that new ones would take the place of. Allow=any names nobody."""
     given = items.of(edit.rules)
     earlier = [item for item in items.of(protected.written_rules()) if names_clients(item)]
-    scopes = {scope_of(item) for item in items.missing_from(earlier, given) if item.key != "DryRun"}
+    scopes = {scope_of(item) for item in items.missing_from(earlier, given) if item.key not in MODES}
     scopes -= {scope_of(item) for item in given if item.value == "any"}
     return [item for item in items.missing_from(given, earlier) if scope_of(item) in scopes]
 

@@ -18,6 +18,7 @@ from .rule_text import Entry, Fault
 
 _IN, _OUT = "incoming", "outgoing"
 _DENIALS = {"Allow": "Deny", "ConnectAllow": "ConnectDeny"}
+MODES = ("DryRun", "Log", "Reject")  # They decide for no client, so giving them replaces no other rule.
 
 Scope = tuple[str, str]  # A section's ports, and a direction.
 
@@ -54,7 +55,7 @@ def _is_plain_dry_run(setting: Setting) -> bool:
 
 def _directions(settings: Iterable[Setting]) -> set[str]:
     """Those that the plain section has rules for."""
-    return {scope_of(each)[1] for each in settings if each.value and not each.ports and each.key != "DryRun"}
+    return {scope_of(each)[1] for each in settings if each.value and not each.ports and each.key not in MODES}
 
 
 def _dry_directions(settings: Iterable[Setting]) -> set[str]:
@@ -113,11 +114,12 @@ class Editor:
     def _replaced(self, given: list[Setting], scopes: set[Scope] | None) -> list[Entry]:
         """An empty value stays in a unit, where it clears a rule of another file that would else come back."""
         old = {(each.setting.ports, each.setting.key, each.written): each for each in self._entries}
-        kept = [
-            each
-            for each in self._entries
-            if (scopes is not None and scope_of(each.setting) not in scopes) or (self._in_unit and not each.written)
-        ]
+        keys = {(each.ports, each.key) for each in given}
+
+        def stays(setting: Setting) -> bool:
+            return scopes is not None and scope_of(setting) not in scopes and (setting.ports, setting.key) not in keys
+
+        kept = [each for each in self._entries if stays(each.setting) or (self._in_unit and not each.written)]
         new = map(self._new, given)
         return kept + [old.get((each.setting.ports, each.setting.key, each.written), each) for each in new]
 
@@ -193,7 +195,7 @@ class Editor:
         asked, dry = _dry_directions(edit.rules), _dry_directions(old)
         if edit.how is How.RESTORE:
             return asked
-        if edit.how is How.REPLACE and self._is_closed and all(map(_is_plain_dry_run, edit.rules)):
+        if edit.how is How.REPLACE and self._is_closed and all(e.key in MODES and not e.ports for e in edit.rules):
             return asked  # With no rules, the command is about the default.
         if edit.how is How.REPLACE:
             return (asked & given) | (dry - given)
@@ -210,7 +212,7 @@ class Editor:
 
     def apply(self, edit: Edit, faults: Iterable[Fault]) -> list[Entry]:
         """A faulty line may have kept somebody out, so it goes only if the rules around it are replaced too."""
-        scopes = {scope_of(each) for each in edit.rules if each.key != "DryRun"} if edit.how is How.REPLACE else set()
+        scopes = {scope_of(each) for each in edit.rules if each.key not in MODES} if edit.how is How.REPLACE else set()
         for fault in faults if edit.how is not How.RESTORE else ():
             if (fault.ports, _OUT if fault.is_outgoing else _IN) not in scopes:
                 raise fault.error
