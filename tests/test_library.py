@@ -15,6 +15,7 @@ from test_installing import copy_source
 from test_without_root import Broker
 
 import alfwrapper
+from alfwrapper.rules.model import Place
 from alfwrapper.rules.table import RULES
 
 
@@ -48,9 +49,9 @@ def python(lab, script, *prefix, **env):
     return process.communicate(timeout=120)
 
 
-def test_every_rule_is_a_keyword():
+def test_every_rule_but_the_machines_own_is_a_keyword():
     keywords = set(inspect.signature(alfwrapper.attach).parameters) - {"sock", "name", "rules"}
-    assert keywords == {rule.flag[2:].replace("-", "_") for rule in RULES.values()}
+    assert keywords == {rule.flag[2:].replace("-", "_") for rule in RULES.values() if rule.places != Place.MACHINE}
 
 
 def test_import_loads_nothing_else(lab):

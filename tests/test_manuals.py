@@ -10,6 +10,7 @@ from lab import ROOT, sh
 from alfwrapper import cli
 from alfwrapper.cli.manuals import generated
 from alfwrapper.packaging import staging
+from alfwrapper.rules.model import Place
 from alfwrapper.rules.table import RULES
 
 COMMANDS, KEYS = "alfwrapper.1", "alfwrapper.rules.5"
@@ -31,8 +32,8 @@ def manuals(staged):
 def test_help_and_man_page_agree_with_the_table(manuals):
     assert "warning:" not in "".join(manuals.values())
     assert all(f"alfwrapper {verb}" in manuals[COMMANDS] for verb in cli.VERBS)
-    usage = " ".join(cli.parser_for("check").format_help().split())
     for rule in RULES.values():
+        usage = cli.parser_for("protect" if rule.places == Place.MACHINE else "check").format_help()
         assert f"{rule.key}=" in manuals[KEYS] and rule.help in manuals[KEYS] and rule.flag in usage
 
 

@@ -13,7 +13,8 @@ from test_starting import AS_UNIT, COPIES, UNIT, start
 from alfwrapper.addresses.ports import UDP
 from alfwrapper.addresses.prefixes import parse_address
 from alfwrapper.control.apply import Caution
-from alfwrapper.control.protect import drop_ins
+from alfwrapper.control.protect import rule_text
+from alfwrapper.control.protect.editing import Edit, Editor, How
 from alfwrapper.control.reloading import reload_together
 from alfwrapper.enforce import judge, running
 from alfwrapper.enforce.stored import last_good
@@ -378,7 +379,8 @@ def test_outgoing_rules_are_not_lost_and_their_dry_run_leaves_the_incoming_ones(
 )
 def test_protect_replaces_only_the_direction_that_it_is_given(earlier, flags, expected):
     added = Origin([tuple(word.split("=")) for word in flags.split()]).settings()
-    text = drop_ins.rule_sections(added, "\n".join(["[X-Alfwrapper]", *earlier.split()]), "/alfwrapper.conf")
+    entries, faults = rule_text.read("\n".join(["[X-Alfwrapper]", *earlier.split()]), "/alfwrapper.conf", None)
+    text = rule_text.write(Editor(entries, [], False, False).apply(Edit(How.REPLACE, added), faults))
     assert text.split() == ["[X-Alfwrapper]", *expected.split()]
 
 

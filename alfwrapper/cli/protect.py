@@ -11,6 +11,7 @@ from ..control.protect.base import Protected
 from ..control.protect.changes import Outcome
 from ..control.protect.editing import Edit, How
 from ..errors import Error, collected_warnings, say
+from ..rules.model import Place
 from ..systemd.origin import PORTS, RULES_FILE
 from . import arguments as shared
 from . import protect_output as output
@@ -53,7 +54,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     add("--diff", action="store_true", help="show what would be added and removed, and change nothing")
     add("--json", action="store_true", help="print JSON, with the fields changed, added and removed")
     add("--force", action="store_true", help="skip the checks for a lock-out, an opened port and a failing service")
-    shared.add_rules(parser)
+    shared.add_rules(parser, Place.SOCKET | Place.CGROUP | Place.MACHINE)
     shared.add_ports(parser)
 
 
