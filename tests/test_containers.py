@@ -222,7 +222,7 @@ def test_a_container_on_the_hosts_network_is_left_to_the_machine():
         ({"alfwrapper.allow-file": "/etc/shadow"}, {}, "cannot name a file"),
         ({"alfwrapper.filter": "x.c"}, {}, "cannot name a file"),
         ({"alfwrapper.rules": "/etc/shadow"}, {}, "no such rule"),
-        ({"alfwrapper.allow": "@../../shadow"}, {}, "label alfwrapper.allow"),
+        ({"alfwrapper.allow": "@../../shadow"}, {}, "a set's name"),
         ({"alfwrapper.interface": "eth0"}, {}, "cannot see the host's interfaces"),
         ({"alfwrapper.8080.allow": "any"}, {}, "write 80 in place of 8080"),
         (FRIENDS, {"network": FORWARDED}, "hides its clients' addresses"),

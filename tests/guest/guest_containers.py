@@ -9,7 +9,6 @@ SERVER6 = "2001:db8::1"
 FRIEND, STRANGER = ("192.0.2.10", "2001:db8::10"), ("192.0.2.99", "2001:db8::99")
 FAR = "nsenter --net=/run/netns/far"
 IMAGE = "localhost/tiny"
-SIEGE_REPORT = "/var/tmp/siege"
 
 NETWORK = f"""
     sysctl -qw net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1 net.ipv6.conf.default.accept_dad=0
@@ -40,8 +39,6 @@ NETWORK_UNIT = """
     ExecStart=sh -e /usr/local/lib/far-network
     ExecStop=sh -c 'ip link delete near; ip netns delete far'
     ExecStop=sysctl -qw net.ipv4.ip_forward=0 net.ipv6.conf.all.forwarding=0 net.ipv6.conf.default.accept_dad=1
-    [Install]
-    WantedBy=multi-user.target
 """
 
 
@@ -64,30 +61,33 @@ class Web(NamedTuple):
         return [f"{client[':' in host]},{host},{port}" for host, port in places]
 
 
+def together(*scripts):
+    """One script that runs these at once, and fails if any of them does."""
+    return "".join(f"({each}) & pid{n}=$!\n" for n, each in enumerate(scripts)) + "".join(
+        f"wait $pid{n}\n" for n in range(len(scripts))
+    )
+
+
 def set_up(scene):
     """Docker's network has no IPv6, as is its default, so those clients come through its proxy."""
     scene.file("/usr/local/lib/far-network", NETWORK)
     scene.file("/etc/systemd/system/far.service", NETWORK_UNIT)
     scene.afterwards("""
-        docker ps --all --quiet | xargs --no-run-if-empty docker rm --force
+        docker ps --all --quiet | xargs --no-run-if-empty docker rm --force &
         podman rm --all --force --time 0
+        wait
         alfwrapper protect --undo --all
         docker network prune --force
-        systemctl disable --now --no-reload docker.service docker.socket containerd.service far.service
+        systemctl stop docker.service docker.socket containerd.service podman-restart.service far.service
         ip link delete docker0
         nft flush ruleset
+        rm -rf /var/lib/containers /run/libpod
     """)
-    scene.run(f"""
-        systemctl start far.service
-        (
-            tar -C /usr/bin -c busybox | podman import --quiet - {IMAGE}
-            podman network create --subnet 10.89.7.0/24 --subnet fd00:7::/64 --disable-dns lan
-        ) &
-        systemctl start docker.service
-        tar -C /usr/bin -c busybox | docker import - {IMAGE}
-        docker network create --subnet 172.30.0.0/24 lan
-        wait $!
-    """)
+    image = "tar -C /usr/bin -c busybox"
+    in_docker = f"{image} | docker import - {IMAGE}; docker network create --subnet 172.30.0.0/24 lan"
+    network = "podman network create --subnet 10.89.7.0/24 --subnet fd00:7::/64 --disable-dns lan"
+    scene.run("systemctl start far.service")
+    scene.run(together(f"systemctl start docker.service; {in_docker}", f"{image} | podman import - {IMAGE}; {network}"))
 
 
 def assert_visits(scene, served=(), dropped=()):

@@ -39,7 +39,7 @@ _DROP_INS = {
 
 
 def _path(unit: str) -> str:
-    return f"/etc/systemd/system/{unit}.d/50-alfwrapper-containers.conf"
+    return f"/etc/systemd/system/{unit}.d/alfwrapper-containers.conf"
 
 
 def is_on(runtime: str = "") -> bool:
