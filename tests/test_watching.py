@@ -6,6 +6,7 @@ import time
 
 import pytest
 from lab import PORT, PYTHON, client, eventually, served, tap
+from machine_lab import MachineLab
 
 
 class Watch:
@@ -146,6 +147,20 @@ def test_without_a_name_all_filters_are_watched_and_later_ones_too(lab):
     lab.serve("--allow", "::1", name="mail", port=25)
     eventually(lambda: tap("127.0.0.4", 25, udp=True) or len(watch.lines(1)) > 1)
     assert watch.lines(2)[1].split()[1:] == ["mail", "127.0.0.4", "lo", "drop", "unlisted", "to", "port", "25:udp"]
+
+
+def test_watching_all_filters_tells_the_machines_drops_from_a_services(lab):
+    machine = MachineLab(lab)
+    machine.agent().listen(80)
+    machine.agent("web").listen(443)
+    machine.close()
+    machine.ok("attach", "--cgroup", machine.root / "web", "--allow", "10.1.0.3")
+    watch = Watch(lab, name=None)
+    assert not machine.reaches(80, udp=True) and not machine.reaches(443, udp=True)
+    assert [" ".join(line.split()[1:]) for line in watch.lines(2)] == [
+        "machine 10.1.0.2 veth0 drop unlisted to port 80:udp",
+        "web 10.1.0.2 veth0 drop unlisted to port 443:udp",
+    ]
 
 
 def test_top_shows_the_first_ports_of_a_scan_in_one_row(lab):
