@@ -134,12 +134,11 @@ Rules = _struct(
     flow_rate_at=u16,  # A Pace in the first page.
     destination_ports_at=u32,  # For each slot, which of the Destinations holds.
     destinations_at=u32,
-    outgoing_closed=u32,
+    outgoing_closed=u16,
+    discovery=u16,  # Only in the machine's table, which no program of 0.2.0 reads.
     names_at=u32, names_mask=u32,  # Buckets of Names, picked by a name's low bits.
-    # A table of 0.2.0 has data from here on. So only a program that no such table can meet may trust these.
-    discovery=u32,
 )  # fmt: skip
-assert Rules.discovery.offset == 768 and ctypes.sizeof(Rules) <= SECTION_SIZE
+assert ctypes.sizeof(Rules) <= 768, "the data of a table starts here, and its place is part of a socket's mark"
 Pace = _struct("pace", interval_ns=u64, period_ns=u64)
 Names = _struct("names", name=u64 * 4)  # The hashes of interface names, each XORed with its set's values_at.
 Destinations = _struct("destinations", v4=Ranges, v6=Ranges, unused=u64 * 2)
