@@ -1,9 +1,10 @@
-"""Usage: siege.py REPORT SOURCE,HOST,PORT...  Asks web servers again and again, and adds its counts to REPORT at SIGTERM.
+"""Usage: siege.py REPORT SOURCE,HOST,PORT...  Asks web servers in a loop, and adds its counts to REPORT at SIGTERM.
 
 A connection whose handshake has ended stays open for an answer.
 """
 
 import _socket as socket
+import contextlib
 import select
 import signal
 import sys
@@ -36,10 +37,8 @@ try:
             except OSError:
                 sock.close()
         for sock in {*select.select(list(waiting), [], [], 0)[0], *list(waiting)[:-500]}:
-            try:
+            with contextlib.suppress(OSError):
                 answers += [waiting[sock]] if sock.recv(4) else []
-            except OSError:
-                pass
             del waiting[sock]
             sock.close()
 finally:
