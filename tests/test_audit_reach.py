@@ -85,7 +85,8 @@ def test_translated_port_is_open_until_the_listener_behind_it_is_filtered(lab, e
         process = program(lab, "tcp,0.0.0.0,4242")
     with far.entered():
         connect("10.1.0.2", 8080, "10.1.0.1").close()
-    assert rows(lab)["tcp:*:8080"] == ("open", "translated to 10.2.0.2:4242") and audit(lab)["findings"] == 1
+    assert rows(lab)["tcp:*:8080"] == ("open", "translated to 10.2.0.2:4242")
+    assert rows(lab)["tcp:10.2.0.3:4242"] == ("open", "in another network namespace") and audit(lab)["findings"] == 2
     process.kill()
     process.wait()
     with container.entered():

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import glob
-import os
 import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -14,8 +12,9 @@ from ..control.updating import problems_of_waiting_sets
 from ..enforce import metadata, running
 from ..enforce.targets.base import RunningFilter
 from ..errors import Error
-from ..kernel import diag, links, other_protocols, privileges, processes
+from ..kernel import diag, links, neighbours, other_protocols, privileges, processes
 from . import machine_audit, status, translations, unit_audit
+from .containers import Containers
 from .inventory import (
     CLOSED,
     DRY_RUN,
@@ -51,6 +50,7 @@ def _record(address: str, coverage: Coverage, pids: list[int], socket_unit: str 
         "unit": coverage.unit or socket_unit or (unit_audit.unit_of(pid) if pid else "") or None,
         "filter": coverage.filter or None,
         "note": coverage.note or None,
+        "container": None,
     }
 
 
@@ -77,15 +77,6 @@ def _sockets(inventory: Inventory, socket_units: dict[int, str]) -> Iterator[Rec
         yield _record(_address(other.protocol, str(host), other.port), coverage, inventory.pids(other.inode))
 
 
-def _other_namespaces() -> list[str]:
-    paths = {}
-    for path in glob.glob("/proc/[0-9]*/ns/net"):
-        with suppress(OSError):
-            paths[os.stat(path).st_ino] = path
-    paths.pop(os.stat("/proc/thread-self/ns/net").st_ino, None)
-    return list(paths.values())
-
-
 def _filter_behind(translation: Translation, target: prefixes.Prefix, namespaces: list[str]) -> Coverage:
     """It counts only if each listener that may get the packets has one. Two namespaces can have the same address."""
     found = []
@@ -104,7 +95,7 @@ def _filter_behind(translation: Translation, target: prefixes.Prefix, namespaces
 
 
 def _translated(unchecked: list[str]) -> Iterator[Record]:
-    namespaces = _other_namespaces()
+    namespaces = neighbours.others()
     try:
         for each in translations.every():
             coverage, note = Coverage(OPEN), f"translated by `{each.rule}`"
@@ -140,6 +131,7 @@ def take(public: Collection[str] = ()) -> Record:
     inventory = checker.inventory
     filters = [_filter(each, checker) for each in running.every()]
     listeners = [*_sockets(inventory, unit_audit.socket_units(loaded)), *_translated(unchecked)]
+    (containers := Containers(unchecked)).amend(listeners)
     for each in listeners:
         if each["state"] == OPEN and each["address"] in public:
             each["state"] = PUBLIC
@@ -157,7 +149,8 @@ def take(public: Collection[str] = ()) -> Record:
         + sum(len(each["problems"]) for each in filters)
         + len(trials)
         + len(sets)
+        + len(containers.problems)
         + len(unchecked)
     )
     found = {"listeners": listeners, "units": units, "filters": filters, "trials": trials, "unchecked": unchecked}
-    return {"version": 1, "findings": findings, **found, "sets": sets}
+    return {"version": 1, "findings": findings, **found, "sets": sets, "containers": containers.problems}

@@ -31,7 +31,9 @@ def text(audit: Record) -> str:
     ]
     unsafe = [f"{each['unit']}: {each['problem']}" for each in troubled if each["state"] != NOT_IN_FORCE]
     problems = [f"{each['name']}: {problem}" for each in audit["filters"] for problem in each["problems"]]
-    lines += [printable(f"PROBLEM  {line}") for line in (*units, *unsafe, *problems, *audit["sets"])]
+    lines += [
+        printable(f"PROBLEM  {line}") for line in (*units, *unsafe, *problems, *audit["sets"], *audit["containers"])
+    ]
     lines += [printable(f"TRIAL    {trial(each)}") for each in audit["trials"]]
     lines += [printable(f"NOT CHECKED  {line}") for line in audit["unchecked"]]
     states = Counter(row[1] for row in rows)
@@ -42,6 +44,7 @@ def text(audit: Record) -> str:
         *_count(len(unsafe), "unit that could give a user root", "units that could give a user root"),
         *_count(len(problems), "problem of a filter", "problems of filters"),
         *_count(len(audit["sets"]), "problem of a set", "problems of sets"),
+        *_count(len(audit["containers"]), "problem of containers", "problems of containers"),
         *_count(len(audit["trials"]), "trial that is not confirmed", "trials that are not confirmed"),
         *_count(len(audit["unchecked"]), "thing that was not checked", "things that were not checked"),
     ]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from ..control import staleness
+from ..control.protect.target_names import CONTAINER
 from ..enforce.keeper import record
 from ..enforce.metadata import Metadata
 from ..enforce.stored import kept
@@ -78,7 +79,10 @@ class Checker:
 
             if own_maps.read_pause(running.loaded["pause"])[0]:
                 found.append("a reload was killed while it changed Set=, so everything is dropped; run `reload` again")
-        found += _of_machine(running) if running.loaded.is_machine else self._unfiltered_sockets(running, known)
+        if running.loaded.is_machine:
+            found += _of_machine(running)
+        elif not (known.unit.startswith(CONTAINER) and running.target.is_locked):  # Docker may hold others' ports too.
+            found += self._unfiltered_sockets(running, known)
         if running.is_own:
             found += staleness.problems(running.loaded, known, self._stamp)
         return list(dict.fromkeys(found))

@@ -21,6 +21,7 @@ from ..enforce.metadata import Metadata
 from ..enforce.stored import ledger
 from ..enforce.stored.claims import PERMANENT, Claim
 from ..enforce.targets.base import RunningFilter
+from ..enforce.targets.container import source_of
 from ..errors import Error
 from ..kernel import privileges
 from ..rules import verdict
@@ -142,6 +143,12 @@ def trials(complain: Callable[[str], None]) -> list[Report]:
     ]
 
 
+def _published(loaded: KernelFilter) -> list[Report]:
+    source = source_of(loaded)
+    ports = source.container.ports if source and not source.is_outer else None
+    return [{"address": each.address, "port": each.inner % UDP} for each in ports or ()]
+
+
 def of(running: RunningFilter, checker: Checker) -> Report:
     loaded, time = running.loaded, now()
     # A cgroup's filter also judges the sockets that its processes use as clients, which come and go.
@@ -162,6 +169,7 @@ def of(running: RunningFilter, checker: Checker) -> Report:
             for each in running.listeners
             if each.cookie not in own_sockets and inventory.is_tunnel(each) and each not in judged
         ],
+        "published": _published(loaded),
         "sections": [],
         "interface": None,
         "mode": None,

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Callable
 
-from ..control.protect.target_names import as_typed
+from ..control.protect.target_names import CONTAINER, as_typed
 from ..enforce.events import skew
 from ..errors import printable
 from .status import Report
@@ -61,6 +61,8 @@ def _wheres(report: Report) -> list[str]:
         return [f"xdp:{report['interface']} ({report['mode']})"]
     if report["type"] == "machine":
         return ["all other ports"]
+    if report["type"] == "cgroup" and (report["unit"] or "").startswith(CONTAINER) and not report["addresses"]:
+        return ["inside the container"]
     addresses = list(dict.fromkeys(report["addresses"]))
     ports: dict[str, set[int]] = {}
     for address in addresses:
@@ -108,6 +110,7 @@ def _details(report: Report, whole: bool) -> Iterator[tuple[str, str]]:
     if report["tunnels"]:
         yield "open", f"no process holds {' '.join(report['tunnels'])}, and this filter does not see a tunnel's packets"
     lists = {
+        "port": [f"{each['port']} is published as {each['address']}" for each in report["published"]],
         "rule": report["rules"],
         "live": list(map(_live_entry, report["live"])),
         "grant": [f"{g['prefix']} by {g['by']}{_time_left(g['seconds_left'])}" for g in report["grants"]],

@@ -20,6 +20,7 @@ from ...systemd.manager import systemctl
 from ...systemd.origin import Origin
 from .. import logins
 from ..apply import Caution
+from ..containers import switching
 from ..hooks import boot
 from . import drop_ins, edit_checks, finding, in_force, kept_entries, storage, target_names, trials
 from .base import Protected, ignore_hangups
@@ -170,6 +171,7 @@ def protected_units() -> Iterator[str]:
     The machine is first, or it would close the others' ports. Services come before sockets, which they include.
     """
     yield from dict.fromkeys([*([target_names.MACHINE] if boot.is_wanted() else []), *kept_files.targets()])
+    yield from [target_names.CONTAINERS] if switching.is_on() else []
     names = {drop_ins.owner(path) for path in storage.every()}
     for name in sorted(names, key=lambda name: (name.endswith(".socket"), name)):
         if name in map(drop_ins.owner, storage.every()):
