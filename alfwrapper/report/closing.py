@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from ..addresses import prefixes
@@ -13,6 +14,8 @@ from ..addresses.prefixes import Prefix
 from ..bpf import finding, layouts
 from ..bpf.kernel_filter import KernelFilter
 from ..bpf.opened import Opened
+from ..containers.model import SHARED
+from ..control.containers import runtimes
 from ..enforce import metadata, openings
 from ..enforce.judge import Judge
 from ..enforce.metadata import Metadata
@@ -41,8 +44,19 @@ class _Commands:
         is_own_program = openings.can_open(unit) and openings.stem(unit) not in _RUNTIMES and "@." not in unit
         return unit.endswith((".service", ".socket")) and is_own_program
 
+    @cached_property
+    def _published(self) -> dict[int, tuple[str, int]]:
+        """By the host's slot: the container, and its own slot. A pod's members all list its ports."""
+        found = (each.container for each in runtimes.running_containers())
+        by_rank = sorted(found, key=lambda each: each.network == SHARED)
+        return {port.slot: (each.name, port.inner) for each in by_rank for port in each.ports or ()}
+
     def allowing(self, unit: str, slot: int, clients: Sequence[str]) -> str:
         """A service's rules, unlike the machine's, drop this machine's own programs unless they are listed."""
+        if not self.takes_rules(unit) and slot in self._published:
+            name, inner = self._published[slot]
+            words = ["--container", name, "--add", "--port", describe(inner), "--allow", " ".join(clients)]
+            return shlex.join(["alfwrapper", "protect", *words])
         if not self.takes_rules(unit):
             words = ["--machine", "--add", "--port", describe(slot), "--allow", " ".join(clients)]
             return shlex.join(["alfwrapper", "protect", *words])

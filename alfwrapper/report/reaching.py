@@ -15,7 +15,7 @@ from ..enforce import metadata, running
 from ..enforce.targets.base import Connection, RunningFilter
 from ..enforce.targets.container import filters_inside
 from ..enforce.targets.xdp import XdpTarget
-from ..errors import Error, warn
+from ..errors import Error
 from ..kernel import diag, links, netlink, privileges
 from . import explaining, remedies, unit_audit
 from .explaining import Question
@@ -107,17 +107,6 @@ def _at_listeners(question: Question, slot: int, inventory: Inventory) -> Iterat
         yield _through(_hops(question, slot, [entry], inventory), _describe(entry, inventory))
 
 
-def _running_containers() -> list[Inspected]:
-    """A runtime that does not answer must not keep the other ports from being explained."""
-    found: list[Inspected] = []
-    for runtime in runtimes.present(may_start=False):
-        try:
-            found += (each for each in runtime.every() if each.pid)
-        except Error as error:
-            warn(f"containers are left out: {error}")
-    return found
-
-
 def _is_proxied(client: Prefix, container: Container) -> bool:
     """Else its packets are translated, and pass the host's sockets and the machine's filter by."""
     has_family = any((":" in each.prefix) == (client.version == 6) for each in container.subnets)
@@ -145,7 +134,7 @@ def answers(question: Question, slots: list[int]) -> list[Answer]:
     if not privileges.has(privileges.SYS_ADMIN):
         raise Error("only root can see every filter; run this with sudo, or give rules, --unit UNIT or --name NAME")
     question = question._replace(via=question.via or links.towards(question.address.packed) or "")
-    inventory, containers = Inventory(), _running_containers()
+    inventory, containers = Inventory(), runtimes.running_containers()
     for slot in slots:
         published = [*_at_containers(question, slot, containers, inventory)]
         if found := published or [*_at_listeners(question, slot, inventory)]:

@@ -85,7 +85,7 @@ def set_up(scene):
     """)
     image = "tar -C /usr/bin -c busybox"
     in_docker = f"{image} | docker import - {IMAGE}; docker network create --subnet 172.30.0.0/24 lan"
-    network = "podman network create --subnet 10.89.7.0/24 --subnet fd00:7::/64 --disable-dns lan"
+    network = "podman network create --subnet 10.89.7.0/24 --subnet fd00:7::/64 lan"
     scene.run("systemctl start far.service")
     scene.run(together(f"systemctl start docker.service; {in_docker}", f"{image} | podman import - {IMAGE}; {network}"))
 

@@ -56,9 +56,9 @@ def published(client, port):
     return [f"{client[0]},{SERVER},{port}", f"{client[1]},{SERVER6},{port}"]
 
 
-def fetches(container, url):
+def fetches(web, url):
     """A command that succeeds if a web server answers that container."""
-    return f"docker exec {container} /busybox wget -T 20 -O - {url} 2>&1 | grep 404"
+    return f"{web.runtime} exec {web.name} /busybox wget -T 20 -O - {url} 2>&1 | grep 404"
 
 
 def test_ufw_alone_lets_a_stranger_reach_a_published_port(site):
@@ -124,7 +124,8 @@ def test_a_misspelt_label_stops_the_container(site):
 
 def test_a_compose_project_works_from_its_labels_alone(site):
     site.file("/root/shop/compose.yaml", SHOP)
-    site.run(f"cd /root/shop; docker compose up --detach; {fetches('shop-web-1', 'http://db:5432/')}")
+    site.run("cd /root/shop; docker compose up --detach")
+    site.run(fetches(Web("docker", "shop-web-1", 8090, ()), "http://db:5432/"))
     database = [*published(STRANGER, 5432), f"{STRANGER[0]},172.31.0.54,5432"]
     assert_visits(site, served=published(STRANGER, 8090), dropped=database)
 
@@ -137,10 +138,12 @@ def test_a_closed_machine_closes_containers_without_rules(site):
     closed = bare.ways(FRIEND) + published(FRIEND, 8050)
     assert_visits(site, served=closed)
 
-    site.run(f"alfwrapper protect --machine --force; alfwrapper deny machine {' '.join(STRANGER)}")
+    said = site.output(f"alfwrapper protect --machine --force; alfwrapper deny machine {' '.join(STRANGER)}")
+    assert "--container bare --add --port 80:tcp --allow any" in said
     served = WIKI.ways(FRIEND) + BLOG.ways(FRIEND) + published(FRIEND, 8090)
     assert_visits(site, served, dropped=closed + published(STRANGER, 8090))
-    site.run(together(fetches("wiki", "http://bare/"), fetches("bare", f"http://{FRIEND[0]}:7000/")))
+    outside = fetches(bare, f"http://{FRIEND[0]}:7000/")
+    site.run(together(fetches(WIKI, "http://bare/"), outside, fetches(BLOG, "http://blog.dns.podman/")))
 
 
 def test_what_cannot_be_enforced_is_refused_and_audit_says_so(site):

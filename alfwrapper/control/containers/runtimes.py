@@ -6,7 +6,9 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ...containers.model import Inspected
 from ...containers.runtime import Runtime
+from ...errors import Error, warn
 from ...kernel import cgroups
 from ...systemd.manager import systemctl
 
@@ -49,6 +51,17 @@ def present(may_start: bool) -> Iterator[Runtime]:
     for runtime in map(by_name, ("podman",) if would_start and not may_start else (DOCKER, "podman")):
         if runtime.is_present():
             yield runtime
+
+
+def running_containers() -> list[Inspected]:
+    """A runtime that does not answer must not hold up a report on the other ports."""
+    found: list[Inspected] = []
+    for runtime in present(may_start=False):
+        try:
+            found += (each for each in runtime.every() if each.pid)
+        except Error as error:
+            warn(f"containers are left out: {error}")
+    return found
 
 
 def obstacle(runtime: Runtime) -> str:
