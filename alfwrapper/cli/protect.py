@@ -173,9 +173,9 @@ def _undo(name: str, options: argparse.Namespace) -> Outcome:
 
 
 def _confirm(name: str, options: argparse.Namespace) -> Outcome:
-    path, typed = changes.confirm(name), target_names.as_typed(name)
+    path = changes.confirm(name)
     if not options.json:
-        print(f"{typed} keeps its new rules; they are in {path}" if path else f"{typed}: unchanged")
+        output.print_confirmed(name, path)
     return Outcome(name, bool(path), [], [])
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from ..control.protect.base import Protected
 from ..control.protect.changes import Outcome
-from ..control.protect.target_names import as_typed
+from ..control.protect.target_names import CONTAINERS, as_typed
 from ..errors import Error, printable
 from ..rules.items import Item
 from ..rules.model import Policy
@@ -42,6 +42,8 @@ def print_change(protected: Protected, outcome: Outcome, is_preview: bool) -> No
         _print_lines(f"{typed}: unchanged")
     elif is_preview:
         _print_lines(f"{typed} would {'change:' if difference else 'be set up, with no rule changed'}", *difference)
+    elif outcome.name == CONTAINERS:
+        _print_lines("The rules in containers' labels are enforced.", *protected.report())
     elif protected.policy and protected.policy.summary:
         title = f"{typed} is filtered; the new rules are in {protected.written_to}. In force:"
         rules = (f"  {rule}" for rule in protected.policy.summary)
@@ -54,6 +56,12 @@ def print_trial(names: list[str], time: str) -> None:
     if names:
         print(f"This is a trial, and is undone in {time}. If a new connection works, keep the rules with:")
         print(f"  alfwrapper protect --confirm {as_typed(names[0]) if len(names) == 1 else '--all'}")
+
+
+def print_confirmed(name: str, path: str) -> None:
+    _print_lines(
+        f"{_subject(name)} keeps its new rules; they are in {path}" if path else f"{_subject(name)}: unchanged"
+    )
 
 
 def print_undo(outcome: Outcome, is_preview: bool) -> None:

@@ -41,6 +41,8 @@ def for_filter(each: RunningFilter, address: Prefix, slot: int, via: str) -> Ite
     """A ban of a whole prefix stays for the others in it."""
     rules, name = Judge(each.loaded, {}), shlex.quote(each.name)
     bans, target = _bans(each, address), in_force.target_of(each, rules.metadata)
+    if (source := rules.metadata.origin.container) and not in_force.written_settings(each):
+        target = source.container.unit  # The machine closes it, and it has no labels that rules would replace.
     is_dropped = not rules(address, slot, via).passes
     if bans == [address] and (target or not is_dropped):
         yield f"alfwrapper forget {name} {address}"
@@ -52,12 +54,13 @@ def for_filter(each: RunningFilter, address: Prefix, slot: int, via: str) -> Ite
         return
     if is_dropped:
         ports = rules.metadata.section(slot).ports
-        if (source := rules.metadata.origin.container) and source.is_outer:  # Rules name the container's own ports.
-            inner = next((port.inner for port in source.container.ports or () if port.slot == slot), slot)
-            ports = metadata.read(running.find(target).loaded).section(inner).ports
+        own = slot
+        if source and source.is_outer:  # Rules name the container's own ports.
+            own = next((port.inner for port in source.container.ports or () if port.slot == slot), slot)
+            ports = metadata.read(running.find(target).loaded).section(own).ports
         words = target_names.as_typed(target).split()
         # The machine's plain section is for every port, and a container's section may be all that no rule names.
-        named = ports if target_names.is_unit(target) else describe(slot)
+        named = ports if target_names.is_unit(target) else describe(own)
         port = ["--port", str(named)] if ports or target == target_names.MACHINE else []
         flag = "--trust" if _needs_trust(rules, address, slot, via) else "--allow"
         yield shlex.join(["alfwrapper", "protect", *words, "--add", *port, flag, str(address)])

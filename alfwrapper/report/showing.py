@@ -82,7 +82,10 @@ def every(failures: list[str]) -> Iterator[Shown]:
         if not shown.target or shown.target not in seen:
             seen.add(shown.target)
             yield shown
-    for name in (name for name in _protected() if name not in seen):
+    protected = _protected()
+    if any(name == target_names.MACHINE or name.startswith(target_names.CONTAINER) for name in protected):
+        seen.add(target_names.CONTAINERS)  # Those turn labels on too, and unlike this one can be put on trial.
+    for name in (name for name in protected if name not in seen):
         try:
             yield _of_stopped(name)
         except Error as error:

@@ -10,12 +10,26 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from guest_scene import ALLOWED, DENIED, PORT, UNITS
+from guest_scene import ALLOWED, DENIED, INSIDE, PORT, PYTHON, SERVER, UNITS
 
 pytestmark = pytest.mark.only_on("debian12")
 
 PLAYBOOK = Path(__file__).parents[2] / "examples/ansible"
 THIRD = "127.0.0.3"
+SHOWN = f"""\
+[Target container:wiki]
+# No filter has these rules now. They hold from its next start.
+[X-Alfwrapper]
+Allow=private
+
+[Target machine]
+[X-Alfwrapper {PORT}:tcp]
+Allow=192.0.2.10
+
+[Target ssh.service]
+[X-Alfwrapper]
+Allow=192.0.2.10
+"""
 # Ansible would take minutes under emulation. So it runs on the host, where this passes its commands on to the guest.
 RELAY = """#!/usr/bin/python3
 import json, os, socket, sys
@@ -108,3 +122,28 @@ def test_a_socket_is_restarted_only_if_something_changes(scene):
     scene.run(f"echo {THIRD} >>/etc/clients.txt")
     assert changes(scene, words) == (True, [], []) and admitted(scene) == [ALLOWED, THIRD]
     assert "\nAllowFile=/etc/clients.txt" in scene.output("systemctl stop web.socket web.service; alfwrapper show web")
+
+
+def test_what_show_printed_closes_an_open_server_over_ssh_and_explain_opens_a_port_of_the_machine(scene):
+    def gets_in(host):
+        return scene.far(host, f"timeout 2 bash -c ': </dev/tcp/{SERVER}/{PORT}'", check=False).returncode == 0
+
+    scene.network()
+    scene.unit("stray.service", f"[Service]\nType=notify\nExecStart={PYTHON} {INSIDE}/greeter.py {PORT}\n")
+    scene.file("/run/server.rules", SHOWN)
+    scene.afterwards("alfwrapper protect --undo --all")
+    scene.start("stray.service ssh.service")
+    assert gets_in(11)
+    scene.far(10, f"ssh {SERVER} alfwrapper protect --rules /run/server.rules --try 1h")
+    scene.far(10, f"ssh {SERVER} alfwrapper protect --confirm --all")
+    assert gets_in(10) and not gets_in(11) and not scene.logs_in(11)
+    assert scene.run("alfwrapper show").stdout == SHOWN
+    assert changes(scene, "--rules /run/server.rules") == (False, [], [])
+
+    scene.run(scene.output(f"alfwrapper explain 192.0.2.11 --port {PORT}", check=False).splitlines()[-1])
+    assert changes(scene, f"--machine --remove --port {PORT}:tcp --allow 192.0.2.10")[1:] == (
+        [],
+        [f"[{PORT}:tcp] Allow=192.0.2.10"],
+    )
+    assert gets_in(11) and not gets_in(10)
+    assert changes(scene, "--container wiki --diff --add --allow ::1") == (True, ["Allow=::1"], [])
