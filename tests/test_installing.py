@@ -129,4 +129,5 @@ def test_start_up_imports_nothing_slow(lab):
     process = lab.popen([sys.executable, "-S", "-X", "importtime", *words], stderr=subprocess.PIPE)
     imported = {line.split("|")[-1].strip() for line in process.communicate()[1].splitlines()}
     assert "alfwrapper.bpf.loader" in imported
-    assert not imported & {"bcc", "subprocess", "tempfile", "shutil", "dataclasses", "ipaddress", "difflib", "logging"}
+    slow = {"bcc", "subprocess", "tempfile", "shutil", "dataclasses", "ipaddress", "difflib", "logging", "hashlib"}
+    assert not imported & slow

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 import json
 import mmap
+from _blake2 import blake2b  # The same as hashlib's, which would load OpenSSL at every start.
 from collections import Counter
-from hashlib import blake2b
 from typing import Any
 
 from ..addresses import ports, values

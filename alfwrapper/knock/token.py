@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from hashlib import blake2s
+from _blake2 import blake2s  # The same as hashlib's, which would load OpenSSL at every start.
 from typing import TYPE_CHECKING
 
 from ..addresses.prefixes import Prefix
