@@ -49,14 +49,18 @@ def as_the_broker() -> Iterator[None]:
 
 
 def copies(
-    flags: list[tuple[str, str]], variant: str, hardened: bool = False
+    flags: list[tuple[str, str]], variant: str, hardened: bool = False, barriers: bool = True, guard: bool = False
 ) -> tuple[KernelFilter, list[bpf.Program]]:
-    """One filter's program, loaded several times. Its place in memory changes its speed by a few nanoseconds."""
+    """One filter's program, loaded several times. Its place in memory changes its speed by a few nanoseconds.
+
+    Without `barriers`, root loads the hardened code. A `guard` remembers no UDP peers.
+    """
     origin = Origin(flags)
     image = metadata.image(policy := origin.read(), origin, "")
-    with as_the_broker() if hardened else nullcontext():
-        loader = Loader(0)
-        loaded = loader.create("bench", policy.kinds, ["cgroup" if variant == "ingress" else variant], [], image.pages)
+    kinds = [*policy.kinds, "guard"] if guard else policy.kinds
+    with as_the_broker() if hardened and barriers else nullcontext():
+        loader = Loader(0, hardened=hardened)
+        loaded = loader.create("bench", kinds, ["cgroup" if variant == "ingress" else variant], [], image.pages)
         image.write(loaded["table"])
         return loaded, [loader.program(loaded, variant) for _ in range(COPIES)]
 

@@ -70,6 +70,38 @@ def _verdicts(bench: Bench, listing: Listing, entries: str) -> tuple[Table, list
     return Table(f"A whole UDP verdict at {entries}", head, rows), targets
 
 
+def _parts(bench: Bench, listing: Listing, entries: str) -> Table:
+    """The parts are differences between real filters. A guard remembers nothing, and an exempt port has no rules."""
+    loaders = {_ROOT: (False, True), "the broker's code, loaded by root": (True, False), _BROKER: (True, True)}
+    allowed = listing.allowed(bench.pick(12, 1) * judging.BATCH)
+    on_socket, on_cgroup = judging.probes(allowed, []), judging.probes(allowed, [], bpf.CGROUP_SKB)
+    cases: dict[tuple[str, str], Case] = {}
+    for name, how in loaders.items():
+        load = partial(programs.copies, listing.flags, "ingress", *how)
+        filters = {"exempt": load(guard=True), "guard": load(guard=True), "whole": load(), "asking": load()}
+        filters["socket"] = programs.copies(listing.flags, "udp", *how)
+        every_port = layouts.Exempt(word=(2**64 - 1,) * len(layouts.Exempt().word))
+        filters["exempt"][0]["exempt"].put(layouts.FIRST, bytes(every_port))
+        _mark_as_asking(filters["asking"][0]["peers"])
+        for stage, (_, copies) in filters.items():
+            given = on_socket if stage == "socket" else on_cgroup
+            cases[name, stage] = partial(judging.rotating, f"the {stage} filter, {name}", copies, given)
+    times = judging.net_times(bench, "parts of a verdict", cases, on_socket)
+
+    def row(part: str, stage: str, less: str = "") -> list[object]:
+        return [part, *(times[name, stage] - times[name, less] if less else times[name, stage] for name in loaders)]
+
+    rows = [
+        row("finding the protocol, the source and the ports", "exempt"),
+        row("the rules and the counter", "guard", "exempt"),
+        row("telling a client from a reply, and remembering it", "whole", "guard"),
+        row("the whole verdict on a cgroup", "whole"),
+        row(f"added {_ASKING}", "asking", "whole"),
+        row("the whole verdict on a socket", "socket"),
+    ]
+    return Table(f"Where a UDP verdict's time goes, for new clients at {entries}, in ns", ["part", *loaders], rows)
+
+
 def _echo_server(bench: Bench) -> tuple[Table, list[Target]]:
     listing = Listing.scattered(LOCAL_SUBNETS, 1000, True, bench.lab.folder)
     sources = [each.packed for each in listing.allowed(bench.pick(100_000, 2 * _ECHOES))]
@@ -126,9 +158,11 @@ def _memory(bench: Bench) -> tuple[Table, list[Target]]:
 
 def run(bench: Bench) -> Section:
     size, folder = bench.pick(100_000, 5000), bench.lab.folder
+    short = Listing.scattered(LOCAL_SUBNETS, 23, True, folder), "23 IPv6 subnets"
     parts = [
-        _verdicts(bench, Listing.scattered(LOCAL_SUBNETS, 23, True, folder), "23 IPv6 subnets"),
+        _verdicts(bench, *short),
         _verdicts(bench, Listing.scattered(NEIGHBOUR_ADDRESSES, size, True, folder), f"{size:,} IPv4 addresses"),
+        (_parts(bench, *short), []),
         _echo_server(bench),
         _memory(bench),
     ]
