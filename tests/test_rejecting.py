@@ -9,6 +9,10 @@ import pytest
 from lab import NOBODY, PORT, PYTHON, client, connect, dropped, eventually, inside, served, sh
 from machine_lab import OTHER4, OTHER6, V4, V6, MachineLab
 
+from alfwrapper.containers import rules as container_rules
+from alfwrapper.containers.model import Container, Published, Subnet
+from alfwrapper.errors import Error
+
 # Echoes on the TCP and UDP port that it binds itself. "raw" also opens a raw socket for TCP.
 SERVER = """
 import select, socket, sys
@@ -99,6 +103,16 @@ def test_client_of_a_translated_port_is_refused_from_the_host(lab):
             for udp in (False, True):
                 assert refused("10.1.0.3", 80, udp, "10.1.0.1") and served("10.1.0.2", 80, udp, "10.1.0.1")
         assert "127.0.0.3" not in sent(), "on the host, the container's loopback addresses are someone else's"
+
+
+def test_container_has_it_on_its_published_ports_too_and_needs_a_bridge():
+    labels = {"alfwrapper.reject": "yes", "alfwrapper.80.allow": "192.0.2.10"}
+    container = Container("docker", "0" * 64, "wiki", labels, {}, ports=(Published("::", 8080, 80),))
+    with pytest.raises(Error, match=r"label alfwrapper\.reject: .* bridge networks"):
+        container_rules.inner(container, None, False)
+    container = container._replace(subnets=(Subnet("172.17.0.0/16", "172.17.0.1"),))
+    outer = container_rules.outer(container, container_rules.inner(container, None, False))
+    assert {("Reject", ""), ("Allow", "8080:tcp")} <= {(each.key, each.ports) for each in outer}
 
 
 def test_machine_refuses_by_default_and_for_its_bans_but_leaves_a_services_drops_silent(lab):

@@ -25,8 +25,8 @@ _NOT_INSIDE = {
     "TrustInterface": "a container cannot see the host's interfaces; trust that network's addresses",
     "MAC": "a container sees only the host's MAC address; allow the client's IP address",
     "Knock": "knocks on other ports do not reach a container; use a signed knock",
-    "Reject": "a container's ports can only drop; remove this",
 }
+_NOT_OFF_A_BRIDGE = {"Reject": "the host can answer only for a container on one of its bridge networks; remove this"}
 
 
 def _is_outgoing(setting: Setting) -> bool:
@@ -85,9 +85,10 @@ def require_enforceable(container: Container, given: list[Setting]) -> None:
     if container.network == SHARED and container.runtime == "docker":
         fix = "give it a network of its own"
         raise Error(f"it shares another container's network, whose proxy would not have its rules; {fix}")
+    causes = _NOT_INSIDE if container.subnets else {**_NOT_INSIDE, **_NOT_OFF_A_BRIDGE}
     for setting in given if container.network not in (HOST, UNCLEAR) else ():
-        if setting.key in _NOT_INSIDE and setting.value.lower() not in ("", *values.NO):
-            raise Error(f"{quote(setting)}: {_NOT_INSIDE[setting.key]}")
+        if setting.key in causes and setting.value.lower() not in ("", *values.NO):
+            raise Error(f"{quote(setting)}: {causes[setting.key]}")
     _require_own_ports(container, given)
     _require_knocks_heard(container, given)
 
@@ -175,5 +176,5 @@ def outer(container: Container, inside: list[Setting]) -> list[Setting]:
         numbers[""] = ""
     given = [each for each in inside if not (each.is_gap or _is_outgoing(each))]
     found = [each._replace(ports=numbers[each.ports]) for each in given if each.ports in numbers]
-    logs = [each for each in given if each.key == "Log" and not each.ports and "" not in numbers]
-    return [*found, *logs] if found else [_implied("Allow", "any")]
+    shared = [each for each in given if each.key in ("Log", "Reject") and not each.ports and "" not in numbers]
+    return [*found, *shared] if found else [_implied("Allow", "any")]
