@@ -12,7 +12,8 @@ from alfwrapper.cli import protect
 from alfwrapper.control.protect import base, edit_checks, target_files
 from alfwrapper.enforce import judge
 from alfwrapper.errors import Error, collected_warnings
-from alfwrapper.rules import items
+from alfwrapper.rules import building, items
+from alfwrapper.systemd import kept_files
 from alfwrapper.systemd.units import Unit
 
 PLAIN = "[X-Alfwrapper]\n"
@@ -177,6 +178,37 @@ def test_an_empty_allow_in_a_rules_file_opens_nothing(after, tmp_path):
     (tmp_path / "rules").write_text("Allow=\nDeny=::2\n")
     with pytest.raises(Error, match="rules:1: with Allow= empty"):
         after("", f"--rules {tmp_path}/rules")
+
+
+class MachineFile(Files):
+    def read_unit(self):
+        return None
+
+    def protect(self, origin, force):
+        self.name = "machine"
+        self.text = self.rule_sections(origin)
+        return building.build(kept_files.settings_in(self.text or PLAIN, self.paths[0]), False, "", machine=True)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "words", "expected"),
+    [
+        ("", "--discovery", f"{PLAIN}Discovery=yes\n"),
+        ("Discovery=yes", "--add --port 80 --allow any", f"{PLAIN}Discovery=yes\n{section(80)}Allow=any\n"),
+        (f"{section(80)}Allow=::1", "--remove --port 80 --allow ::1", ""),
+        (f"{section(80)}Allow=::1", "--remove --port 80", ""),
+        ("Allow=::1", "--remove --allow ::1", ""),
+    ],
+)
+def test_the_machines_rules_become(tmp_path, earlier, words, expected):
+    assert MachineFile(tmp_path, f"{PLAIN}{earlier}\n").after(words) == expected
+
+
+@pytest.mark.parametrize("rule", ["DryRun=yes", "Discovery=yes", "Log=yes", "Deny=::2"])
+def test_the_machine_takes_back_what_show_prints_for_it(tmp_path, rule):
+    shown = f"{PLAIN}{rule}\n{section(80)}Allow=::1\n"
+    (tmp_path / "backup").write_text(f"[Target machine]\n{shown}")
+    assert MachineFile(tmp_path, f"{PLAIN}Allow=::3\n").after(f"--rules {tmp_path}/backup") == shown
 
 
 CLIENTS, PORTS = ["10.0.0.1", "10.0.0.2", "::2"], {"": (80, 443, 22), "80": (80,), "80,443": (80, 443), "443": (443,)}

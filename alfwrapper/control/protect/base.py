@@ -230,7 +230,7 @@ class Protected(ABC):
         if builds_on_trial:
             read_fetching(lambda: edit_checks.require_readable(edit))
         elif not is_closed or any(each.key not in MODES for each in edit.settings):
-            read_fetching(lambda: edit_checks.build_alone(edit))
+            read_fetching(lambda: edit_checks.build_alone(edit, is_closed))
         entries, faults = rule_text.read((self.in_force if builds_on_trial else self.permanent)[path] or "", path, unit)
         lines = unit.rule_lines() if unit else []
         others = [line for line in lines if os.path.basename(line.path) != os.path.basename(path)]

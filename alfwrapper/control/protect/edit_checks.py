@@ -31,9 +31,9 @@ def require_readable(edit: Edit) -> None:
             raise Error(f"{quote(setting)}: {error}") from None
 
 
-def build_alone(edit: Edit) -> Policy:
+def build_alone(edit: Edit, is_machine: bool = False) -> Policy:
     """The given rules without the present ones, so that an error quotes the flag and not a line that is not written."""
-    policy = building.build(edit.settings, False, NO_RULES, were_in_force=True)
+    policy = building.build(edit.settings, False, NO_RULES, were_in_force=True, machine=is_machine)
     gaps, others = [each for each in edit.settings if each.is_gap], set(unsaid.openings(policy, []))
     for cause in (cause for cause in unsaid.openings(policy, gaps) if cause not in others):
         raise Error(cause)  # The gaps are not written, so nothing else would see them.

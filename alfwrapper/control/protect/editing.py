@@ -53,6 +53,11 @@ def _is_plain_dry_run(setting: Setting) -> bool:
     return setting.key == "DryRun" and not setting.ports
 
 
+def _can_move(setting: Setting) -> bool:
+    """Whether a section for ports can take a copy."""
+    return setting.key != "Discovery" and not _is_plain_dry_run(setting)
+
+
 def _directions(settings: Iterable[Setting]) -> set[str]:
     """Those that the plain section has rules for."""
     return {scope_of(each)[1] for each in settings if each.value and not each.ports and each.key not in MODES}
@@ -173,7 +178,7 @@ class Editor:
             copied = [
                 each.moved_to(part)
                 for each in (*inherited, *entries)
-                if scope_of(each.setting) == (source, _IN) and each.written and not _is_plain_dry_run(each.setting)
+                if scope_of(each.setting) == (source, _IN) and each.written and _can_move(each.setting)
             ]
             if copied and not source and _IN in _dry_directions([*self._others, *_settings(entries)]):
                 copied.append(self._new(Setting("DryRun", "yes", "", "", part)))
