@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 from lab import NOBODY, PORT, PYTHON, client, dropped, eventually, served, tap
 from machine_lab import OTHER4, V6, MachineLab
+from test_containers import Rig
 from test_machine import tunnel
-from test_rejecting import bind, whole_service
+from test_rejecting import bind, refused, whole_service
 from test_without_root import ALICE, Broker
 
 from alfwrapper.enforce import running
@@ -186,13 +187,16 @@ def test_unit_starts_filtered_without_a_journal_and_says_so(lab):
     assert served("127.0.0.2") and dropped("127.0.0.3") and "logger is gone" in lab.status()["problems"][0]
 
 
-def test_containers_drop_does_not_name_an_interface_of_the_host(lab, journal):
-    path, container = start_unit(lab, "container:wiki"), lab.neighbour()
-    with container.entered():
-        bind(lab, path)
-    assert dropped("10.1.0.1", to="10.1.0.2")
-    why = f"drop unlisted to port {PORT}:tcp because no rule allows it"
-    assert entry_for(journal, "10.1.0.1")["MESSAGE"] == f"container:wiki: from 10.1.0.1: {why}"
+def test_container_logs_and_refuses_on_both_ways_in(lab, etc, journal):
+    rig = Rig(lab)
+    rig.put(labels={"alfwrapper.80.allow": "10.1.0.2 fd01::2", "alfwrapper.log": "yes", "alfwrapper.reject": "yes"})
+    with rig.far.entered():
+        assert served("10.1.0.2", 80, to="10.2.0.2") and served("fd01::2", 8080, to="fd01::1")
+        assert refused("10.1.0.3", 80, to="10.2.0.2") and refused("fd01::3", 8080, to="fd01::1")
+    assert [entry_for(journal, source)["MESSAGE"] for source in ("10.1.0.3", "fd01::3")] == [
+        "container:wiki: from 10.1.0.3: drop unlisted to port 80:tcp because no rule allows it",
+        "container:wiki: from fd01::3 on veth0: drop unlisted to port 8080:tcp because no rule allows it",
+    ]
 
 
 def test_machine_logs_its_default_its_bans_on_other_filters_ports_and_tunnels(lab, journal):
