@@ -14,28 +14,31 @@ int filter(struct __sk_buff *skb)
     struct bpf_sock *sk = skb->sk;
 
     if (!sk)
-        return 0;
+        return alf_late(0);
     u64 protocol = alf_next_header(skb), state = sk->state;
     bool connected = state != BPF_TCP_LISTEN && state != BPF_TCP_CLOSE;
 
     if (protocol == ALF_PROTO_TCP && connected)
-        return 1;
+        return alf_late(1);
     u64 port = sk->src_port, raw = false;
     /* An extension header, another protocol, or perhaps a raw socket, which has its protocol in place of a port. */
     if (!alf_is_plain(protocol) || port == protocol) {
         if (!(sk = bpf_sk_fullsock(sk)))
-            return 0;
+            return alf_late(0);
         protocol = sk->protocol == ALF_PROTO_UDP_LITE ? ALF_PROTO_UDP : sk->protocol;
         raw = sk->type == ALF_SOCK_RAW;
         /* Ping sockets and most raw ones have no port to protect. The rest, such as SCTP, count as TCP. */
         if (raw ? !alf_is_plain(protocol) : alf_is_icmp(protocol) || (protocol != ALF_PROTO_UDP && connected))
-            return 1;
+            return alf_late(1);
     }
 
-    u64 zero = alf_unknown_zero(skb), tcp = alf_blur(protocol != ALF_PROTO_UDP, zero);
-    u64 is_connected = alf_blur(connected, zero);
-    struct alf_packet packet = {skb, tcp, alf_blur(port, zero), zero, zero, zero};
+    u64 zero = alf_unknown_zero(skb), is_connected = alf_blur(connected, zero);
+    struct alf_packet packet; /* With no initialiser, which would store a source only to have it replaced. */
 
+    packet.skb = skb;
+    packet.tcp = alf_blur(protocol != ALF_PROTO_UDP, zero);
+    packet.port = alf_blur(port, zero);
+    packet.ports = packet.transport = packet.reasons = zero;
     raw = alf_blur(raw, zero);
     ALF_STAGE(find_source, &packet);
     if (!packet.tcp || raw || ALF_KEYS || ALF_SOURCE_PORTS || ALF_RATE || ALF_FLOW_RATE)
@@ -45,13 +48,13 @@ int filter(struct __sk_buff *skb)
         u64 expectation = alf_blur(alf_expectation(&packet, is_connected), zero);
 
         if (expectation == ALF_REPLY)
-            return 1;
+            return alf_late(1);
         if (expectation)
             packet.reasons = alf_blur(expectation == ALF_GROUP_ANSWER ? alf_excuses(&packet) : ALF_KEEP, zero);
     }
     if (ALF_HARDENED)
         ALF_CALL(blur_packet, &packet);
-    bool passes = alf_admits(&packet);
+    u64 passes = alf_admits(&packet);
     if (alf_remembers(&packet))
         alf_note_sender(&packet, passes);
     return passes ? 1 : 0;

@@ -73,12 +73,16 @@ ALF_INLINE u64 alf_is_exempt(const struct alf_exempt *ports, u64 slot)
     return ports->word[alf_index(slot / 64, 2 * ALF_UDP / 64)] >> slot % 64 & 1;
 }
 
-ALF_INLINE bool alf_admits(struct alf_packet *packet)
+ALF_INLINE u64 alf_admits(struct alf_packet *packet)
 {
     u64 first = 0;
     const struct alf_exempt *ports = exempt.lookup((void *)&first);
 
-    return ports && (alf_is_exempt(ports, packet->port + (packet->tcp ? 0 : ALF_UDP)) || (!ports->refuse && alf_passes(packet)));
+    if (!ports)
+        return alf_late(false);
+    if (alf_is_exempt(ports, packet->port + (packet->tcp ? 0 : ALF_UDP)))
+        return alf_late(true);
+    return ports->refuse ? alf_late(false) : alf_passes(packet);
 }
 
 /* Each stage fills in some of the packet, blurred. For a hardened verifier it is also a step, so that nothing else

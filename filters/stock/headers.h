@@ -22,6 +22,7 @@ ALF_INLINE const u8 *alf_in_place(struct __sk_buff *skb, u64 size)
     if (ALF_HARDENED)
         return NULL;
     const u8 *start = (const u8 *)(long)skb->data;
+    __builtin_assume(start);
     return start + size <= (const u8 *)(long)skb->data_end ? start : NULL;
 }
 
@@ -98,10 +99,11 @@ ALF_INLINE u64 alf_transport_at(struct __sk_buff *skb)
 
         return ((header ? header[0] : alf_load(skb, 0, 1)) & 15) * 4;
     }
-    u64 next = alf_next_header(skb), zero = alf_unknown_zero(skb);
+    u64 next = alf_next_header(skb);
 
     if (!alf_is_extension(next))
         return 40;
+    u64 zero = alf_unknown_zero(skb);
     struct alf_walk walk = {skb, alf_blur(40, zero), alf_blur(next, zero), zero};
     return ALF_CALL(find_transport, &walk);
 }

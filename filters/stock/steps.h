@@ -25,6 +25,14 @@
 /* Takes a step until it gives 0, at most so many times. */
 #define ALF_REPEAT(times, step, state) ALF_LOOP (int i = 0; i < (times) && ALF_CALL(step, state); i++)
 
+/* A result that is made only on the way out. The compiler would store it before each test that may lead there, and
+ * with CAP_BPF alone the kernel puts a barrier behind nearly every store to the stack. */
+ALF_INLINE u64 alf_late(u64 result)
+{
+    asm volatile("" : "+r"(result));
+    return result;
+}
+
 /* The same number, but the verifier knows nothing about it, since it cannot know that `zero` is 0. Where many ways
  * through the code meet, it then takes them for one. Otherwise Linux 6.1 verifies the rest for each, and gives up. */
 ALF_INLINE u64 alf_blur(u64 value, u64 zero)

@@ -93,11 +93,13 @@ ALF_INLINE u64 alf_passes(struct alf_packet *packet)
     struct alf_table table;
 
     if (!alf_open(&table))
-        return false;
+        return alf_late(false);
     if (ALF_SECTIONS && !alf_choose_section(&table, alf_packet_slot(packet)))
         return false;
 
-    struct alf_event event = {.ifindex = packet->skb->ingress_ifindex};
+    struct alf_event event; /* Its other fields are written later, and a hardened filter pays for each store. */
+    event.ifindex = packet->skb->ingress_ifindex;
+    event.grantor = event.clock_ahead_ms = 0;
     u64 listing = ALF_DENY, reason = alf_screen(&table, packet, &event, &listing), pass = table.rules->dry_run;
     struct alf_token token;
 
