@@ -41,7 +41,7 @@ int filter(struct __sk_buff *skb)
     packet.ports = packet.transport = packet.reasons = zero;
     raw = alf_blur(raw, zero);
     ALF_STAGE(find_source, &packet);
-    if (!packet.tcp || raw || ALF_KEYS || ALF_SOURCE_PORTS || ALF_RATE || ALF_FLOW_RATE)
+    if (!packet.tcp || raw || ALF_KEYS || ALF_SOURCE_PORTS || ALF_RATE || ALF_FLOW_RATE || ALF_REJECT)
         ALF_STAGE(find_ports, &packet);
     packet.port ^= (packet.port ^ packet.ports >> 16) & -raw;
     if (alf_remembers(&packet)) {

@@ -110,7 +110,7 @@ ALF_INLINE bool alf_escapes_bans(const struct alf_packet *packet, u64 opening)
     struct alf_event event = {.source = packet->source, .ifindex = visit.ifindex};
     alf_report(&event, ALF_R_DENIED, visit.slot);
     if (ALF_REJECT && standing == ALF_BANNED_AND_REFUSED)
-        alf_refuse(packet->skb);
+        alf_refuse(packet);
     return standing == ALF_BANNED_IN_DRY_RUN;
 }
 
@@ -185,9 +185,11 @@ int filter(struct __sk_buff *skb)
     u64 opening = alf_blur(alf_opening_of(&packet, is_elsewhere), zero);
 
     ALF_CALL(find_source, &packet);
+    if (ALF_REJECT)
+        ALF_CALL(find_ports, &packet);
     if (is_elsewhere)
         return !opening || alf_passes_opening(&packet, opening);
-    if (!packet.tcp || ALF_KEYS || ALF_SOURCE_PORTS || ALF_RATE || ALF_FLOW_RATE)
+    if (!ALF_REJECT && (!packet.tcp || ALF_KEYS || ALF_SOURCE_PORTS || ALF_RATE || ALF_FLOW_RATE))
         ALF_CALL(find_ports, &packet);
     if (!opening && alf_is_lease(&packet))
         return 1;

@@ -14,7 +14,7 @@ struct alf_packet {
 #define alf_packet_review(packet, reason) (reason)
 #define alf_hears_only_tokens() (!ALF_TCP && ALF_TOKENS_ONLY)
 #define alf_rejectable_protocol(skb) (ALF_TCP ? 6 : 17)
-#define alf_rejected_ports_at(skb) 0
+#define alf_packet_ports_at(packet) 0
 
 ALF_INLINE u64 alf_packet_port(const struct alf_packet *packet)
 {

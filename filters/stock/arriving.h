@@ -61,7 +61,7 @@ ALF_INLINE u64 alf_rejectable_protocol(struct __sk_buff *skb)
     return sk && (sk = bpf_sk_fullsock(sk)) && sk->type != ALF_SOCK_RAW && alf_is_plain(sk->protocol) ? sk->protocol : 0;
 }
 
-#define alf_rejected_ports_at(skb) alf_transport_at(skb)
+#define alf_packet_ports_at(packet) ((packet)->transport)
 
 #include "verdict.h"
 #include "requests.h"

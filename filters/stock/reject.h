@@ -1,10 +1,10 @@
 /* Reject=. No filter can send, so it hands the headers of a packet that it has dropped to the keeper, which answers.
  * Since the verdict is final by then, nothing is refused that would have arrived.
  *
- * The including file declares these functions of an skb:
+ * The including file declares these functions:
  *
  *     alf_rejectable_protocol(skb)   6 or 17, or 0 if the drop does not keep the packet from its port
- *     alf_rejected_ports_at(skb)     an offset for bpf_skb_load_bytes()
+ *     alf_packet_ports_at(packet)    an offset for bpf_skb_load_bytes()
  */
 #pragma once
 #include "table.h"
@@ -41,26 +41,17 @@ u64 alf_step_reject(void *state)
     return 0;
 }
 
-u64 alf_step_find_dropped_ports(void *state)
+/* The ports have been found before the rules. Here the verifier would follow that search for each way through them. */
+ALF_INLINE void alf_refuse(const struct alf_packet *packet)
 {
-    struct alf_dropped *dropped = state;
+    struct alf_dropped dropped = {packet->skb, alf_packet_ports_at(packet)};
 
-    dropped->ports_at = alf_rejected_ports_at(dropped->skb);
-    return 0;
-}
-
-/* Two steps, because a cgroup's stack has no room to find the ports while it holds a record. */
-ALF_INLINE void alf_refuse(struct __sk_buff *skb)
-{
-    struct alf_dropped dropped = {skb};
-
-    ALF_CALL(find_dropped_ports, &dropped);
     ALF_CALL(reject, &dropped);
 }
 
 /* A client that is only over its rate is left to try again. */
-ALF_INLINE void alf_reject(const struct alf_table *table, struct __sk_buff *skb, u64 reason)
+ALF_INLINE void alf_reject(const struct alf_table *table, const struct alf_packet *packet, u64 reason)
 {
     if (ALF_REJECT && reason >= ALF_R_INTERFACE && reason <= ALF_R_UNLISTED && table->rules->rejects)
-        alf_refuse(skb);
+        alf_refuse(packet);
 }

@@ -123,6 +123,6 @@ ALF_INLINE u64 alf_passes(struct alf_packet *packet)
     reason = alf_packet_review(packet, reason);
     if (reason || !ALF_CHAINED) /* Behind a user's filter, the end of the chain counts a pass. */
         alf_report(&event, reason, alf_packet_slot(packet));
-    alf_reject(&table, packet->skb, reason);
+    alf_reject(&table, packet, reason);
     return !reason ? 1 : pass ? 1 + ALF_CHAINED : 0;
 }
