@@ -94,13 +94,16 @@ class Describer:
 
     def __init__(self, loaded: KernelFilter, name: str) -> None:
         self._name, self._judge = name, Judge(loaded)
-        self._known = self._judge.metadata
+        self._known, self._booted = self._judge.metadata, 0.0
         # Here, the numbers of a container's interfaces are those of others.
         self._is_in_container = self._known.unit.startswith(PREFIX) and not loaded.label.cookies
         self._each_section = [each.ports.spans[0][0] if each.ports else None for each in self._known.sections]
 
     def _record(self, when: int, **fields: object) -> Record:
-        seconds = round(time.time() - (now() - when) / SECOND, 6)
+        # Two clocks cannot be read at one moment. Taking their difference anew for each event would reorder events.
+        if abs((booted := time.time() - now() / SECOND) - self._booted) > 1:
+            self._booted = booted
+        seconds = round(self._booted + when / SECOND, 6)
         common = {"version": 1, "time": seconds, "name": self._name, "unit": self._known.unit or None, "count": 1}
         return {**dict.fromkeys(_FIELDS), **common, **fields}
 
