@@ -11,13 +11,16 @@ from alfwrapper.addresses import prefixes
 from alfwrapper.addresses.ports import UDP
 from alfwrapper.containers import labels
 from alfwrapper.containers.docker import Docker
-from alfwrapper.containers.model import FORWARDED, HOST, SHARED, Container, Published, Subnet
+from alfwrapper.containers.model import FORWARDED, HOST, SHARED, Container, Inspected, Published, Subnet
 from alfwrapper.containers.source import Source
 from alfwrapper.control.apply import Caution
 from alfwrapper.control.containers import filtering, gate, rules_file
 from alfwrapper.enforce.targets.container import filters_inside
 from alfwrapper.errors import Error
 from alfwrapper.kernel import sockets
+from alfwrapper.report import reaching
+from alfwrapper.report.explaining import Question
+from alfwrapper.report.inventory import Inventory
 from alfwrapper.rules import building, verdict
 from alfwrapper.rules.model import Setting
 
@@ -33,7 +36,9 @@ class Rig:
     """Clients reach port 80 by a route, and port 8080 on a socket of the host, as they reach Docker's proxy."""
 
     def __init__(self, lab):
-        self.lab, self.far, inner, self.cgroup = lab, lab.neighbour(), lab.neighbour("veth1", 2), lab.cgroup()
+        self.lab, self.far, inner = lab, lab.neighbour(), lab.neighbour("veth1", 2)
+        self.cgroup = lab.cgroup() / WIKI.scope
+        self.cgroup.mkdir()
         sh("echo 1 >/proc/sys/net/ipv4/ip_forward")
         lab.callback(sh, "rm -rf /var/lib/alfwrapper/last-good/container:wiki /var/lib/alfwrapper/kept-entries.*")
         with self.far.entered():
@@ -98,6 +103,21 @@ def test_a_ban_by_name_covers_both_filters_ends_connections_and_outlasts_the_con
     assert rig.admitted() == {FRIEND}
     rig.lab.ok("forget", "container:wiki", STRANGER, STRANGER6)
     assert rig.admitted() == {FRIEND, STRANGER}
+
+
+def test_explain_judges_a_published_port_by_the_containers_own(rig, etc):
+    def ask(client):
+        question = Question(prefixes.parse_address(client), 8080, "veth0", False)
+        found = Inspected(WIKI._replace(ports=(Published("0.0.0.0", 8080, 80),)), rig.program.process.pid)
+        (answer,) = reaching._at_containers(question, 8080, [found], Inventory())
+        return answer.passes, *answer.commands
+
+    etc("alfwrapper/containers/wiki.rules", f"[X-Alfwrapper 80]\nAllow={FRIEND} {FRIEND6}\n")
+    rig.put()
+    assert rig.admitted() == {FRIEND}
+    command = f"alfwrapper protect --container wiki --add --port 80:tcp --allow {STRANGER}"
+    assert (ask(FRIEND), ask(STRANGER)) == ((True,), (False, command))
+    assert command in rig.lab.run("explain", STRANGER, "--port", "8080").stdout  # That is the proxy's socket.
 
 
 def test_status_by_the_name_shows_both_filters(rig):
