@@ -61,6 +61,19 @@ def test_ports_open_by_program_for_roots_enforced_incoming_rules_alone(machine):
     assert [port for port in (100, 200, 400) if machine.reaches(port)] == [400]
 
 
+def test_rules_that_only_deny_or_limit_do_not_open_a_closed_port_in_silence(machine):
+    machine.agent("cache").listen(6379)
+    machine.close()
+    attach = ("attach", "--cgroup", machine.root / "cache")
+    for rules in (("--deny", OTHER4[0]), ("--rate", "9/s"), ("--port", "6379", "--deny", OTHER4[0])):
+        assert "take the place of the machine's" in machine.fails(*attach, *rules)
+    machine.ok(*attach, "--connect-allow", "any")
+    assert "take the place of the machine's" in machine.fails(*attach, "--connect-allow", "any", "--deny", OTHER4[0])
+    assert machine.reached(6379) == []
+    machine.ok(*attach, "--allow", "any", "--deny", OTHER4[0])
+    assert machine.reached(6379) == [6379] and not machine.reaches(6379, OTHER4)
+
+
 def test_another_program_on_a_protected_services_port_stays_closed(machine):
     machine.close()
     service = machine.agent("web").listen(80)

@@ -28,6 +28,8 @@ def test_help_with_a_verb_is_that_verbs_help(lab):
         ("enable", "protect UNIT"),
         ("ban", "deny"),
         ("unban", "forget"),
+        ("confirm", "protect --confirm"),
+        ("undo", "protect --undo"),
         ("delete", "protect TARGET --remove"),
     ],
 )
@@ -36,3 +38,14 @@ def test_a_guessed_verb_points_to_a_command_that_parses(lab, guess, verb):
     assert command.startswith(verb)
     first, *words = shlex.split(command.replace("RULES", "--allow ::1"))
     cli.parser_for(first).parse_args(words)
+
+
+def test_ufws_way_to_name_a_port_or_an_address_points_to_ours(lab):
+    assert "protect --machine --add --port" in lab.fails("allow", "22/tcp")
+    assert "a filter's name" in lab.fails("deny", "192.0.2.5")
+
+
+def test_forgetting_an_address_inside_a_wider_ban_names_that_ban(lab):
+    lab.serve("--allow", "any")
+    lab.ok("deny", "web", "192.0.2.0/24", "--no-keep")
+    assert "still banned as part of 192.0.2.0/24" in lab.run("forget", "web", "192.0.2.20").stderr

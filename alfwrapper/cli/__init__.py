@@ -52,8 +52,9 @@ _JOBS = {
 VERBS = {verb: summary for verbs in _JOBS.values() for verb, summary in verbs.items()}
 # The verbs of other firewalls, and what does their job here.
 _GUESSES = {
-    "unprotect disable reset": "to take the rules off a target, run `alfwrapper protect --undo TARGET`",
+    "unprotect disable reset undo stop": "to take the rules off a target, run `alfwrapper protect --undo TARGET`",
     "list ls rules export save": "`alfwrapper show` prints the rules, and `alfwrapper status` the filters and bans",
+    "close default": "to close every port that has no rules of its own, run `alfwrapper protect --machine`",
     "enable": "`alfwrapper protect UNIT RULES` filters a service, and `alfwrapper protect --machine` closes the rest",
     "ban block drop": "to ban an address, run `alfwrapper deny NAME ADDRESS`",
     "unban unblock": "to lift a ban, run `alfwrapper forget NAME ADDRESS`",
@@ -62,6 +63,10 @@ _GUESSES = {
     "restore import": "to put back what `show` printed, run `alfwrapper protect --rules FILE`",
     "limit": "to limit each client, run `alfwrapper protect TARGET --add --rate N/TIME`",
     "log logs logging": "`alfwrapper watch` follows drops, and `protect TARGET --add --log` puts them in the journal",
+    "confirm keep": "to keep the rules that are on trial, run `alfwrapper protect --confirm TARGET`",
+    "diff": "to see a change without making it, run `alfwrapper protect TARGET --diff RULES`",
+    "why": "to see why a client is blocked, run `alfwrapper explain ADDRESS --port PORT`",
+    "machine container containers": "`alfwrapper help protect` covers the machine and containers",
     "version": "run `alfwrapper --version`",
 }
 _HELP = ("-h", "--help", "help")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 import sys
 
 from ..addresses import values
@@ -61,7 +62,9 @@ def _subjects(options: argparse.Namespace, listing: int) -> list[Subject] | None
             raise Error("--all releases every entry of one tag; give --tag TAG, and no prefix or port")
         return None
     if not (options.prefixes or options.files or options.port):
-        raise Error("give a prefix, --from FILE, or for XDP a --port")
+        if re.fullmatch(r"\d+(:\d+)?(/(tcp|udp))?", options.name):
+            raise Error("this is for addresses; for a port, run `alfwrapper protect --machine --add --port PORT RULES`")
+        raise Error("give a filter's name, such as machine, and then a prefix, --from FILE, or for XDP a --port")
     text = " ".join(options.prefixes)
     try:
         prefixes = parse_prefixes(text, warn) if options.prefixes else []

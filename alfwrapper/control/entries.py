@@ -171,7 +171,15 @@ class _Change(Step):
             cause = "had no live entry or grant; to remove a configured rule, edit it and run `reload`"
             if self._edit.tag:
                 cause = f"had no live entry with the tag {self._edit.tag}; `status` shows the tags"
-            self.warnings += _first_few(f"{each} {cause}" for each in self.addresses if each not in self.altered)
+            missed = (each for each in self.addresses if each not in self.altered)
+            self.warnings += _first_few(f"{each} {self._wider_ban(each) or cause}" for each in missed)
+
+    def _wider_ban(self, prefix: Prefix) -> str:
+        for view in (live.View(each.loaded) for each in self.filters):
+            for wider in map(prefix.widened, range(prefix.length)):
+                if (entry := view.get(wider)) and entry.listing(now()) == DENY:
+                    return f"is still banned as part of {wider}; forget that prefix, or `allow` this one"
+        return ""
 
 
 def _stopped_filter(name: str) -> list[kept.Identity]:

@@ -133,6 +133,8 @@ class _Attach(Step):
         self._caution = caution
         if self._site.needs_filter:
             safety.check_new_filter(self._job.policy, self._site.affects, caution)
+            if caution is Caution.TYPED and not self._job.unit:
+                safety.check_against_machine(self._job.policy, None)
 
     def load(self) -> None:
         if self._backend:

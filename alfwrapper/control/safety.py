@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import os
 from typing import Callable
 
+from ..addresses.ports import representatives
+from ..bpf import finding
 from ..enforce import metadata, openings
 from ..enforce.judge import Judge
+from ..enforce.metadata import Metadata
 from ..enforce.targets.base import Connection, RunningFilter
 from ..errors import Error
 from ..rules import opening
 from ..rules.model import Policy
 from ..rules.opening import Outline
 from ..rules.reading import Reading
+from ..systemd.origin import Origin
 from . import lockout
 from .apply import Caution
 
@@ -28,6 +33,23 @@ def check_opening(before: Outline, earlier: Reading, policy: Policy, slots: set[
         earlier.require_nothing_lost(policy)
     for found in policy.address_sets.values():
         earlier.require_no_lost_text(found)
+
+
+def check_against_machine(policy: Policy, earlier: Metadata | None) -> None:
+    """On a closed machine, a service's first rules for a port open it. So those that only deny or limit must say so."""
+    if policy.machine or policy.xdp or os.geteuid() != 0 or not (machine := finding.machine()):
+        return
+    if metadata.read(machine).sections[0].facts.dry_run:
+        return
+    known = metadata.of(policy, Origin([]), "")
+    gained = openings.enforced_slots(known) & ~(openings.enforced_slots(earlier) if earlier else 0)
+    stances = dict(zip(policy.parts, Outline.of(policy).sections))
+    named = [each.ports for rules in (known, earlier) if rules for each in rules.sections if each.ports]
+    for part in (policy.section(slot) for slot in sorted(policy.slots or representatives(named)) if gained >> slot & 1):
+        if not stances[part].conditions and not all(map(part.says_everyone, stances[part].open_to)):
+            where = f"port {part.ports}" if part.ports else "ports"
+            cause = f"these rules would take the place of the machine's, and open {where} to all whom they do not deny"
+            raise Error(f"{cause}; add Allow= with your clients or with any, or use --force")
 
 
 def check_new_filter(policy: Policy, affects: Callable[[Connection], bool], caution: Caution) -> None:
@@ -57,4 +79,5 @@ def check_new_table(policy: Policy, current: RunningFilter, caution: Caution) ->
         logins.check_machine(policy, current.loaded)
     elif (session := lockout.session()) and current.affects(session):
         lockout.check_rules(session, policy, current.loaded)
+    check_against_machine(policy, judge.metadata)
     logins.check_opening_kept(current.loaded, openings.enforced_slots(metadata.of(policy, *judge.metadata[:2])))

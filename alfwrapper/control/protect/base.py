@@ -99,12 +99,15 @@ def judged(read: Callable[[], Policy], name: str) -> Policy:
 def check_opening(unit: Unit, policy: Policy) -> None:
     """Against the rules in the unit's present files, which hold even while nothing of it runs."""
     if not unit.has_our_section:
+        safety.check_against_machine(policy, None)
         return  # Any copy of earlier rules is from a drop-in that was deleted by hand.
     try:
         with collected_warnings():
             earlier = last_good.read(Origin([], unit=unit.name, unit_files=tuple(unit.paths)), unit.name)
     except Error:
+        safety.check_against_machine(policy, None)
         return
+    safety.check_against_machine(policy, metadata.of(earlier, Origin([]), unit.name))
     safety.check_opening(Outline.of(earlier), Reading.of(earlier), policy, policy.slots, typed=True)
 
 
