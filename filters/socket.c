@@ -21,6 +21,14 @@ ALF_INLINE u64 alf_packet_port(const struct alf_packet *packet)
     return load_half(packet->skb, ALF_TRANSPORT + 2);
 }
 
+/* The kernel expands each load from the packet to about twenty instructions, and the largest filters have no room. */
+ALF_INLINE u64 alf_packet_socket_port(const struct alf_packet *packet)
+{
+    const struct bpf_sock *sk = packet->skb->sk;
+
+    return sk ? sk->src_port : 0;
+}
+
 ALF_INLINE u64 alf_packet_payload_at(const struct alf_packet *packet)
 {
     return ALF_TCP ? load_byte(packet->skb, ALF_TRANSPORT + 12) >> 4 << 2 : 8;
@@ -70,7 +78,7 @@ int alf_entry_refused(struct __sk_buff *skb)
     struct alf_table table;
 
     alf_source(skb, &event.source);
-    alf_report(&event, ALF_R_FILTER, alf_packet_slot(&packet));
+    alf_report(&event, ALF_R_FILTER, alf_reported_slot(&packet));
     return alf_open(&table) && table.rules->dry_run ? ALF_PASS : ALF_DROP;
 }
 #endif

@@ -21,6 +21,7 @@ struct alf_packet {
 #define alf_packet_source(packet, to) (*(to) = (packet)->source, (packet)->source.version)
 #define alf_packet_is_tcp(packet) ((packet)->tcp)
 #define alf_packet_port(packet) ((packet)->port)
+#define alf_packet_socket_port alf_packet_port
 #define alf_packet_ports(packet) ((packet)->ports)
 #define alf_packet_source_port(packet) ((packet)->ports & 0xffff)
 #define alf_hears_only_tokens() false

@@ -8,6 +8,7 @@
  *     alf_packet_is_tcp(packet)
  *     alf_packet_is_opening(packet)         a datagram, or the SYN that asks for a connection
  *     alf_packet_source_port(packet), alf_packet_port(packet)
+ *     alf_packet_socket_port(packet)        for events; it is 0 in a test run
  *     alf_packet_payload_at(packet)         an offset for bpf_skb_load_bytes()
  *     alf_packet_ports(packet)              the destination port above the source port
  *     alf_packet_review(packet, reason)     the reason that stands, or 0 to pass the packet after all
@@ -18,6 +19,7 @@
 #pragma once
 #define alf_packet_is_for_tcp(packet) (alf_packet_is_tcp(packet) || alf_hears_only_tokens())
 #define alf_packet_slot(packet) (alf_packet_port(packet) + (alf_packet_is_for_tcp(packet) ? 0 : ALF_UDP))
+#define alf_reported_slot(packet) (alf_packet_socket_port(packet) + (alf_packet_is_for_tcp(packet) ? 0 : ALF_UDP))
 #include "addresses.h"
 #include "grants.h"
 #include "links.h"
@@ -122,7 +124,7 @@ ALF_INLINE u64 alf_passes(struct alf_packet *packet)
         reason = alf_limit(&table, packet, &event.source);
     reason = alf_packet_review(packet, reason);
     if (reason || !ALF_CHAINED) /* Behind a user's filter, the end of the chain counts a pass. */
-        alf_report(&event, reason, alf_packet_slot(packet));
+        alf_report(&event, reason, alf_reported_slot(packet));
     alf_reject(&table, packet, reason);
     return !reason ? 1 : pass ? 1 + ALF_CHAINED : 0;
 }
