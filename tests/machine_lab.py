@@ -62,7 +62,7 @@ class MachineLab:
         self.lab, self.root, self.far = lab, lab.cgroup(), lab.neighbour()
         sh("mount -t bpf bpf /sys/fs/bpf")
         lab.callback(sh, "umount /sys/fs/bpf")
-        lab.callback(sh, "rm -rf /var/lib/alfwrapper/last-good/machine")
+        lab.callback(sh, "rm -rf /var/lib/alfwrapper/last-good/machine /var/lib/alfwrapper/kept-entries.*")
         self.shell = self.cgroup("shell")
         self.how = {"before": inside(self.shell)}
 
