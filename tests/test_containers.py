@@ -19,6 +19,7 @@ from alfwrapper.enforce.targets.container import filters_inside
 from alfwrapper.errors import Error
 from alfwrapper.kernel import sockets
 from alfwrapper.report import reaching
+from alfwrapper.report.containers import misnamed
 from alfwrapper.report.explaining import Question
 from alfwrapper.report.inventory import Inventory
 from alfwrapper.rules import building, verdict
@@ -286,3 +287,9 @@ def test_audit_lists_a_listener_that_is_reached_by_a_route(rig):
     assert state() == "open"
     rig.put(labels=FRIENDS)
     assert state() == "filtered"
+
+
+def test_rules_under_the_name_of_a_compose_service_are_a_finding():
+    (problem,) = misnamed(["machine", "container:db", "container:later"], ["shop-db-1", "shop-web-1"])
+    assert "do not hold for shop-db-1" in problem
+    assert not list(misnamed(["container:db"], ["db", "shop-db-1"]))

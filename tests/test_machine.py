@@ -9,6 +9,9 @@ import pytest
 from lab import NOBODY, as_user, eventually, inside, served, sh
 from machine_lab import OTHER4, OTHER6, V4, V6, MachineLab
 
+from alfwrapper.report import closing
+from alfwrapper.systemd.origin import Origin
+
 FRIEND = "10.1.0.2 fd01::2"
 OTHERS = (OTHER4, OTHER6)
 
@@ -74,6 +77,15 @@ def test_rules_that_only_deny_or_limit_do_not_open_a_closed_port_in_silence(mach
     assert machine.reached(6379) == [6379] and not machine.reaches(6379, OTHER4)
 
 
+def test_rules_that_do_less_than_they_seem_to_get_a_warning(machine):
+    for name, port, rules in (("web", 80, ("--allow", "any", "--deny", OTHER4[0])), ("cache", 81, ("--rate", "9/s"))):
+        machine.agent(name).listen(port)
+        machine.ok("attach", "--cgroup", machine.root / name, *rules)
+    given = Origin([("Deny", V4[0])]).settings() + Origin([("--port", "80:tcp,82"), ("Allow", V4[0])]).settings()
+    port, deny, unsaid = closing.surprises(given)
+    assert "on 80:tcp has rules" in port and "deny machine" in deny and unsaid.startswith("cache stays open")
+
+
 def test_another_program_on_a_protected_services_port_stays_closed(machine):
     machine.close()
     service = machine.agent("web").listen(80)
@@ -107,6 +119,7 @@ def test_ban_holds_on_every_port_but_trust_wins(machine):
         machine.agent(name).listen(port)
         machine.ok("attach", "--cgroup", machine.root / name, "--allow", "any", *trust)
     machine.ok("deny", "machine", "10.1.0.2", "fd01::3")
+    assert "bans or allows that are not rules" in machine.ok("show", "machine")
     assert machine.reached(22, 80, 2049, routes=[V4]) == [22]
     assert machine.reached(22, 80, 2049, routes=[OTHER6]) == [22, 80]
     assert machine.reached(22, 80, 2049, routes=[V6, OTHER4]) == [22, 80, 2049]

@@ -128,7 +128,9 @@ def _apply(
     protected.edit = edit
     is_too_early = name == target_names.MACHINE and only_looks and any(each.is_changed for each in earlier)
     if name == target_names.MACHINE and (options.diff or not only_looks) and not is_too_early:
-        protected.announce = partial(output.print_closing, is_json=options.json)
+        protected.announce = partial(
+            output.print_closing, given=[] if edit.how is How.REMOVE else edit.rules, is_json=options.json
+        )
     seconds = values.duration(options.trial) / values.SECOND if options.trial else None
     force = options.force or is_too_early
     return protected, changes.protect(protected, shared.origin(options), force, seconds, only_looks)

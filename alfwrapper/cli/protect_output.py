@@ -10,9 +10,9 @@ from contextlib import suppress
 from ..control.protect.base import Protected
 from ..control.protect.changes import Outcome
 from ..control.protect.target_names import CONTAINERS, as_typed
-from ..errors import Error, printable
+from ..errors import Error, printable, warn
 from ..rules.items import Item
-from ..rules.model import Policy
+from ..rules.model import Policy, Setting
 
 _FEW = 5
 
@@ -29,11 +29,13 @@ def _difference(outcome: Outcome) -> list[str]:
     return [*(f"- {item}" for item in outcome.removed), *(f"+ {item}" for item in outcome.added)]
 
 
-def print_closing(policy: Policy, is_json: bool) -> None:
+def print_closing(policy: Policy, given: list[Setting], is_json: bool) -> None:
     from ..report import closing
 
     for line in closing.listing(policy):
         print(printable(line), file=sys.stderr if is_json else sys.stdout, flush=True)
+    for warning in closing.surprises(given):
+        warn(warning)
 
 
 def print_change(protected: Protected, outcome: Outcome, is_preview: bool) -> None:

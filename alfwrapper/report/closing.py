@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from ..addresses import prefixes
-from ..addresses.ports import UDP, describe
+from ..addresses.ports import UDP, Ports, describe
 from ..addresses.prefixes import Prefix
 from ..bpf import finding, layouts
 from ..bpf.kernel_filter import KernelFilter
@@ -22,7 +22,7 @@ from ..enforce.metadata import Metadata
 from ..errors import Error
 from ..kernel import diag
 from ..rules import verdict
-from ..rules.model import Policy
+from ..rules.model import Policy, Setting
 from ..rules.verdict import RuleFacts
 from .inventory import CLOSED, Inventory, is_service_manager, process_name
 
@@ -99,6 +99,36 @@ def listing(policy: Policy) -> list[str]:
     for command, holders in found.items():
         lines += [*(f"  {holder}: {' '.join(endpoints)}" for holder, endpoints in holders.items()), f"      {command}"]
     return lines
+
+
+def _left_to_others(given: Sequence[Setting]) -> Iterator[str]:
+    """Given rules that read as if they held for protected services too."""
+    opened = openings.planned()
+    slots = {each.slot for each in diag.listeners() if each.is_unconnected and each.is_exposed and opened.by(each)}
+    named = [Ports.parse(text) for text in {each.ports for each in given} - {""}]
+    if taken := [describe(slot) for slot in sorted(slots) if any(ports.covers(slot) for ports in named)]:
+        yield f"what listens on {' '.join(taken)} has rules of its own, which decide there; `explain` names them"
+    keys = {each.key for each in given if not each.ports and each.value != "any"}
+    if slots and keys & {"Deny", "DenyFile"}:
+        yield "the machine's deny rules do not hold for protected services; `alfwrapper deny machine ADDRESS` does"
+    if slots and keys & {"Trust", "TrustInterface"}:
+        yield "the machine's trust lets nobody into a protected service; give that service the rule too"
+
+
+def _open_to_strangers() -> Iterator[str]:
+    """Filters that open their ports to nearly everyone, although no rule of theirs says so."""
+    for loaded in openings.openers():
+        rules = Judge(loaded, {})
+        for section, stance in zip(rules.metadata.sections, rules.outline().sections):
+            is_unsaid = stance.is_enforced and not (section.facts.closed or stance.conditions)
+            if is_unsaid and stance.open_to and not any(key in section.facts.quoted for key in ("Allow", "AllowFile")):
+                yield f"{loaded.label.name} stays open to everyone whom its rules do not deny; to close it, add Allow="
+                break
+
+
+def surprises(given: Sequence[Setting]) -> list[str]:
+    """Warnings for settings that are about to become the machine's."""
+    return [*_left_to_others(given), *_open_to_strangers()]
 
 
 def _tallies(loaded: KernelFilter) -> Iterator[tuple[int, int, Any]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -18,6 +19,7 @@ from ..errors import Error, collected_warnings, warn
 from ..kernel import cgroups, diag, neighbours, privileges, processes
 from ..kernel.sockets import Endpoint
 from ..rules.table import RULES
+from ..systemd import kept_files
 from .inventory import CLOSED, DRY_RUN, EPHEMERAL, FILTERED, LOOPBACK, OPEN, Coverage, Inventory, is_loopback
 
 Record = dict[str, Any]
@@ -33,6 +35,14 @@ def _record(address: str, coverage: Coverage, container: str | None, note: str) 
     record = {"address": address, "state": coverage.state, "pid": None, "process": None, "container": container}
     unit = PREFIX + container if container else coverage.unit or None
     return {**record, "unit": unit, "filter": coverage.filter or None, "note": note}
+
+
+def misnamed(targets: list[str], names: list[str]) -> Iterator[str]:
+    """Rules may wait for a container, but those under the name of a compose file's service would wait for ever."""
+    for wanted in (each.removeprefix(PREFIX) for each in targets if each.startswith(PREFIX)):
+        for name in () if wanted in names else names:
+            if re.fullmatch(rf".+[-_]{re.escape(wanted)}[-_][0-9]+", name) and PREFIX + name not in targets:
+                yield f"no container is named {wanted}, so its rules do not hold for {name}; give them to that name"
 
 
 class Containers:
@@ -59,6 +69,7 @@ class Containers:
         for found in self._found:
             if problem := self._problem(found):
                 self.problems.append(f"the container {found.container.name}: {problem}")
+        self.problems += misnamed(kept_files.targets(), [each.container.name for each in self._found])
         for user, name in sorted(set(runtimes.rootless())):
             what = f"the rootless container {name}" if name else "the rootless Docker"
             fix = "run it as root, or keep its ports closed with `alfwrapper protect --machine`"

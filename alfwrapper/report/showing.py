@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from ..bpf.kernel_filter import now
 from ..control.protect import changes, finding, in_force, rule_text, target_files, target_names, trials
-from ..enforce import metadata, running
+from ..enforce import live, metadata, running
 from ..enforce.targets.base import RunningFilter
 from ..enforce.targets.container import source_of
 from ..errors import Error, printable
@@ -44,6 +45,8 @@ def _of_filter(each: RunningFilter) -> Shown:
         notes.append(
             f"Its files differ from what is in force, or it has a problem; see `alfwrapper status {each.name}`."
         )
+    if target and any(entry.listing(now()) for entry in live.read(each.loaded).values()):
+        notes.append(f"It also has bans or allows that are not rules; `alfwrapper status {each.name}` lists them.")
     return Shown(target, settings, notes + _needed_files(settings, known))
 
 
