@@ -91,6 +91,7 @@ def test_reload_turns_it_on_and_off_without_a_restart_and_names_the_new_rules(la
         tap(f"127.0.1.{number}")
         assert entry_for(journal, f"127.0.1.{number}")["RULE"] == f"{rules}:1: {line}"
         loggers.append(logger())
+    eventually(lambda: has_ended(loggers[0]))  # One that sleeps through two changes may repeat a line.
     lab.write("rules", "Deny=127.0.1.0/24\nLog=no")
     lab.ok("reload", "web")
     assert dropped("127.0.1.3")
