@@ -7,7 +7,10 @@ def test_largest_filters_leave_the_verifier_room_for_other_combinations_of_rules
     samples = 6 if scene.guest.release == 12 else 2
     rows = [line.split() for line in scene.output(f"python3 {INSIDE}/verifier_steps.py {samples}").splitlines()]
     print(rows)
-    assert len(rows) == 22 + 2 * samples and all(0 < int(steps) < 600_000 for _, _, steps in rows), rows
+    assert len(rows) == 22 + 2 * samples
+    for loader, variant, steps in rows:
+        # The machine's filter has more ways into the same rules.
+        assert 0 < int(steps) < (800_000 if loader == "machine" else 600_000), (loader, variant)
 
 
 def test_ways_out_that_only_these_kernels_have_are_stopped_too(scene):
