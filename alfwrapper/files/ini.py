@@ -26,7 +26,10 @@ class Line(NamedTuple):
 
 
 def read_text(path: str) -> str:
-    data = read_bytes(path, MAX_BYTES, "a unit or a rules file")
+    return text_of(read_bytes(path, MAX_BYTES, "a unit or a rules file"), path)
+
+
+def text_of(data: bytes, path: str) -> str:
     if len(data) > MAX_BYTES:
         raise Error(f"{path}: over 4 MiB; put long lists in a file of their own, with AllowFile= or DenyFile=")
     if data.startswith(b"alfwrapper-key-"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 
 from ...errors import Error
 from ...files import ini
@@ -48,9 +49,14 @@ def _settings(rows: list[str], first: int, path: str, is_target: bool) -> list[S
     return unit_syntax.settings(parsed)
 
 
+def _text(path: str) -> str:
+    """`protect` writes the rules down, so unlike other commands it can take them from a pipe."""
+    return ini.text_of(sys.stdin.buffer.read(ini.MAX_BYTES + 1), path) if path == "/dev/stdin" else ini.read_text(path)
+
+
 def read(path: str) -> dict[str, list[Setting]]:
     """The rules by target. A file that names no target has them under the empty name."""
-    rows = re.split(r"\r\n|\r|\n", ini.read_text(path))
+    rows = re.split(r"\r\n|\r|\n", _text(path))
     starts = {at: found[1] for at, row in enumerate(rows) if (found := unit_syntax.TARGET.fullmatch(row))}
     leading = _settings(rows[: min(starts, default=len(rows))], 1, path, is_target=False)
     if not starts:
