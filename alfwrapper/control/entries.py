@@ -175,9 +175,9 @@ class _Change(Step):
             self.warnings += _first_few(f"{each} {self._wider_ban(each) or cause}" for each in missed)
 
     def _wider_ban(self, prefix: Prefix) -> str:
-        for view in (live.View(each.loaded) for each in self.filters):
-            for wider in map(prefix.widened, range(prefix.length)):
-                if (entry := view.get(wider)) and entry.listing(now()) == DENY:
+        for each in self.filters:
+            for wider in live.bans_around(each.loaded, prefix):
+                if wider != prefix:
                     return f"is still banned as part of {wider}; forget that prefix, or `allow` this one"
         return ""
 

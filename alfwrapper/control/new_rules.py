@@ -10,7 +10,6 @@ from ..bpf import backends, layouts
 from ..bpf.kernel_filter import KernelFilter
 from ..bpf.loader import Backend, Loader
 from ..enforce import keeper, live, metadata, openings, running
-from ..enforce.keeper import record
 from ..enforce.stored import kept, last_good, ledger
 from ..enforce.targets.base import Job, RunningFilter, Site
 from ..errors import Error, say, warn
@@ -220,6 +219,8 @@ class _Replace(Step):
         if self._logger:
             self._logger.take_office(is_first=False)
         else:
+            from ..enforce.keeper import record
+
             record.retire_logger(self._loaded)
         live.drop_void_grants(self._loaded, metadata.read(self._loaded))
         if self._keeper and not self._current.target.is_locked:

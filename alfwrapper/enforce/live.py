@@ -157,6 +157,12 @@ def _every_grant(loaded: KernelFilter, known: Metadata) -> dict[bytes, Grant | N
     return {key: _grant(key, value, known) for key, value in stored.items()}
 
 
+def bans_around(loaded: KernelFilter, address: Prefix) -> list[Prefix]:
+    """The widest is first."""
+    view, around = View(loaded), map(address.widened, range(address.length + 1))
+    return [prefix for prefix in around if (entry := view.get(prefix)) and entry.listing(now()) == DENY]
+
+
 def grants_around(loaded: KernelFilter, known: Metadata, prefix: Prefix) -> list[Grant]:
     """The unexpired grants that cover the whole prefix."""
     lengths = (BITS[prefix.version], _WIDE_GRANT[prefix.version]) if "grants" in loaded else ()

@@ -147,10 +147,12 @@ def _clients(sources: set[Prefix], has_more: bool) -> list[str]:
 
 def would_drop(loaded: KernelFilter, known: Metadata) -> list[dict[str, Any]]:
     """The rows of `status --json`, by port and unit. What has been allowed since is left out."""
+    if not known.dry_run:
+        return []
     opened, rules, commands = Opened.read(loaded.maps), Judge(loaded), _Commands()
     listeners = [each for each in diag.listeners() if each.is_unconnected and each.is_exposed]
     rows: dict[tuple[int, str], dict[str, Any]] = {}
-    for cgroup, slot, tally in _tallies(loaded) if known.dry_run else ():
+    for cgroup, slot, tally in _tallies(loaded):
         present = [each for each in listeners if each.slot == slot]
         enforced = known.section(slot).facts._replace(dry_run=False)
         sources = {layouts.address_of(each) for each in tally.source if each.version}

@@ -8,7 +8,6 @@ from contextlib import suppress
 
 from ..addresses.ports import describe
 from ..addresses.prefixes import Prefix
-from ..bpf.kernel_filter import now
 from ..control.protect import in_force, target_names
 from ..enforce import live, metadata, running
 from ..enforce.judge import Judge
@@ -16,11 +15,6 @@ from ..enforce.targets.base import RunningFilter
 from ..errors import Error
 from ..kernel import links
 from ..rules.model import DENY
-
-
-def _bans(each: RunningFilter, address: Prefix) -> list[Prefix]:
-    view, around = live.View(each.loaded), map(address.widened, range(address.length + 1))
-    return [prefix for prefix in around if (entry := view.get(prefix)) and entry.listing(now()) == DENY]
 
 
 def _needs_trust(rules: Judge, address: Prefix, slot: int, via: str) -> bool:
@@ -40,7 +34,7 @@ def _needs_trust(rules: Judge, address: Prefix, slot: int, via: str) -> bool:
 def for_filter(each: RunningFilter, address: Prefix, slot: int, via: str) -> Iterator[str]:
     """A ban of a whole prefix stays for the others in it."""
     rules, name = Judge(each.loaded, {}), shlex.quote(each.name)
-    bans, target = _bans(each, address), in_force.target_of(each, rules.metadata)
+    bans, target = live.bans_around(each.loaded, address), in_force.target_of(each, rules.metadata)
     if (source := rules.metadata.origin.container) and not in_force.written_settings(each):
         target = source.container.unit  # The machine closes it, and it has no labels that rules would replace.
     is_dropped = not rules(address, slot, via).passes

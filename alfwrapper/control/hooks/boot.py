@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from ...enforce.stored import last_good
 from ...enforce.targets.base import Job
 from ...enforce.targets.machine import NAME, Machine
@@ -18,8 +16,7 @@ ORIGIN = Origin([(MACHINE, ""), (KEPT_FILE, kept_files.MACHINE_FILE)], "/")
 
 
 def is_wanted() -> bool:
-    files = (kept_files.MACHINE_FILE, kept_files.trial_path(kept_files.MACHINE_FILE))
-    return machine_unit.is_enabled() or any(map(os.path.lexists, files))
+    return machine_unit.is_enabled() or kept_files.exists(kept_files.MACHINE_FILE)
 
 
 def close_machine(caution: Caution, origin: Origin = ORIGIN, cgroup: str = "") -> None:
