@@ -1,4 +1,7 @@
-"""The guests' files, built once and cached under a hash of their recipe. As a program, it builds them ahead."""
+"""The guests' files and their emulator, built once and cached under a hash of their recipe.
+
+As a program, it builds them ahead.
+"""
 
 import fcntl
 import hashlib
@@ -9,7 +12,6 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-RECIPE = (HERE / "build-image", HERE / "guest_agent.py")
 SUITES = {12: "bookworm", 13: "trixie"}
 GUESTS = {f"debian{release}": release for release in SUITES}
 
@@ -32,31 +34,42 @@ def run_on_host(*command):
 
 
 def cached_image(release):
-    """Return the directory that holds this release's vmlinuz and root/, and build it if there is none."""
+    """Return the directory that holds this release's vmlinuz and root/."""
+    return _cached(f"debian{release}", SUITES[release], HERE / "build-image", HERE / "guest_agent.py")
+
+
+def emulator():
+    """Return the path of Debian 13's QEMU, which runs these tests about a tenth faster than Debian 12's."""
+    return _cached("qemu", SUITES[13], HERE / "build-emulator") / "qemu"
+
+
+def _cached(name, suite, script, *inputs):
+    """Return the directory that the script makes, and run it if there is none."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "alfwrapper-tests")
     cache.mkdir(parents=True, exist_ok=True)
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in RECIPE)).hexdigest()
-    image = cache / f"debian{release}-{digest[:16]}"
-    with open(cache / f"debian{release}.lock", "w") as lock:
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in (script, *inputs))).hexdigest()
+    image = cache / f"{name}-{digest[:16]}"
+    with open(cache / f"{name}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not image.exists():
-            _build(SUITES[release], image)
+            _build(script, suite, image)
     return image
 
 
-def _build(suite, image):
+def _build(script, suite, image):
     require("mmdebstrap", "mmdebstrap")
     if os.geteuid() != 0:
         raise GuestError("building a guest image needs root")
     partial = Path(tempfile.mkdtemp(prefix="partial-", dir=image.parent))
     try:
         # In a mount namespace of its own, an interrupted build leaves no /dev mounted in the tree that is removed.
-        run_on_host("unshare", "--mount", HERE / "build-image", suite, partial)
+        run_on_host("unshare", "--mount", script, suite, partial)
         partial.rename(image)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
 if __name__ == "__main__":
+    emulator()
     for each in SUITES:
         cached_image(each)

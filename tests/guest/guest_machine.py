@@ -13,18 +13,19 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from guest_image import HERE, GuestError, cached_image, require, run_on_host
+from guest_image import HERE, GuestError, cached_image, emulator, require, run_on_host
 
 TREE = HERE.parents[1]
 CACHE = "/var/cache/alfwrapper"
 BOOT_TIMEOUT = 300
-# Debian 12 runs first, while the other tests keep a core busy. A second processor would then slow it down.
-PROCESSORS = {12: "1", 13: "2"}
+# Attaching a program to a cgroup makes the kernel patch its own code. With a second processor, QEMU now and then
+# runs the half-patched instruction that it translated meanwhile, and the guest panics.
+HARDWARE = ("-cpu", "qemu64,+rdrand", "-smp", "1", "-m", "2G")
 # How much longer than a script's own limit the agent may take to answer.
 REPLY_MARGIN = 30
 # With randomised addresses, QEMU translates the same libraries again for every process.
 # Retpolines and page clearing are slow to emulate too. mitigations=off would relax the verifier, so it is not used.
-# With two processors, the kernel would give up the TSC for a clock that is much slower to emulate.
+# If the kernel doubted the TSC, it would take a clock that is much slower to emulate.
 # The last line turns off checks that the tests do not use. Of the security modules, only Yama has any rules here.
 KERNEL_ARGUMENTS = (
     "root=/dev/nvme0n1 rootwait rw console=ttyS0 quiet no_timer_check panic=-1 "
@@ -49,12 +50,11 @@ def build_package(directory):
 
 
 @contextlib.contextmanager
-def booted(release, package, natively=""):
+def booted(release, package, natively="", options=()):
     """Yield a fresh Guest of this Debian release with the package installed. Its disk is thrown away afterwards.
 
-    The script `natively` prepares that disk, at the speed of this machine.
+    The script `natively` prepares that disk, at the speed of this machine. `options` are more of QEMU's.
     """
-    require("qemu-system-x86_64", "qemu-system-x86")
     require("mke2fs", "e2fsprogs")
     require("setpriv", "util-linux")
     image = cached_image(release)
@@ -62,7 +62,7 @@ def booted(release, package, natively=""):
     with tempfile.TemporaryFile(dir=image.parent) as disk, tempfile.TemporaryFile() as console:
         path = f"/proc/{os.getpid()}/fd/{disk.fileno()}"
         run_on_host("unshare", "--mount", HERE / "make-disk", image / "root", package, path, natively)
-        guest = Guest(release, image / "vmlinuz", disk, console)
+        guest = Guest(release, image / "vmlinuz", disk, console, options)
         try:
             guest.power_on()
             yield guest
@@ -70,11 +70,12 @@ def booted(release, package, natively=""):
             guest.power_off()
 
 
-def _qemu_command(kernel, processors, disk_descriptor, agent_descriptor):
+def _qemu_command(kernel, options, disk_descriptor, agent_descriptor):
     return [
         *("setpriv", "--pdeathsig", "KILL"),
-        *("qemu-system-x86_64", "-accel", "tcg", "-nic", "none", "-nodefaults", "-display", "none", "-no-reboot"),
-        *("-cpu", "qemu64,+rdrand", "-smp", processors, "-m", "2G"),
+        *(emulator(), "-accel", "tcg", "-nic", "none", "-nodefaults", "-display", "none", "-no-reboot"),
+        *HARDWARE,
+        *options,
         *("-kernel", kernel, "-append", KERNEL_ARGUMENTS, "-serial", "stdio"),
         *("-drive", f"file=/proc/self/fd/{disk_descriptor},format=raw,if=none,id=disk,cache=unsafe"),
         *("-device", "nvme,drive=disk,serial=root"),
@@ -86,11 +87,12 @@ def _qemu_command(kernel, processors, disk_descriptor, agent_descriptor):
 class Guest:
     """A guest and its QEMU process. It takes one call at a time."""
 
-    def __init__(self, release, kernel, disk, console):
+    def __init__(self, release, kernel, disk, console, options):
         self.release = release
         self._kernel = kernel
         self._disk = disk
         self._console = console
+        self._options = options
         self._qemu = None
         self._channel = None
         self._received = bytearray()
@@ -103,7 +105,7 @@ class Guest:
         with theirs:
             descriptors = (self._disk.fileno(), theirs.fileno())
             self._qemu = subprocess.Popen(
-                _qemu_command(self._kernel, PROCESSORS[self.release], *descriptors),
+                _qemu_command(self._kernel, self._options, *descriptors),
                 stdin=subprocess.DEVNULL,
                 stdout=self._console,
                 stderr=self._console,
