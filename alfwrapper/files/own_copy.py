@@ -6,10 +6,8 @@ pip runs nothing when it uninstalls, and a venv or a checkout is simply deleted.
 from __future__ import annotations
 
 import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 from . import shipped, storage
 
@@ -35,6 +33,8 @@ def python(module: str) -> list[str]:
 
 
 def _contents() -> dict[str, bytes]:
+    from pathlib import Path
+
     trees = {"": shipped.PACKAGE, "filters": shipped.folder("filters"), "units": shipped.folder("units")}
     return {
         os.path.join(name, path.relative_to(tree)): path.read_bytes()
@@ -48,7 +48,9 @@ def refresh() -> None:
     """Make it the same as the code that is running. A link is swapped last, so the copy is never half there."""
     if not is_needed() or shipped.PACKAGE == _LINK:
         return
+    import shutil
     from hashlib import sha256
+    from pathlib import Path
 
     contents = _contents()
     name = f"copy-{sha256(repr(contents).encode()).hexdigest()[:16]}"

@@ -11,7 +11,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Callable, Optional, TypeVar
 
-from ...addresses import sets
 from ...enforce import metadata
 from ...enforce.stored import last_good
 from ...enforce.stored.copies import Copies
@@ -52,8 +51,10 @@ def read_fetching(read: Callable[[], T]) -> T:
     while True:
         try:
             return read()
-        except sets.NeverFetched as missing:
-            if missing.name in fetched:
+        except Error as missing:
+            from ...addresses import sets
+
+            if not isinstance(missing, sets.NeverFetched) or missing.name in fetched:
                 raise
             fetched.add(missing.name)
             say(f"fetching @{missing.name}")

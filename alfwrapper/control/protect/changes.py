@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
-from ...addresses import sets
 from ...enforce.stored import last_good
 from ...enforce.stored.copies import Copies
 from ...errors import Error, warn
@@ -67,8 +66,10 @@ def _finish(protected: Protected, policy: Policy | None) -> None:
         return
     last_good.remember(policy, protected.name)
     if any(each.refreshes for each in policy.address_sets.values()):
+        from ...addresses.sets import TIMER
+
         try:
-            systemctl("enable", "--now", sets.TIMER)
+            systemctl("enable", "--now", TIMER)
         except Error as error:
             warn(f"the sets will not be refreshed: {error}")
 
