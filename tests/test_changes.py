@@ -28,6 +28,7 @@ from alfwrapper import cli
 from alfwrapper.kernel import bpf, links
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell makes its background jobs ignore it.
 left, number = map(int, sys.argv[1:3])
+os.register_at_fork(after_in_child=lambda: globals().update(left=-1))
 def counted(call, counts=lambda *_: True):
     def counting(*arguments):
         global left

@@ -1,9 +1,11 @@
 """The maps of a C filter: their types, `map`, and reloading Set=."""
 
 import json
+import signal
 import threading
 
-from lab import PORT, client, dropped, eventually, served
+from lab import PORT, client, dropped, eventually, inside, served
+from test_changes import stopped_at
 
 TYPES = """
 #include "alfwrapper.h"
@@ -142,26 +144,46 @@ def test_reload_never_admits_what_old_and_new_entries_both_deny(lab):
     assert lab.drops().keys() == {"filter", "denied"}
 
 
-def test_reload_that_is_killed_leaves_the_filter_closed_until_the_next(lab):
+def test_reload_that_is_killed_at_any_step_leaves_the_old_rules_or_the_new(lab):
+    """Each version lets in one client by its entries, and keeps out another by a stock rule."""
+
+    def write(version):
+        admitted = [f"127.0.0.{version}", "127.0.1.2", "127.0.1.3"]
+        return write_rules(lab, admitted, admitted, f"Deny=127.0.1.{version}")
+
+    lab.write("own.c", BOTH)
+    lab.serve("--rules", write(version := 2))
+    outcomes = set()
+    for count in range(1, 30):
+        write(wanted := 5 - version)
+        status = lab.run("reload", "web", before=stopped_at(count)).returncode
+        (version,) = (each for each in (2, 3) if not dropped(f"127.0.0.{each}"))
+        assert dropped(f"127.0.1.{version}") and served(f"127.0.1.{5 - version}")
+        outcomes.add((status, version == wanted))
+        if status == 0:
+            break
+    assert outcomes == {(-signal.SIGKILL, False), (-signal.SIGKILL, True), (0, True)}
+
+
+def test_next_command_ends_the_pause_of_a_reload_that_was_killed_with_its_child(lab):
     lab.write("own.c", BOTH)
     lab.serve("--rules", write_rules(lab, ["127.0.0.2"], ["127.0.0.2"]))
     write_rules(lab, ["127.0.0.3"], ["127.0.0.3"])
     script = """
-import os
+import sys
 from alfwrapper.bpf.own_filter import reloading
 from alfwrapper.enforce import metadata
 from alfwrapper.enforce import running
 loaded = running.find("web").loaded
-with reloading(loaded, metadata.read(loaded).origin.read()):
-    os._exit(9)
+with reloading(loaded, metadata.read(loaded).origin.read()), open(sys.argv[1], "wb", 0) as kill:
+    kill.write(b"1")
 """
-    killed = lab.popen(["python3", "-c", script])
-    assert eventually(killed.poll) == 9 and dropped("127.0.0.2") and dropped("127.0.0.3")
+    killed = lab.popen([*inside(cgroup := lab.cgroup()), "python3", "-c", script, cgroup / "cgroup.kill"])
+    assert eventually(killed.poll) == -signal.SIGKILL and dropped("127.0.0.2") and dropped("127.0.0.3")
     assert "a reload was killed" in " ".join(
         json.loads(lab.run("status", "web", "--json").stdout)["filters"][0]["problems"]
     )
-    write_rules(lab, ["127.0.0.2"], ["127.0.0.2"])
-    lab.ok("reload", "web")
+    lab.ok("deny", "web", "192.0.2.1")
     assert served("127.0.0.2") and dropped("127.0.0.3")
 
 

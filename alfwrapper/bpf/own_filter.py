@@ -9,10 +9,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from hashlib import blake2b
 
 from ..errors import CompileError, Error, NeedsRestart, warn
-from ..kernel import bpf, privileges, sockets
+from ..kernel import bpf, privileges, processes, sockets
 from ..rules.model import Policy
 from ..systemd import own_unit
-from . import c_values, own_maps, set_entries
+from . import c_values, layouts, own_maps, set_entries
 from .compiler import Compiled, Table, compile_filter
 from .compiler.source import Source, locate
 from .kernel_filter import KernelFilter, frozen, kernel_name
@@ -89,25 +89,38 @@ class OwnFilter:
 
 @contextmanager
 def _paused(loaded: KernelFilter, changes: list[own_maps.Change], new_digest: str) -> Iterator[None]:
-    record, pause = loaded["own_sets"], loaded["pause"]
+    record, pause, old_table = loaded["own_sets"], loaded["pause"], loaded["rules"].get(layouts.FIRST)
     was_paused, old_digest = own_maps.read_pause(pause)
-    own_maps.write_pause(pause, True, old_digest)
-    sockets.wait_for_packets_in_flight()
-    try:
-        own_maps.apply(changes, record)
-        yield
-    except BaseException:
+
+    def resume() -> None:
+        own_maps.write_pause(pause, False, new_digest)
+
+    def take_back() -> None:
         own_maps.undo(changes, record)
         own_maps.write_pause(pause, was_paused, old_digest)
-        raise
-    own_maps.write_pause(pause, False, new_digest)
+
+    def follow_the_table() -> None:
+        if own_maps.read_pause(pause)[0]:
+            (take_back if loaded["rules"].get(layouts.FIRST) == old_table else resume)()
+
+    with processes.if_killed(follow_the_table):
+        own_maps.write_pause(pause, True, old_digest)
+        try:
+            sockets.wait_for_packets_in_flight()
+            own_maps.apply(changes, record)
+            yield
+        except BaseException:
+            take_back()
+            raise
+        resume()
 
 
 def reloading(loaded: KernelFilter, policy: Policy) -> AbstractContextManager[None]:
     """Plans how to bring a running filter's maps in line with Set=. Swap the stock rules inside the block.
 
     What a mix of old and new entries would admit is up to the user's code. So while they change, the C filter is
-    paused, and drops everything. If the change or the block fails, the old entries are put back.
+    paused, and drops everything. If the change or the block fails, the old entries are put back. If this process is
+    killed, a child of it gives the filter the entries that belong to its table.
     """
     description = Description.read(loaded) if loaded.label.own_filter else None
     source = _source(policy) if policy.filter else None

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 from ..bpf import backends
 from ..enforce import live, metadata, openings
 from ..enforce.stored import ledger
 from ..enforce.targets.base import RunningFilter
+from ..errors import Error
 from ..kernel import cgroups
 
 
@@ -35,12 +37,33 @@ def _merge(older: RunningFilter, newer: RunningFilter) -> None:
     openings.publish(newer.loaded)
 
 
+def _with_entries_of(each: RunningFilter, known: metadata.Metadata) -> AbstractContextManager[None]:
+    """Gives a C filter the Set= entries of a table, which must be in force when the block ends."""
+    if not each.loaded.label.own_filter:
+        return nullcontext()
+    from ..bpf.own_filter import reloading
+    from . import as_loaded
+
+    return reloading(each.loaded, as_loaded.read(known))
+
+
+def _resume(each: RunningFilter, known: metadata.Metadata) -> None:
+    """A change of Set= was killed together with its child. If a file has changed since, only a reload can help."""
+    from ..bpf.own_maps import read_pause
+
+    if read_pause(each.loaded["pause"])[0]:
+        with suppress(Error), _with_entries_of(each, known):
+            pass
+
+
 def repair(found: Iterable[RunningFilter]) -> list[RunningFilter]:
     """The caller holds the lock, and has found these filters under it. Returns those that remain."""
     remaining: dict[object, RunningFilter] = {}
     for each in found:
         known = metadata.read(each.loaded)
         ledger.finish_interrupted(each.loaded)
+        if each.is_own and each.loaded.label.own_filter and "pause" in each.loaded:
+            _resume(each, known)
         each = _attach_the_rest(each) if each.is_own else each
         place = (each.cgroup, known.origin.unit) if each.is_own and not each.target.is_locked else each.loaded.id
         if (other := remaining.get(place)) and other.loaded.id != each.loaded.id:
@@ -51,10 +74,15 @@ def repair(found: Iterable[RunningFilter]) -> list[RunningFilter]:
     # The filters of one change get the same table, which names the table that it replaces in each of them.
     filters = list(remaining.values())
     for ahead in filters if len(filters) > 1 else ():
-        replaced = metadata.read(ahead.loaded).replaced
+        known = metadata.read(ahead.loaded)
         for each in filters:
-            if each.is_own and replaced.get(each.loaded.label.name) == each.loaded["table"].id:
-                openings.withdraw(each.loaded)
-                each.loaded.swap(ahead.loaded["table"])
-                openings.publish(each.loaded)
+            if each.is_own and known.replaced.get(each.loaded.label.name) == each.loaded["table"].id:
+                entries_changed = None
+                with suppress(Error):  # It then keeps its old rules whole, until a reload.
+                    entries_changed = _with_entries_of(each, known)
+                if entries_changed:
+                    with entries_changed:
+                        openings.withdraw(each.loaded)
+                        each.loaded.swap(ahead.loaded["table"])
+                    openings.publish(each.loaded)
     return filters

@@ -1,4 +1,4 @@
-"""Other processes: their lineage, their listeners and their network namespace."""
+"""Other processes: their lineage, their listeners and their network namespace, and one that outlives ours."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Callable
 
 from ..errors import Error
 from . import clock, diag, sockets
@@ -115,3 +116,24 @@ def _entered(theirs: Descriptor) -> Iterator[None]:
         yield
     finally:
         syscall("setns", home.fd, 0)
+
+
+@contextmanager
+def if_killed(finish: Callable[[], None]) -> Iterator[None]:
+    """If this process dies in the block, a child calls `finish`. It has our descriptors, and so it keeps our locks."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        if not (child := os.fork()):
+            try:
+                ours.close()
+                if not theirs.recv(1):
+                    finish()
+            finally:
+                os._exit(0)
+        try:
+            os.setpgid(child, child)  # A shell and timeout(1) kill a whole process group.
+            yield
+        finally:
+            ours.send(b"\0")
+            with suppress(ChildProcessError):  # A program that uses the library may reap all children by itself.
+                os.waitpid(child, 0)
