@@ -51,6 +51,16 @@ own_unit.name = lambda: "web.service"
 sys.argv = sys.argv[3:]
 sys.exit(cli.main())
 """
+FROM_A_UNIT = """
+import sys
+from alfwrapper.control.apply import Caution
+from alfwrapper.control.new_rules import set_rules
+from alfwrapper.enforce.targets.base import Job, Name
+from alfwrapper.enforce.targets.cgroup import Cgroup
+from alfwrapper.systemd.origin import Origin
+origin = Origin([], unit=sys.argv[1])
+set_rules(Job(origin.read(), origin, "web.service"), [Cgroup(sys.argv[2], Name("web"))], Caution.TYPED, remember=False)
+"""
 
 
 def stopped_at(count, number=signal.SIGKILL):
@@ -223,6 +233,30 @@ def test_rules_that_one_filter_of_a_service_cannot_take_change_none(lab, command
     scene = Scene(lab, "service")
     scene.write(VERSIONS[1], [*scene.kinds, "TrustInterface=lo"])
     assert "must be restarted" in lab.fails(*command) and scene.version_in_force() == VERSIONS[0]
+
+
+def test_detach_does_not_pass_over_the_locked_sockets_of_a_service(lab):
+    scene = Scene(lab, "service")
+    assert f"{OTHER_PORT}, where they are locked" in lab.fails("detach", "web") and scene.drops(host(scene.version))
+    assert f"its rules stay on tcp:0.0.0.0:{OTHER_PORT}," in lab.ok("detach", "web", "--force")
+    with scene.neighbour.entered():
+        assert [port for port in scene.ports if dropped(host(scene.version), port, to=SERVER)] == [OTHER_PORT]
+
+
+def test_rules_of_a_unit_and_of_a_command_line_never_share_a_cgroup(lab):
+    scene = Scene(lab, "cgroup")
+    unit = lab.write("web.service", f"[Service]\nExecStart=true\n[X-Alfwrapper]\nDeny={host(VERSIONS[1])}\n")
+
+    def attach_unit():
+        return lab.popen([PYTHON, "-c", FROM_A_UNIT, unit, scene.cgroup], stderr=subprocess.PIPE).communicate()[1]
+
+    assert "`alfwrapper detach web`" in attach_unit() and scene.version_in_force() == VERSIONS[0]
+    scene.run("detach", "web")
+    assert attach_unit() == ""
+    for name in ((), ("--name", "web"), ("--force",)):
+        refusal = lab.fails("attach", "--cgroup", scene.cgroup, *name, "--rules", "rules")
+        assert f"`alfwrapper protect {unit} --add RULES`" in refusal
+    assert scene.version_in_force() == VERSIONS[1]
 
 
 @pytest.mark.parametrize("verb", ["attach", "detach"])

@@ -85,9 +85,14 @@ def test_labels_hold_inside_and_on_the_published_port_and_end_with_the_labels(ri
     assert rig.lab.status("wiki")["published"] == [{"address": "tcp:[::]:8080", "port": 80}]
     assert "# Allow=10.1.0.2 fd01::2" in rig.lab.ok("show")
     assert "remove its labels" in rig.lab.fails("detach", "wiki")
+    by_hand = ("attach", "--cgroup", rig.cgroup, "--name", "wiki2", "--allow", "any")
+    assert "protect --container wiki --add" in rig.lab.fails(*by_hand)
     rig.put()
     assert rig.admitted() == {FRIEND, STRANGER}
     assert not filters_inside(str(rig.cgroup))
+    rig.lab.ok(*by_hand)
+    with pytest.raises(Error, match="alfwrapper detach wiki2"):
+        rig.put(labels=FRIENDS)
 
 
 def test_a_ban_by_name_covers_both_filters_ends_connections_and_outlasts_the_container(rig):

@@ -143,6 +143,12 @@ def guard(loaded: KernelFilter, path: str, slots: Iterable[int]) -> None:
     _limit_to(loaded, slots, refuse=bool(loaded.label.own_filter))
 
 
+def _protected_as(running: RunningFilter) -> str:
+    """The unit or container whose rules a filter has, as `protect` takes it. Empty for rules from a command line."""
+    origin = metadata.read(running.loaded).origin
+    return f"--container {source.container.name}" if (source := origin.container) else origin.unit
+
+
 class Cgroup(Site):
     def __init__(
         self,
@@ -166,11 +172,22 @@ class Cgroup(Site):
         self._backend = backends.for_cgroup(job.policy)
         return self._backend
 
+    def _whole_filters(self) -> list[RunningFilter]:
+        return [each for each in filters_on(self._path) if not each.loaded.label.cookies]
+
+    def _refusal_beside(self, other: RunningFilter) -> Error:
+        """A packet would have to pass both filters, and each command would show and change only one of them."""
+        fix = f"take it off first with `alfwrapper detach {other.name}`"
+        if target := _protected_as(other):
+            fix = f"change its rules with `alfwrapper protect {target} --add RULES`"
+        return Error(f"{self._path} has the filter {other.name} already; {fix}")
+
     def find(self, job: Job) -> list[RunningFilter]:
         """Rules from the same unit are replaced, and so are those from a command line by another's."""
-        whole = (each for each in filters_on(self._path) if not each.loaded.label.cookies)
-        found = [] if _is_unused_leaf(self._path) else list(whole)
-        found = [each for each in found if metadata.read(each.loaded).origin.unit == job.origin.unit]
+        whole = [] if _is_unused_leaf(self._path) else self._whole_filters()
+        found = [each for each in whole if _protected_as(each) == job.origin.unit]
+        for other in () if found else whole:
+            raise self._refusal_beside(other)
         for last in () if found else left_behind.of_last_run(job.unit, job.origin.unit, self.name.text):
             here = last.loaded.attachments[0]._replace(path=self._path)
             found = [last._replace(targets=[CgroupTarget(here, last.loaded, Survey())])]

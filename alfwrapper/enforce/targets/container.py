@@ -48,6 +48,9 @@ class Inside(cgroup.Cgroup):
 
     def find(self, job: Job) -> list[RunningFilter]:
         self.found = filters_inside(self._path)
+        if not self.found and bpf.attached_ids(self._folder, bpf.INGRESS):
+            for other in (each for each in self._whole_filters() if each.loaded.is_readable):
+                raise self._refusal_beside(other)
         self.needs_filter = not self.found
         return self.found
 
