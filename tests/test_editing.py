@@ -13,7 +13,7 @@ from alfwrapper.control.protect import base, edit_checks, target_files
 from alfwrapper.enforce import judge
 from alfwrapper.errors import Error, collected_warnings
 from alfwrapper.rules import building, items
-from alfwrapper.systemd import kept_files
+from alfwrapper.systemd import kept_files, unit_syntax
 from alfwrapper.systemd.units import Unit
 
 PLAIN = "[X-Alfwrapper]\n"
@@ -263,6 +263,11 @@ def test_each_target_of_a_file_has_its_own_rules(tmp_path, text):
 def test_a_damaged_file_of_targets_is_refused(lab, text, cause):
     lab.write("all", text)
     assert cause in lab.fails("protect", "--rules", "all")
+
+
+def test_a_target_is_parsed_without_the_lines_before_it():
+    lines = unit_syntax.parse("# a\nAllow=::1", "all", unit_syntax.SECTION, first_line=10**15)
+    assert [line.number for line in lines] == [10**15 + 1]
 
 
 def test_other_verbs_take_the_rules_of_one_target_and_never_mix_those_of_two(lab):

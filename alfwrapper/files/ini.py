@@ -39,14 +39,14 @@ def text_of(data: bytes, path: str) -> str:
     return decode(data, "surrogateescape")
 
 
-def logical_lines(text: str, trailing_comments: bool = False) -> Iterator[tuple[int, str]]:
+def logical_lines(text: str, trailing_comments: bool = False, first_line: int = 1) -> Iterator[tuple[int, str]]:
     """Logical lines, each with the number of its first. A comment line may stand inside a continuation.
 
     systemd knows no `trailing_comments`. Where they are taken off, each ends with its own line of the file.
     """
     parts: list[str] = []
     first = 0
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), first_line):
         if line.lstrip(BLANK).startswith(("#", ";")):
             continue
         first = first if parts else number

@@ -96,8 +96,9 @@ def parse(
     Whatever could lose a rule in silence is an error. It is added to `faults` if those are given, and else raised.
     """
     lines: list[Line] = []
-    is_unit, has_target, text = not section, False, "\n" * (first_line - 1) + text
-    for (number, line), (_, without_comment) in zip(logical_lines(text), logical_lines(text, trailing_comments=True)):
+    is_unit, has_target = not section, False
+    whole, cut = (logical_lines(text, trailing_comments, first_line) for trailing_comments in (False, True))
+    for (number, line), (_, without_comment) in zip(whole, cut):
         key, equals, value = (part.strip(BLANK) for part in line.partition("="))
         try:
             if not is_unit and TARGET.fullmatch(line):
