@@ -2,10 +2,13 @@
 
 import shlex
 import socket
+from pathlib import Path
 
 import pytest
 from lab import PORT, dropped, served
 from machine_lab import OTHER4, V4, MachineLab
+
+from alfwrapper.control.protect import storage
 
 
 def explain(lab, address, port=PORT):
@@ -52,6 +55,30 @@ def test_explain_finds_the_filter_of_a_port_and_its_advice_lets_in_that_client_a
         assert dropped("127.0.0.3") and said.startswith("drop 127.0.0.3: ") and ("the live deny" in said) == bool(ban)
         follow(lab, said)
     assert served("127.0.0.3") and explain(lab, "127.0.0.3").startswith("pass") and dropped("127.0.0.4")
+
+
+def test_explain_says_how_to_let_in_a_client_on_another_interface(lab):
+    far, rules = lab.neighbour(), lab.write("rules", "Interface=lo\n")
+    lab.serve("--rules", "rules")
+    lab.serve("--interface", "lo", name="flags", port=PORT + 1)
+    assert "with --trust 10.1.0.2 beside its --interface" in explain(lab, "10.1.0.2", PORT + 1)
+    assert explain(lab, "10.1.0.2").endswith("add the line Trust=10.1.0.2 after rules:1.\n  alfwrapper reload web\n")
+    rules.write_text("Interface=lo\nTrust=10.1.0.2\n")
+    lab.ok("reload", "web")
+    with far.entered():
+        assert served("10.1.0.2", to="10.1.0.1") and dropped("10.1.0.3", to="10.1.0.1")
+
+
+@pytest.mark.parametrize("name", ["systemd/system/web.service.d/alfwrapper.conf", "alfwrapper/machine.rules"])
+def test_explain_cites_the_permanent_file_once_a_trial_is_confirmed(lab, etc, name):
+    tried = Path(storage.trial_path(f"/etc/{name}"))
+    tried.parent.mkdir(parents=True, exist_ok=True)
+    tried.write_text("Deny=127.0.0.3\n")
+    lab.serve("--rules", tried)
+    permanent = etc(name, tried.read_text())
+    assert f"{tried}:1: Deny=" in explain(lab, "127.0.0.3")
+    tried.unlink()
+    assert f" {permanent}:1: Deny=" in explain(lab, "127.0.0.3")
 
 
 def test_explain_says_when_the_cause_is_no_filter(lab):

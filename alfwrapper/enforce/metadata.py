@@ -6,6 +6,7 @@ The second, the details, has a version of its own.
 
 from __future__ import annotations
 
+import json
 from typing import Any, NamedTuple
 
 from ..addresses.ports import UDP, Ports
@@ -17,7 +18,7 @@ from ..rules.ranges import LATER_RULE
 from ..rules.reading import Reading
 from ..rules.table import KEEPER_KINDS, RULES
 from ..rules.verdict import RuleFacts
-from ..systemd.origin import Origin
+from ..systemd.origin import RULES_STAMP, Origin, confirmed_path
 
 _DETAILS_VERSION = 2
 _DETAILS = ("sections", "outgoing_rules", "sets", "stamps", "problems", "reading", "lists", "outgoing_dry_run")
@@ -165,6 +166,14 @@ def _read_section(ports: Any, facts: Any, rules: Any, grantors: Any, *switches: 
     )
 
 
+def _with_present_paths(details: Any) -> Any:
+    """Confirming a trial moves its files and leaves the table alone, so the places of its rules are corrected here."""
+    for path in details["stamps"].get(RULES_STAMP) or ():
+        if moved := confirmed_path(path):
+            details = json.loads(json.dumps(details).replace(json.dumps(path)[1:-1], json.dumps(moved)[1:-1]))
+    return details
+
+
 def read(loaded: KernelFilter) -> Metadata:
     """Root reads what other users wrote, so nothing is taken on trust."""
     loaded.require_known_format()
@@ -172,6 +181,7 @@ def read(loaded: KernelFilter) -> Metadata:
         first, details = TableReader(loaded["table"]).metadata()
         if details["version"] > _DETAILS_VERSION:
             raise Error(f"{loaded.label.name} has rules from a later alfwrapper; it still filters; restart it")
+        details = details if loaded.owner else _with_present_paths(details)
         filters = details.get("filters", {})
         return Metadata(
             origin=Origin(*first["origin"]),

@@ -116,6 +116,15 @@ def stamp_rules(settings: list[Setting]) -> dict[str, int]:
     return stamps
 
 
+def confirmed_path(path: str) -> str:
+    """Where `protect --confirm` has moved a trial's file. It is empty for any other file, and during the trial."""
+    folders = {TRIAL_FOLDER: "/etc/systemd/system", kept_files.trial_path(kept_files.FOLDER): kept_files.FOLDER}
+    for tried, permanent in folders.items():
+        if path.startswith(f"{tried}/") and not os.path.lexists(path):
+            return moved if os.path.lexists(moved := permanent + path.removeprefix(tried)) else ""
+    return ""
+
+
 def _unit_settings(unit: Unit) -> list[Setting]:
     """A socket unit with no rules of its own may attach those of its service."""
     from .checks import lender
