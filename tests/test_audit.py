@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import re
 import shlex
 import socket
 import struct
@@ -89,6 +90,24 @@ def test_audit_finds_open_ports_dry_runs_and_ports_without_a_section(lab, etc):
     assert result["findings"] == 5 and result["listeners"][0]["pid"] == process.pid
     assert lab.run("audit").stdout.endswith("found: 3 open listeners, 2 listeners in a dry run\n")
     assert "sudo" in lab.fails("audit", user=NOBODY)
+
+
+def test_audit_says_which_filtered_listeners_strangers_reach(lab, etc):
+    sections = {81: "Allow=::1", 82: "Deny=127.0.0.3", 83: "Rate=99/s", 84: "Allow=any", 85: "Interface=lo"}
+    rules = lab.write("rules", "".join(f"[X-Alfwrapper {port}]\n{rule}\n" for port, rule in sections.items()))
+    lab.start("run", *(f"--listen={port}" for port in sections), "--name", "web", "--rules", rules, "--")
+
+    def reached():
+        listeners = audit(lab)["listeners"]
+        assert {each["state"] for each in listeners} == {"filtered"}
+        return [int(each["address"][-2:]) for each in listeners if each["admits_strangers"]]
+
+    assert reached() == [82, 83, 84] and dropped("2001:db8::2", 81) and served("2001:db8::2", 82)
+    text = lab.ok("audit")
+    assert text.count("(strangers get in)") == 3 and text.endswith("; 3 filtered listeners let strangers in\n")
+    lab.ok("allow", "web", "any")
+    assert reached() == [81, 82, 83, 84] and served("2001:db8::2", 81)
+    assert re.search(r'admits_strangers{address="tcp:\[::]:81".*} 1\n', lab.ok("audit", "--prometheus"))
 
 
 def test_lock_or_filter_of_a_programs_own_does_not_count(lab, etc):

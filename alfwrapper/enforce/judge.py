@@ -11,7 +11,7 @@ from ..bpf.image import TableReader
 from ..bpf.kernel_filter import KernelFilter
 from ..bpf.opened import Opened
 from ..kernel import links
-from ..rules import verdict
+from ..rules import strangers, verdict
 from ..rules.model import DENY, TRUST, Policy
 from ..rules.opening import Outline, Stance
 from ..rules.verdict import Finding, RuleFacts, Verdict
@@ -43,6 +43,17 @@ class Judge:
 
         known = self.metadata
         return Outline.from_parts([*starmap(stance, enumerate(known.sections))], known.summary, known.outgoing_dry_run)
+
+    def open_to_strangers(self, number: int) -> list[int]:
+        """The IP versions in which nearly everyone passes a section now, by its rules or by a wide live entry."""
+        section, has_entries = self.metadata.sections[number], live.stamp(self._loaded) != live.EMPTY
+
+        def listing(address: Prefix) -> int:
+            entry = live.finding(self._entries, address.widened(strangers.LONGEST)) if has_entries else None
+            return verdict.with_live(Finding(self._table.tag(address, number) >> 6), entry).listing
+
+        stance = Stance.of(section.ports, section.facts, listing)
+        return [] if stance.conditions else stance.open_to
 
     def _port(self, slot: int) -> Finding:
         configured = (Finding(DENY, rule) for start, stop, rule in self.metadata.port_rules if start <= slot < stop)

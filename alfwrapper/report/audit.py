@@ -51,6 +51,7 @@ def _record(address: str, coverage: Coverage, pids: list[int], socket_unit: str 
         "filter": coverage.filter or None,
         "note": coverage.note or None,
         "container": None,
+        "admits_strangers": coverage.admits_strangers,
     }
 
 
@@ -91,7 +92,7 @@ def _filter_behind(translation: Translation, target: prefixes.Prefix, namespaces
                     and (not translation.to_port.isdigit() or entry.port == int(translation.to_port))
                     and (not any(entry.local) or prefixes.from_packed(entry.local) == target)
                 ] or [Coverage(OPEN)]
-    return max(found, key=lambda each: each.state not in (FILTERED, CLOSED), default=Coverage(OPEN))
+    return max(found or [Coverage(OPEN)], key=lambda one: (one.state not in (FILTERED, CLOSED), one.admits_strangers))
 
 
 def _translated(unchecked: list[str]) -> Iterator[Record]:
@@ -135,6 +136,8 @@ def take(public: Collection[str] = ()) -> Record:
     for each in listeners:
         if each["state"] == OPEN and each["address"] in public:
             each["state"] = PUBLIC
+        if each["state"] != FILTERED:
+            each["admits_strangers"] = each["state"] in (OPEN, DRY_RUN, PUBLIC)
     if inventory.chosen_ports is None and any(each["state"] == EPHEMERAL for each in listeners):
         unchecked.append("UDP servers on high ports: telling them from clients needs libbpf1, and a kernel with BTF")
     if other_protocols.has_dccp_sockets():

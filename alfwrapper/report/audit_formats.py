@@ -6,9 +6,11 @@ from collections import Counter
 
 from ..errors import printable
 from .audit import Record
-from .inventory import DRY_RUN, EPHEMERAL, OPEN, PUBLIC, STATES
+from .inventory import DRY_RUN, EPHEMERAL, FILTERED, OPEN, PUBLIC, STATES
 from .status_formats import columns, metric, trial
 from .unit_audit import IN_FORCE, NOT_IN_FORCE
+
+_STRANGERS = "(strangers get in)"
 
 
 def _count(number: int, one: str, several: str) -> list[str]:
@@ -18,7 +20,8 @@ def _count(number: int, one: str, several: str) -> list[str]:
 def _row(listener: Record) -> tuple[str, ...]:
     process = f"{listener['process']} ({listener['pid']})" if listener["pid"] else "-"
     note = listener["note"] and f"({listener['note']})"
-    covered_by = " ".join(filter(None, (listener["filter"], note))) or "-"
+    is_wide = listener["state"] == FILTERED and listener["admits_strangers"]
+    covered_by = " ".join(filter(None, (listener["filter"], note, is_wide and _STRANGERS))) or "-"
     return listener["address"], listener["state"], process, listener["unit"] or "-", covered_by
 
 
@@ -48,7 +51,9 @@ def text(audit: Record) -> str:
         *_count(len(audit["trials"]), "trial that is not confirmed", "trials that are not confirmed"),
         *_count(len(audit["unchecked"]), "thing that was not checked", "things that were not checked"),
     ]
+    wide = sum(row[-1].endswith(_STRANGERS) for row in rows)
     others = [
+        *_count(wide, "filtered listener lets strangers in", "filtered listeners let strangers in"),
         *_count(states[PUBLIC], "listener is public", "listeners are public"),
         *_count(states[EPHEMERAL], "UDP socket counts as a client's", "UDP sockets count as clients'"),
     ]
@@ -59,10 +64,12 @@ def text(audit: Record) -> str:
 def prometheus(audit: Record) -> str:
     states = Counter(each["state"] for each in audit["listeners"])
     exposed: dict[tuple[str, str, str], bool] = {}
+    admitting: set[tuple[str, str, str]] = set()
     for each in audit["listeners"]:
         if each["state"] != EPHEMERAL:  # Each of those would be a new series.
             key = (each["address"], each["process"] or "", each["unit"] or "")
             exposed[key] = exposed.get(key, False) or each["state"] in (OPEN, DRY_RUN)
+            admitting.update([key] if each["admits_strangers"] else ())
     families: dict[str, tuple[str, list[tuple[dict[str, str], int]]]] = {
         "findings": ("What makes audit exit with 1.", [({}, audit["findings"])]),
         "unchecked": ("Things that audit could not check.", [({}, len(audit["unchecked"]))]),
@@ -70,6 +77,10 @@ def prometheus(audit: Record) -> str:
         "listener_open": (
             "1 when other hosts can reach the listener and nothing is dropped.",
             [(dict(zip(("address", "process", "unit"), key)), int(value)) for key, value in exposed.items()],
+        ),
+        "listener_admits_strangers": (
+            "1 when nearly every address gets in, whether or not the listener has a filter.",
+            [(dict(zip(("address", "process", "unit"), key)), int(key in admitting)) for key in exposed],
         ),
         "unit_filtered": (
             "1 when a unit that has rules has its filter, and 0 when it is stopped or the filter is missing.",

@@ -14,6 +14,7 @@ from ..containers.model import HOST, PREFIX, SHARED, Inspected, Published
 from ..containers.rules import IMPLIED
 from ..control.containers import filtering, gate, rules_file, runtimes, switching
 from ..enforce import metadata, running
+from ..enforce.judge import Judge
 from ..enforce.metadata import Metadata
 from ..errors import Error, collected_warnings, warn
 from ..kernel import cgroups, diag, neighbours, privileges, processes
@@ -28,13 +29,14 @@ _WORST_FIRST = (OPEN, DRY_RUN)
 
 
 def _worst(found: list[Coverage]) -> Coverage:
-    return min(found, key=lambda each: (*_WORST_FIRST, each.state).index(each.state))
+    return min(found, key=lambda each: ((*_WORST_FIRST, each.state).index(each.state), not each.admits_strangers))
 
 
 def _record(address: str, coverage: Coverage, container: str | None, note: str) -> Record:
     record = {"address": address, "state": coverage.state, "pid": None, "process": None, "container": container}
     unit = PREFIX + container if container else coverage.unit or None
-    return {**record, "unit": unit, "filter": coverage.filter or None, "note": note}
+    more = {"unit": unit, "filter": coverage.filter or None, "note": note}
+    return {**record, **more, "admits_strangers": coverage.admits_strangers}
 
 
 def misnamed(targets: list[str], names: list[str]) -> Iterator[str]:
@@ -49,11 +51,12 @@ class Containers:
     def __init__(self, unchecked: list[str]) -> None:
         self.problems: list[str] = []
         self._found: list[Inspected] = []
-        self._filters: dict[int, tuple[str, Metadata]] = {}  # By the id of each cgroup that they cover.
+        self._filters: dict[int, tuple[str, Metadata, list[list[int]]]] = {}  # By the id of each cgroup under them.
         for each in running.own():
             with suppress(Error):
                 if each.cgroup and (known := metadata.read(each.loaded)).unit.startswith(PREFIX):
-                    self._filters.update(dict.fromkeys(cgroups.ids(each.cgroup), (each.name, known)))
+                    facts = each.name, known, [*map(Judge(each.loaded).open_to_strangers, range(len(known.sections)))]
+                    self._filters.update(dict.fromkeys(cgroups.ids(each.cgroup), facts))
         try:
             for runtime in runtimes.present(may_start=False):
                 self._found += (found_here := list(runtime.every()))
@@ -105,11 +108,12 @@ class Containers:
     def _by_cgroup(self, number: int, slot: int) -> Coverage:
         if number not in self._filters or not (section := self._filters[number][1].section(slot)).filters_incoming:
             return Coverage(OPEN)
-        name, known = self._filters[number]
+        name, known, open_to = self._filters[number]
+        admits = bool(open_to[known.section_number(slot)])
         written = (each for each in known.reading.settings if each.place != IMPLIED and not RULES[each.key].is_outgoing)
-        if not any(each.ports == str(section.ports or "") for each in written):
+        if not admits and not any(each.ports == str(section.ports or "") for each in written):
             return Coverage(CLOSED, name)
-        return Coverage(DRY_RUN if section.facts.dry_run else FILTERED, name)
+        return Coverage(DRY_RUN if section.facts.dry_run else FILTERED, name, admits_strangers=admits)
 
     def _coverage(self, entry: diag.Entry, inventory: Inventory) -> Coverage:
         """Call it in the listener's namespace, which may have filters of its own."""

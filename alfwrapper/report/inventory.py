@@ -8,23 +8,25 @@ import socket
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from ..addresses import prefixes
 from ..addresses.ports import UDP, Ports
 from ..bpf.opened import Opened
-from ..enforce import metadata, running
+from ..enforce import running
+from ..enforce.judge import Judge
 from ..enforce.keeper import record
 from ..enforce.targets import machine
 from ..enforce.targets.base import RunningFilter
 from ..errors import Error
-from ..kernel import cgroups, chosen_ports, diag, sockets
+from ..kernel import cgroups, chosen_ports, diag, netlink, sockets
 
 FILTERED, DRY_RUN, LOOPBACK, EPHEMERAL, OPEN = "filtered", "dry run", "loopback only", "ephemeral", "open"
 PUBLIC, CLOSED = "public", "closed"
 STATES = (CLOSED, FILTERED, DRY_RUN, LOOPBACK, EPHEMERAL, OPEN, PUBLIC)
 _LOOPBACK_INDEX = 1
+_V6_ONLY = 11  # INET_DIAG_SKV6ONLY
 _KNOCKS = "hears signed knocks"
 _TUNNEL = "no process holds it, and only the machine's filter sees the packets of a tunnel in the kernel"
 _EXCEPTIONS = {
@@ -40,6 +42,12 @@ class Coverage(NamedTuple):
     filter: str = ""  # Its name.
     unit: str = ""  # The filter's.
     note: str = ""
+    admits_strangers: bool = False  # Although it is filtered.
+
+    @property
+    def rank(self) -> tuple[int, bool]:
+        """A packet must pass all filters on its way, so the lowest counts."""
+        return STATES.index(self.state), self.admits_strangers
 
     @property
     def hears_knocks(self) -> bool:
@@ -59,6 +67,13 @@ def is_service_manager(pid: int) -> bool:
 
 def is_loopback(address: prefixes.Prefix) -> bool:
     return any(block.covers(address) for block in prefixes.named("localhost"))
+
+
+def hears(entry: diag.Entry, version: int) -> bool:
+    """Whether a listener is for this version of IP."""
+    if entry.family == socket.AF_INET6 and not any(entry.local):
+        return version == 6 or netlink.attributes(entry.attributes).get(_V6_ONLY, b"")[:1] != b"\1"
+    return prefixes.from_packed(entry.local).version == version
 
 
 def _is_filtered_without_privilege(sock: socket.socket) -> bool:
@@ -165,18 +180,21 @@ class Inventory:
 
     def _covered_by(self, each: RunningFilter) -> Iterator[tuple[diag.Entry, Coverage]]:
         try:
-            known = metadata.read(each.loaded)
+            known = (judge := Judge(each.loaded)).metadata
         except Error:  # It is from another version or damaged, which is a problem of its own. It still filters.
             yield from ((entry, Coverage(FILTERED, each.name)) for entry in self.decided(each))
             return
+        open_to = cache(judge.open_to_strangers)
         for entry in self.decided(each):
-            section = known.section(entry.slot)
-            if each.loaded.is_machine and not (section.facts.dry_run or section.facts.admits_some):
+            section, versions = known.section(entry.slot), open_to(known.section_number(entry.slot))
+            admits = entry.is_exposed and any(hears(entry, version) for version in versions)
+            state = DRY_RUN if section.facts.dry_run else FILTERED
+            if each.loaded.is_machine and not (section.facts.dry_run or section.facts.admits_some or admits):
                 yield entry, Coverage(CLOSED, each.name, note=_EXCEPTIONS.get(entry.slot, ""))
             elif each.loaded.is_machine:
-                yield entry, Coverage(DRY_RUN if section.facts.dry_run else FILTERED, each.name)
+                yield entry, Coverage(state, each.name, admits_strangers=admits)
             elif section.filters_incoming:
-                yield entry, Coverage(DRY_RUN if section.facts.dry_run else FILTERED, each.name, known.unit)
+                yield entry, Coverage(state, each.name, known.unit, admits_strangers=admits)
             else:
                 yield entry, Coverage(OPEN, each.name, known.unit, "no rule is for this port")
         if "keys" in each.loaded.label.kinds and (keeper := record.pid(each.loaded)):
@@ -191,11 +209,7 @@ class Inventory:
         for each in running.every():
             for entry, coverage in self._covered_by(each):
                 earlier = found.get(entry.cookie)
-                if (
-                    not earlier
-                    or coverage.hears_knocks
-                    or (STATES.index(coverage.state) < STATES.index(earlier.state) and not earlier.hears_knocks)
-                ):
+                if not earlier or coverage.hears_knocks or (coverage.rank < earlier.rank and not earlier.hears_knocks):
                     found[entry.cookie] = coverage
         return found
 
@@ -239,5 +253,5 @@ class Inventory:
         if entry.device == _LOOPBACK_INDEX or is_loopback(prefixes.from_packed(entry.local)):
             return found._replace(state=LOOPBACK, note="")
         if self.is_ephemeral(entry):
-            return found._replace(state=EPHEMERAL, note="")
+            return found._replace(state=EPHEMERAL, note="", admits_strangers=False)
         return Coverage(OPEN, note=_TUNNEL) if self.is_tunnel(entry) and found.state == OPEN else found

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,12 +15,10 @@ from ..enforce.targets.base import Connection, RunningFilter
 from ..enforce.targets.container import filters_inside
 from ..enforce.targets.xdp import XdpTarget
 from ..errors import Error
-from ..kernel import diag, links, netlink, privileges
+from ..kernel import diag, links, privileges
 from . import explaining, remedies, unit_audit
 from .explaining import Question
-from .inventory import FILTERED, Inventory, is_loopback, is_service_manager, process_name
-
-_V6_ONLY = 11  # INET_DIAG_SKV6ONLY
+from .inventory import FILTERED, Inventory, hears, is_loopback, is_service_manager, process_name
 
 Hop = tuple[RunningFilter, Question]  # A filter, and the packet as that one sees it.
 
@@ -31,13 +28,6 @@ class Answer(NamedTuple):
     why: str
     listener: str = ""
     commands: tuple[str, ...] = ()
-
-
-def _hears(entry: diag.Entry, client: Prefix) -> bool:
-    """By its address family."""
-    if entry.family == socket.AF_INET6 and not any(entry.local):
-        return client.version == 6 or netlink.attributes(entry.attributes).get(_V6_ONLY, b"")[:1] != b"\1"
-    return prefixes.from_packed(entry.local).version == client.version
 
 
 def _describe(entry: diag.Entry, inventory: Inventory) -> str:
@@ -94,7 +84,7 @@ def _can_reach(client: Prefix, host: Prefix) -> bool:
 def _at_listeners(question: Question, slot: int, inventory: Inventory) -> Iterator[Answer]:
     client = question.address
     entries = [entry for entry in inventory.listeners if entry.slot == slot]
-    heard = [entry for entry in entries if _hears(entry, client)]
+    heard = [entry for entry in entries if hears(entry, client.version)]
     reached = [entry for entry in heard if _can_reach(client, prefixes.from_packed(entry.local))]
     for entry in () if reached else heard or entries:
         cause = "on loopback only" if heard else f"for IPv{10 - client.version} only"

@@ -12,7 +12,7 @@ _STRANGERS = {
     4: [Prefix(4, 0x0135_79BD + step * 0x0377_1357, 32) for step in range(64)],
     6: [Prefix(6, (0x2001_3579 + step * 0x7F_1357) << 96 | 0x9BD, 128) for step in range(64)],
 }
-_LONGEST = 8  # Of the prefixes that are looked for in a list.
+LONGEST = 8  # Of the prefixes that are looked for in a list, or among live entries.
 
 
 def are_most(version: int, is_included: Callable[[Prefix], bool]) -> bool:
@@ -21,7 +21,7 @@ def are_most(version: int, is_included: Callable[[Prefix], bool]) -> bool:
 
 @cache
 def _around(stranger: Prefix) -> set[int]:
-    return {stranger.widened(length).code for length in range(_LONGEST + 1)}
+    return {stranger.widened(length).code for length in range(LONGEST + 1)}
 
 
 def covering(codes: dict[int, list[int]]) -> Prefix | None:
