@@ -9,6 +9,7 @@ import pytest
 from lab import NOBODY, as_user, eventually, inside, served, sh
 from machine_lab import OTHER4, OTHER6, V4, V6, MachineLab
 
+from alfwrapper.enforce import openings
 from alfwrapper.report import closing
 from alfwrapper.systemd.origin import Origin
 
@@ -82,7 +83,7 @@ def test_rules_that_do_less_than_they_seem_to_get_a_warning(machine):
         machine.agent(name).listen(port)
         machine.ok("attach", "--cgroup", machine.root / name, *rules)
     given = Origin([("Deny", V4[0])]).settings() + Origin([("--port", "80:tcp,82"), ("Allow", V4[0])]).settings()
-    port, deny, unsaid = closing.surprises(given)
+    port, deny, unsaid = closing.surprises(given, openings.planned())
     assert "on 80:tcp has rules" in port and "deny machine" in deny and unsaid.startswith("cache stays open")
 
 

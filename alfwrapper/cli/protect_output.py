@@ -30,11 +30,12 @@ def _difference(outcome: Outcome) -> list[str]:
 
 
 def print_closing(policy: Policy, given: list[Setting], is_json: bool) -> None:
+    from ..enforce import openings
     from ..report import closing
 
-    for line in closing.listing(policy):
+    for line in closing.listing(policy, opened := openings.planned()):
         print(printable(line), file=sys.stderr if is_json else sys.stdout, flush=True)
-    for warning in closing.surprises(given):
+    for warning in closing.surprises(given, opened):
         warn(warning)
 
 

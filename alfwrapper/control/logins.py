@@ -22,7 +22,6 @@ from ..errors import Error
 from ..kernel import chosen_ports, diag, links, processes, sockets
 from ..rules.model import Policy
 from ..rules.verdict import RuleFacts
-from ..systemd.origin import TRIAL_FOLDER
 from . import lockout
 
 _KERNEL_TUNNELS = ("wireguard", "vxlan", "geneve")
@@ -60,9 +59,8 @@ def _admits(rules: Policy | Metadata, slot: int) -> bool:
     return facts.dry_run or facts.admits_some
 
 
-def check_machine(policy: Policy, loaded: KernelFilter | None) -> None:
+def check_machine(policy: Policy, loaded: KernelFilter | None, opened: Opened) -> None:
     """For new rules of the machine, in its running filter or in a first one."""
-    opened = Opened.read(loaded.maps) if loaded else openings.planned()
     session = _remote_session()
 
     def is_newly_closed(slot: int) -> bool:
@@ -85,19 +83,17 @@ def check_machine(policy: Policy, loaded: KernelFilter | None) -> None:
 
 def _is_lasting(loaded: KernelFilter) -> bool:
     """Whether a filter will be there after a reboot, and after the end of a trial."""
+    from .protect import drop_ins, storage
+
     with suppress(Error):
         unit = (known := metadata.read(loaded)).origin.unit or known.unit
-        drop_in = f"{unit}.d/alfwrapper.conf"
-        is_only_tried = os.path.exists(f"{TRIAL_FOLDER}/{drop_in}") and not os.path.exists(
-            f"/etc/systemd/system/{drop_in}"
-        )
-        return bool(unit) and not is_only_tried
+        path = drop_ins.rules_path(unit)
+        return bool(unit) and (os.path.exists(path) or not os.path.exists(storage.trial_path(path)))
     return False
 
 
-def require_lasting(rules: Policy | Metadata) -> None:
+def require_lasting(rules: Policy | Metadata, opened: Opened) -> None:
     """For rules of the machine that are to be permanent: the openings that logins need must be so too."""
-    opened = openings.planned()
     for entry, unit in _servers(opened):
         for opener in (each for each in finding.every(0) if each.id == opened.by(entry)):
             if not _admits(rules, entry.port) and not _is_lasting(opener):

@@ -7,6 +7,7 @@ from typing import Callable
 
 from ..addresses.ports import representatives
 from ..bpf import finding
+from ..bpf.opened import Opened
 from ..enforce import metadata, openings
 from ..enforce.judge import Judge
 from ..enforce.metadata import Metadata
@@ -56,7 +57,7 @@ def check_new_filter(policy: Policy, affects: Callable[[Connection], bool], caut
     if caution in _ATTENDED and policy.machine:
         from . import logins
 
-        logins.check_machine(policy, None)
+        logins.check_machine(policy, None, openings.planned())
     elif caution in _ATTENDED and (session := lockout.session()) and affects(session):
         lockout.check_rules(session, policy)
 
@@ -76,7 +77,7 @@ def check_new_table(policy: Policy, current: RunningFilter, caution: Caution) ->
     from . import logins
 
     if policy.machine:
-        logins.check_machine(policy, current.loaded)
+        logins.check_machine(policy, current.loaded, Opened.read(current.loaded.maps))
     elif (session := lockout.session()) and current.affects(session):
         lockout.check_rules(session, policy, current.loaded)
     check_against_machine(policy, judge.metadata)

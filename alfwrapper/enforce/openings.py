@@ -83,8 +83,8 @@ def planned() -> Opened:
     return Opened(found)
 
 
-def openers() -> list[KernelFilter]:
-    numbers = {each.filter for each in planned().openings.values() if each.slots}
+def openers(opened: Opened) -> list[KernelFilter]:
+    numbers = {each.filter for each in opened.openings.values() if each.slots}
     return [loaded for loaded in finding.every(0) if loaded.id in numbers]
 
 

@@ -77,9 +77,9 @@ def _holder(entry: diag.Entry, unit: str, inventory: Inventory) -> str:
     return f"{process_name(pid)} ({unit})" if unit else process_name(pid)
 
 
-def listing(policy: Policy) -> list[str]:
+def listing(policy: Policy, opened: Opened) -> list[str]:
     """For people: the listeners that others can reach now, and that these rules of the machine let nobody reach."""
-    inventory, opened, commands = Inventory(), openings.planned(), _Commands()
+    inventory, commands = Inventory(), _Commands()
     found: dict[str, dict[str, dict[str, None]]] = {}
     for entry in sorted(inventory.listeners, key=lambda entry: (entry.port, str(entry.endpoint))):
         if not entry.is_exposed or entry.slot in _DHCP_CLIENTS or opened.by(entry) or inventory.is_ephemeral(entry):
@@ -101,9 +101,8 @@ def listing(policy: Policy) -> list[str]:
     return lines
 
 
-def _left_to_others(given: Sequence[Setting]) -> Iterator[str]:
+def _left_to_others(given: Sequence[Setting], opened: Opened) -> Iterator[str]:
     """Given rules that read as if they held for protected services too."""
-    opened = openings.planned()
     slots = {each.slot for each in diag.listeners() if each.is_unconnected and each.is_exposed and opened.by(each)}
     named = [Ports.parse(text) for text in {each.ports for each in given} - {""}]
     if taken := [describe(slot) for slot in sorted(slots) if any(ports.covers(slot) for ports in named)]:
@@ -115,9 +114,9 @@ def _left_to_others(given: Sequence[Setting]) -> Iterator[str]:
         yield "the machine's trust lets nobody into a protected service; give that service the rule too"
 
 
-def _open_to_strangers() -> Iterator[str]:
+def _open_to_strangers(opened: Opened) -> Iterator[str]:
     """Filters that open their ports to nearly everyone, although no rule of theirs says so."""
-    for loaded in openings.openers():
+    for loaded in openings.openers(opened):
         rules = Judge(loaded, {})
         for section, stance in zip(rules.metadata.sections, rules.outline().sections):
             is_unsaid = stance.is_enforced and not (section.facts.closed or stance.conditions)
@@ -126,9 +125,9 @@ def _open_to_strangers() -> Iterator[str]:
                 break
 
 
-def surprises(given: Sequence[Setting]) -> list[str]:
+def surprises(given: Sequence[Setting], opened: Opened) -> list[str]:
     """Warnings for settings that are about to become the machine's."""
-    return [*_left_to_others(given), *_open_to_strangers()]
+    return [*_left_to_others(given, opened), *_open_to_strangers(opened)]
 
 
 def _tallies(loaded: KernelFilter) -> Iterator[tuple[int, int, Any]]:

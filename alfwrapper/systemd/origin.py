@@ -56,12 +56,12 @@ class Origin(NamedTuple):
     def read_unit(self) -> Unit:
         return _unit(self.unit, self.unit_files)
 
-    def settings(self) -> list[Setting]:
+    def settings(self, parsed: Unit | None = None) -> list[Setting]:
         if source := self.container:
             path = kept_files.path_of(source.container.unit)
             return source.settings(kept_files.settings(path) if kept_files.exists(path) else None)
         folder = "" if self.folder == working_folder() else self.folder
-        found = _unit_settings(self.read_unit()) if self.unit else []
+        found = _unit_settings(parsed or self.read_unit()) if self.unit else []
         for flags, ports in _sections([flag for flag in self.flags if flag[0] not in _MARKS]):
             given = []
             for key, value in flags:
@@ -74,21 +74,22 @@ class Origin(NamedTuple):
             found += _for_ports([_with_shipped_filter(setting, folder) for setting in given], ports)
         return found
 
-    def slots(self) -> set[int] | None:
+    def slots(self, parsed: Unit | None = None) -> set[int] | None:
         """The ports of its socket unit, if the rules are in one."""
         from .checks import own_slots
 
-        return own_slots(self.read_unit()) if self.unit else None
+        return own_slots(parsed or self.read_unit()) if self.unit else None
 
     def read(
         self, files: FileReader | None = None, slots: set[int] | None = None, earlier: list[Setting] | None = None
     ) -> Policy:
         """`slots` are the ports of the sockets that the rules are for. `earlier` settings replace the present ones."""
         no_rules = f"no rules; give some, like {'--deny-file feed.txt' if self.xdp else '--allow localhost'}"
-        files, settings = files or FileReader(), self.settings() if earlier is None else earlier
-        if self.unit and not earlier:
-            slots = self.slots()
-            no_rules = f"{self.read_unit().paths[0]}:1: no rules; add [X-Alfwrapper] with a line like Allow=localhost"
+        unit = self.read_unit() if self.unit and not earlier else None
+        files, settings = files or FileReader(), self.settings(unit) if earlier is None else earlier
+        if unit:
+            slots = self.slots(unit)
+            no_rules = f"{unit.paths[0]}:1: no rules; add [X-Alfwrapper] with a line like Allow=localhost"
         if self.can_be_read_again:
             files.stamps.setdefault(RULES_STAMP, stamp_rules(settings))
         policy = building.build(settings, self.xdp, no_rules, files, slots, bool(earlier), self.is_machine)

@@ -48,10 +48,11 @@ class ProtectedMachine(ProtectedFile):
             safety.check_new_table(policy, each, self.caution)
         if self.caution is Caution.FORCED:
             return
+        opened = openings.planned()
         if not running:
-            logins.check_machine(policy, None)
+            logins.check_machine(policy, None, opened)
         if not self.is_trial:
-            logins.require_lasting(policy)
+            logins.require_lasting(policy, opened)
 
     def protect(self, origin: Origin, force: bool) -> Policy:
         cgroups.mount_point()  # It refuses a machine without cgroup v2.
@@ -92,7 +93,7 @@ class ProtectedMachine(ProtectedFile):
     @contextmanager
     def confirming(self) -> Iterator[None]:
         for each in machine.filters():
-            logins.require_lasting(metadata.read(each.loaded))
+            logins.require_lasting(metadata.read(each.loaded), openings.planned())
         yield
         _start_at_boot()
 
@@ -104,7 +105,7 @@ class ProtectedMachine(ProtectedFile):
     def report(self) -> list[str]:
         if self.policy and self.policy.dry_run:
             return ["This is a dry run. `alfwrapper status machine` shows what would have been dropped."]
-        names = sorted({each.label.name for each in openings.openers()})
+        names = sorted({each.label.name for each in openings.openers(openings.planned())})
         return [f"Ports are closed but for these rules, and for those of: {' '.join(names)}"] if names else []
 
     def undo(self) -> None:
