@@ -235,10 +235,9 @@ def test_rules_that_one_filter_of_a_service_cannot_take_change_none(lab, command
     assert "must be restarted" in lab.fails(*command) and scene.version_in_force() == VERSIONS[0]
 
 
-def test_detach_does_not_pass_over_the_locked_sockets_of_a_service(lab):
+def test_detach_names_the_locked_sockets_that_keep_a_services_rules(lab):
     scene = Scene(lab, "service")
-    assert f"{OTHER_PORT}, where they are locked" in lab.fails("detach", "web") and scene.drops(host(scene.version))
-    assert f"its rules stay on tcp:0.0.0.0:{OTHER_PORT}," in lab.ok("detach", "web", "--force")
+    assert f"its rules stay locked on tcp:0.0.0.0:{OTHER_PORT} until" in lab.ok("detach", "web")
     with scene.neighbour.entered():
         assert [port for port in scene.ports if dropped(host(scene.version), port, to=SERVER)] == [OTHER_PORT]
 

@@ -14,7 +14,7 @@ from . import arguments as shared
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s NAME [--force]"
     shared.add_filter_name(parser)
-    shared.add_force(parser, "leaves a service's sockets filtered, or ")
+    shared.add_force(parser)
 
 
 def _source(each: RunningFilter) -> object:
@@ -41,11 +41,6 @@ def execute(options: argparse.Namespace) -> None:
             fix = f"remove its labels, or run `alfwrapper protect --undo --container {source.container.name}`"
             raise Error(f"{options.name} is a container's filter, which follows its rules; {fix}")
         locked[:] = _locked_sockets(group)
-        if locked and not options.force:
-            unit = metadata.read(group[0].loaded).origin.unit
-            fix = f"run `alfwrapper protect --undo {unit}`" if unit else "stop the program or its unit"
-            cause = f"{options.name} also has its rules on {' '.join(locked)}, where they are locked"
-            raise Error(f"{cause}; {fix}, or use --force to detach the rest")
         return [each for each in group if each.name == group[0].name]
 
     found = detach(find, shared.caution(options))[0]
@@ -55,5 +50,5 @@ def execute(options: argparse.Namespace) -> None:
     elif found.is_own and machine.is_on():
         result = "its ports now fall under the machine's rules"
     if locked:
-        result = f"its rules stay on {' '.join(locked)}, and for the rest, {result}"
+        result = f"its rules stay locked on {' '.join(locked)} until those sockets close, and elsewhere {result}"
     print(printable(f"{found.name}: detached; {result}"))

@@ -49,7 +49,7 @@ def test_units_follow_edits_and_are_audited(scene):
     for name in ("whole", "whole.socket"):
         assert filters[name]["rules"] == [f"Allow={DENIED}", "ConnectDeny=192.0.2.7"] and not filters[name]["problems"]
 
-    scene.run("alfwrapper detach whole --force; systemctl stop web.socket web.service")
+    scene.run("alfwrapper detach whole; systemctl stop web.socket web.service")
     scene.unit(
         "bare.socket.d/rules.conf", "[Socket]\nExecStartPost=+alfwrapper attach --unit %n\n[X-Alfwrapper]\nAllow=::1"
     )
