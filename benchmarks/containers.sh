@@ -1,17 +1,19 @@
 # Docker's containers: the time that a start gains, traffic beside rules in DOCKER-USER, and many starts at once.
 # It changes the firewall and systemd's units, so it runs only in a throw-away guest:
 #
-#     sudo python3 tests/guest/run_in_guest.py debian13 benchmarks/containers.sh --timeout 7200
+#     sudo python3 tests/guest/run_in_guest.py debian13 benchmarks/containers.sh \
+#         --count-instructions --memory 8G --timeout 7200
 #
 # For other sizes, put a line like `ROUNDS=3 CROWD=10` before this text, and pass both on standard input.
-: "${ROUNDS:=9}" "${CROWD:=100}" "${SUBNETS:=100}" "${SECONDS_EACH:=2}"
+: "${ROUNDS:=5}" "${CROWD:=100}" "${SUBNETS:=100}" "${SECONDS_EACH:=0.2}"
 if [ "$(hostname)" != guest ] || [ ! -e /usr/local/lib/guest_agent.py ]; then
     echo "run this through tests/guest/run_in_guest.py" >&2
     exit 2
 fi
 cd "$(mktemp -d)"
 HOST=192.0.2.1 FRIEND=192.0.2.10 STRANGER=192.0.2.99
-ALLOWED="$(for n in $(seq 2 "$SUBNETS"); do printf '10.%d.%d.0/24 ' $((n / 100)) $((n % 100 * 2)); done)$FRIEND"
+HOST6=2001:db8::1 FRIEND6=2001:db8::10 STRANGER6=2001:db8::99
+ALLOWED="$(for n in $(seq 3 "$SUBNETS"); do printf '10.%d.%d.0/24 ' $((n / 100)) $((n % 100 * 2)); done)$FRIEND $FRIEND6"
 
 cat >server.py <<'END'
 import socket
@@ -47,11 +49,41 @@ stream, block = connect(friend), bytes(1 << 16)
 print(rate(lambda: stream.sendall(block), lambda: finish(stream)) * len(block) / 1e6, rate(lambda: finish(connect(friend))))
 END
 
+cat >crowd.py <<'END'
+"""Does one thing to many containers at once. Docker's own client would take longer to start than they do."""
+import collections, concurrent.futures, contextlib, http.client, json, socket, sys
+verb, count, *words = sys.argv[1:]
+def post(path, body=None):
+    connection = http.client.HTTPConnection("docker")
+    with socket.socket(socket.AF_UNIX) as connection.sock:
+        connection.sock.connect("/run/docker.sock")
+        connection.request("POST", f"/containers/{path}", body and json.dumps(body), {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        return "done" if response.status < 300 else f"failed with {response.read()[-100:]}"
+def create(n):
+    ports = {"80/tcp": [{"HostPort": str(9000 + n)}]}
+    body = {"Image": "tiny", "Cmd": ["/busybox", "httpd", "-f"], "Labels": {"alfwrapper.allow": words[0]}}
+    return post(f"create?name=crowd{n}", {**body, "ExposedPorts": {"80/tcp": {}}, "HostConfig": {"PortBindings": ports}})
+def start(n):
+    return post(f"crowd{n}/start")
+def stop(n):
+    return post(f"crowd{n}/stop?t=0")
+def visit(n):
+    with contextlib.suppress(OSError), socket.create_connection((words[0], 9000 + n), 3, (words[1], 0)) as sock:
+        sock.sendall(b"GET / HTTP/1.0\r\n\r\n")
+        return "served" if sock.recv(4) == b"HTTP" else "closed"
+    return "not served"
+with concurrent.futures.ThreadPoolExecutor(int(count)) as pool:
+    outcomes = collections.Counter(pool.map(globals()[verb], range(int(count))))
+print(", ".join(f"{number} {outcome}" for outcome, number in outcomes.items()))
+END
+
 settle() { while systemctl list-jobs | grep -q alfwrapper; do sleep 0.5; done; }
 since() { awk "BEGIN { print $EPOCHREALTIME - $1 }"; }
 summary() { # The median and the range of a column.
     cut -d' ' -f"${2:-1}" "$1" | sort -g | awk '{ v[NR] = $1 } END { printf "%.2f (%.2f to %.2f)", v[int((NR + 1) / 2)], v[1], v[NR] }'
 }
+far() { nsenter --net=/run/netns/far "$@"; }
 create() { docker create --stop-signal KILL --name "$@" >/dev/null; }
 time_starts() {
     for _ in $(seq "$ROUNDS"); do
@@ -63,17 +95,17 @@ time_starts() {
     done >times
     echo "start, $2: $(summary times) s"
 }
+crowd() { far python3 -IS crowd.py "$1" "$CROWD" "${@:2}"; }
 start_crowd() {
     began=$EPOCHREALTIME
-    for n in $(seq "$CROWD"); do docker start "crowd$n" >/dev/null 2>&1 & done
-    wait
-    took=$(since "$began")
+    echo "$CROWD starts at once, $1: $(crowd start) after $(since "$began") s"
     settle
-    filtered=$(alfwrapper status --json | grep -c '"name": "crowd[0-9]*",' || true)
-    echo "$CROWD at once, $1: $(docker ps -q -f name=crowd | wc -l) run after $took s, and $filtered have a filter"
-    docker ps -q -f name=crowd | xargs -r docker stop >/dev/null
+    echo "  no hook runs after $(since "$began") s"
+    for client in "$HOST $FRIEND" "$HOST6 $FRIEND6" "$HOST $STRANGER" "$HOST6 $STRANGER6"; do
+        echo "  ${client#* }: $(crowd visit $client)"
+    done
 }
-measure() { nsenter --net=/run/netns/far python3 -IS client.py $HOST "$2" $FRIEND $STRANGER "$3" "$SECONDS_EACH" >>"$1"; }
+measure() { far python3 -IS client.py $HOST "$2" $FRIEND $STRANGER "$3" "$SECONDS_EACH" >>"$1"; }
 user_rules() { printf '%s\n' '*filter' ':DOCKER-USER - [0:0]' "$@" COMMIT | iptables-restore --noflush; }
 
 ip netns add far
@@ -82,20 +114,30 @@ ip address add $HOST/24 dev near
 ip link set near up
 ip -n far address add $FRIEND/24 dev far
 ip -n far address add $STRANGER/24 dev far
+ip address add $HOST6/64 dev near nodad
+ip -n far address add $FRIEND6/64 dev far nodad
+ip -n far address add $STRANGER6/64 dev far nodad
 ip -n far link set far up
 systemctl start docker.service
 tar -C /usr/bin -c busybox | docker import - tiny >/dev/null
 label=(--label "alfwrapper.allow=$ALLOWED")
 create bare -p 8001:80 tiny /busybox sleep 9999
 create labelled -p 8002:80 "${label[@]}" tiny /busybox sleep 9999
-for n in $(seq "$CROWD"); do create "crowd$n" -p $((9000 + n)):80 "${label[@]}" tiny /busybox sleep 9999; done
+crowd create "$ALLOWED" >/dev/null
 
+# The same command on real hardware tells how the guest's clock compares with it.
+for _ in $(seq "$ROUNDS"); do
+    began=$EPOCHREALTIME
+    alfwrapper attach --help >/dev/null
+    since "$began"
+done >times
+echo "alfwrapper attach --help: $(summary times) s"
 time_starts bare "without alfwrapper"
 start_crowd "without alfwrapper"
+crowd stop >/dev/null
 alfwrapper protect --containers >/dev/null
 time_starts bare "a container without rules"
 time_starts labelled "a container with $SUBNETS subnets"
-start_crowd "with $SUBNETS subnets each"
 
 python=(-v /usr:/usr:ro -v /lib:/lib:ro -v /lib64:/lib64:ro -v "$PWD:/here:ro" tiny /usr/bin/python3 -IS /here/server.py)
 create open -p 8003:80 "${python[@]}"
@@ -106,7 +148,7 @@ for name in open filtered; do
     timeout 120 sh -c "until docker exec $name /busybox netstat -ltn | grep -q :80; do sleep 1; done"
 done
 chain=("-A DOCKER-USER -m conntrack --ctstate ESTABLISHED,RELATED -j RETURN")
-for subnet in $ALLOWED; do chain+=("-A DOCKER-USER -i near -s $subnet -j RETURN"); done
+for subnet in ${ALLOWED% *}; do chain+=("-A DOCKER-USER -i near -s $subnet -j RETURN"); done
 for _ in $(seq "$ROUNDS"); do
     measure unfiltered 8003 no
     measure alfwrapper 8004 yes
@@ -117,3 +159,4 @@ done
 for name in unfiltered alfwrapper DOCKER-USER; do
     echo "$name: established $(summary $name 1) MB/s, new connections $(summary $name 2) a second"
 done
+start_crowd "with $SUBNETS subnets each"
