@@ -1,11 +1,7 @@
-# Docker's containers: the time that a start gains, traffic beside rules in DOCKER-USER, and many starts at once.
-# It changes the firewall and systemd's units, so it runs only in a throw-away guest:
-#
-#     sudo python3 tests/guest/run_in_guest.py debian13 benchmarks/containers.sh \
-#         --count-instructions --memory 8G --timeout 7200
-#
-# For other sizes, put a line like `ROUNDS=3 CROWD=10` before this text, and pass both on standard input.
-: "${ROUNDS:=5}" "${CROWD:=100}" "${SUBNETS:=100}" "${SECONDS_EACH:=0.2}"
+# Docker's containers: the time that a start gains, and traffic beside rules in DOCKER-USER.
+# With a line like `CROWD=100` before this text, it instead starts that many containers at once.
+# It changes the firewall and systemd's units, so it runs only in a throw-away guest. See docs/performance.md.
+: "${ROUNDS:=5}" "${CROWD:=0}" "${SUBNETS:=100}" "${SECONDS_EACH:=0.2}"
 if [ "$(hostname)" != guest ] || [ ! -e /usr/local/lib/guest_agent.py ]; then
     echo "run this through tests/guest/run_in_guest.py" >&2
     exit 2
@@ -120,10 +116,15 @@ ip -n far address add $STRANGER6/64 dev far nodad
 ip -n far link set far up
 systemctl start docker.service
 tar -C /usr/bin -c busybox | docker import - tiny >/dev/null
-label=(--label "alfwrapper.allow=$ALLOWED")
-create bare -p 8001:80 tiny /busybox sleep 9999
-create labelled -p 8002:80 "${label[@]}" tiny /busybox sleep 9999
-crowd create "$ALLOWED" >/dev/null
+
+if [ "$CROWD" -gt 0 ]; then
+    crowd create "$ALLOWED" >/dev/null
+    start_crowd "without alfwrapper"
+    crowd stop >/dev/null
+    alfwrapper protect --containers >/dev/null
+    start_crowd "with $SUBNETS subnets each"
+    exit
+fi
 
 # The same command on real hardware tells how the guest's clock compares with it.
 for _ in $(seq "$ROUNDS"); do
@@ -132,9 +133,11 @@ for _ in $(seq "$ROUNDS"); do
     since "$began"
 done >times
 echo "alfwrapper attach --help: $(summary times) s"
+
+label=(--label "alfwrapper.allow=$ALLOWED")
+create bare -p 8001:80 tiny /busybox sleep 9999
+create labelled -p 8002:80 "${label[@]}" tiny /busybox sleep 9999
 time_starts bare "without alfwrapper"
-start_crowd "without alfwrapper"
-crowd stop >/dev/null
 alfwrapper protect --containers >/dev/null
 time_starts bare "a container without rules"
 time_starts labelled "a container with $SUBNETS subnets"
@@ -159,4 +162,3 @@ done
 for name in unfiltered alfwrapper DOCKER-USER; do
     echo "$name: established $(summary $name 1) MB/s, new connections $(summary $name 2) a second"
 done
-start_crowd "with $SUBNETS subnets each"

@@ -13,11 +13,11 @@ from .kernel_filter import KernelFilter, Label, owner_of, role_of
 from .stock import ON_CGROUP
 
 
-def _programs_by_filter(user: int, name: str | None) -> list[list[int]]:
+def _programs_by_filter(user: int, name: str | None, among: list[int] | None = None) -> list[list[int]]:
     """Program ids, by owner and name. No descriptor stays open for a filter until it is its turn."""
     orders: dict[int, tuple[int, str] | None] = {}
     programs: dict[int, list[int]] = {}
-    for program in bpf.Program.every():
+    for program in bpf.Program.every(among):
         owner = owner_of(program)
         if owner is None or user not in (0, owner):
             continue
@@ -70,6 +70,16 @@ def every(user: int, name: str | None = None) -> Iterator[KernelFilter]:
             loaded = _opened(at_work)
         if loaded:
             yield loaded
+
+
+def names_on(user: int, path: str) -> set[str] | None:
+    """Of the filters that have a program on a cgroup. This needs no search. None if this process cannot tell."""
+    with suppress(Error, OSError):
+        folder, hooks = cgroups.open_folder(path), {each.hook for each in ON_CGROUP.values()}
+        ids = [number for hook in hooks for number in bpf.attached_ids(folder, hook)]
+        found = (_opened(list(bpf.Program.every(group))) for group in _programs_by_filter(user, None, ids))
+        return {str(loaded.label.name) for loaded in found if loaded}
+    return None
 
 
 def machine() -> KernelFilter | None:

@@ -12,6 +12,7 @@ from ...containers.model import Container, Gone, Inspected
 from ...containers.runtime import Runtime
 from ...enforce.targets.container import filters_inside
 from ...errors import Error
+from ...files import locks
 from ...kernel import cgroups, sockets
 from ..apply import Caution
 from ..hooks.future_cgroup import folder_name
@@ -78,7 +79,9 @@ def _finish(runtime: Runtime, identifier: str, docker: str) -> None:
         if not found.pid:
             return
         try:
-            filtering.put_on(found, docker, Caution.STARTING)
+            # The runtime gives up on a start that waits too long. So of many that have started, one at a time queues.
+            with locks.held("containers"):
+                filtering.put_on(found, docker, Caution.STARTING)
         except filtering.Unenforceable as error:
             runtime.stop(identifier)
             raise Error(f"the container {found.container.name} is stopped: {error}") from None

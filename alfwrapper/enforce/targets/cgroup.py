@@ -13,13 +13,14 @@ import os
 import socket
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Callable
 
 from ...addresses import ports
-from ...bpf import backends, layouts, peers
+from ...bpf import backends, finding, layouts, peers
 from ...bpf.image import TableImage
 from ...bpf.kernel_filter import Attachment, KernelFilter
-from ...bpf.loader import Backend
+from ...bpf.loader import Backend, Loader
 from ...errors import Error, NeedsRestart
 from ...kernel import cgroups, diag, leaf, sockets
 from ...rules.model import Place, Policy
@@ -121,15 +122,12 @@ class CgroupTarget(Target):
 
 def filters_on(path: str) -> Iterator[RunningFilter]:
     """This user's filters and guards on a cgroup, from any network namespace. Each has that cgroup as its target."""
-    backend, survey = backends.for_finding(), Survey()
-    for loaded in backend.every() if backend and os.path.isdir(path) else ():
+    if not os.path.isdir(path) or not (backend := backends.for_finding()):
+        return
+    survey, names = Survey(), finding.names_on(os.geteuid(), path) if isinstance(backend, Loader) else None
+    for loaded in backend.every() if names is None else chain.from_iterable(map(backend.every, sorted(names))):
         for attachment in loaded.attachments:
-            if (
-                backend
-                and loaded.owner == os.geteuid()
-                and cgroups.exists(path, attachment.id)
-                and not loaded.is_machine
-            ):
+            if loaded.owner == os.geteuid() and cgroups.exists(path, attachment.id) and not loaded.is_machine:
                 yield RunningFilter(backend, loaded, [CgroupTarget(attachment._replace(path=path), loaded, survey)])
 
 
