@@ -280,8 +280,10 @@ def test_a_runtime_that_does_not_answer_is_given_up_on(tmp_path):
     with socket.socket(socket.AF_UNIX) as stuck:
         stuck.bind(path := str(tmp_path / "docker.sock"))
         stuck.listen()
+        docker = Docker(path)
+        docker.timeout = 0.1
         with pytest.raises(Error, match="does not answer"):
-            Docker(path, timeout=0.1).identifiers()
+            docker.identifiers()
 
 
 def test_audit_lists_a_listener_that_is_reached_by_a_route(rig):

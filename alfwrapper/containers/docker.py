@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import quote
 
 from ..errors import Error
-from .model import TIMEOUT, Container, Gone, Subnet, understood
+from .model import Container, Gone, Subnet, understood
 from .runtime import Bridge, Runtime
 
 
@@ -25,14 +25,14 @@ def _subnet(config: Any) -> Subnet:
 class Docker(Runtime):
     name = "docker"
 
-    def __init__(self, path: str = "/run/docker.sock", timeout: float = TIMEOUT) -> None:
-        self._path, self._timeout = path, timeout
+    def __init__(self, path: str = "/run/docker.sock") -> None:
+        self._path = path
 
     def _ask(self, path: str, method: str = "GET") -> Any:
         connection = http.client.HTTPConnection("docker")
         try:
             with socket.socket(socket.AF_UNIX) as connection.sock:
-                connection.sock.settimeout(self._timeout)
+                connection.sock.settimeout(self.timeout)
                 connection.sock.connect(self._path)
                 connection.request(method, path)
                 with connection.getresponse() as response:
@@ -50,7 +50,7 @@ class Docker(Runtime):
         if os.path.islink(self._path) and "podman" in os.readlink(self._path):
             return False
         with socket.socket(socket.AF_UNIX) as probe:
-            probe.settimeout(self._timeout)
+            probe.settimeout(self.timeout)
             return os.path.exists(self._path) and probe.connect_ex(self._path) != errno.ECONNREFUSED
 
     def obstacle(self) -> str:

@@ -10,7 +10,6 @@ from ..addresses.ports import UDP, describe
 from ..errors import Error
 
 PREFIX = "container:"  # Before a container's name, where a unit's name would stand.
-TIMEOUT = 45  # Seconds for which a runtime may keep us waiting.
 # Whose network a container is in. While Podman starts one, the host's looks like one that it has not made itself.
 OWN, HOST, SHARED, FORWARDED, UNCLEAR = "own", "host", "shared", "forwarded", "unclear"
 

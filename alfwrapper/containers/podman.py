@@ -10,26 +10,11 @@ from typing import Any
 
 from ..errors import Error
 from ..files import shipped
-from .model import OWN, SHARED, TIMEOUT, UNCLEAR, Container, Gone, Published, Subnet, slot_of, understood
+from .model import OWN, SHARED, UNCLEAR, Container, Gone, Published, Subnet, slot_of, understood
 from .runtime import Bridge, Runtime
 
 _PROGRAM = "/usr/bin/podman"
 _STORES = ("/var/lib/containers/storage/libpod", "/run/libpod")
-
-
-def _ask(*arguments: str) -> str:
-    command = f"`podman {' '.join(arguments)}`"
-    try:
-        done = subprocess.run(
-            [_PROGRAM, *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace",
-            env=shipped.ENVIRONMENT, cwd="/", timeout=TIMEOUT,
-        )  # fmt: skip
-    except subprocess.TimeoutExpired:
-        raise Error(f"{command} did not answer within {TIMEOUT}s; see `podman ps`") from None
-    if done.returncode:
-        kind = Gone if "no such" in done.stderr else Error
-        raise kind(f"{command} failed: {' '.join(done.stderr.split())}")
-    return done.stdout
 
 
 def _published(mappings: Any) -> Iterator[Published]:
@@ -43,19 +28,33 @@ def _published(mappings: Any) -> Iterator[Published]:
 class Podman(Runtime):
     name = "podman"
 
+    def _ask(self, *arguments: str) -> str:
+        command = f"`podman {' '.join(arguments)}`"
+        try:
+            done = subprocess.run(
+                [_PROGRAM, *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace",
+                env=shipped.ENVIRONMENT, cwd="/", timeout=self.timeout,
+            )  # fmt: skip
+        except subprocess.TimeoutExpired:
+            raise Error(f"{command} did not answer within {self.timeout}s; see `podman ps`") from None
+        if done.returncode:
+            kind = Gone if "no such" in done.stderr else Error
+            raise kind(f"{command} failed: {' '.join(done.stderr.split())}")
+        return done.stdout
+
     def is_present(self) -> bool:
         """Any command would set up a store, so one that root has never used is left alone."""
         return os.path.exists(_PROGRAM) and any(map(os.path.isdir, _STORES))
 
     def obstacle(self) -> str:
-        if (manager := _ask("info", "--format={{.Host.CgroupManager}}").strip()) == "systemd":
+        if (manager := self._ask("info", "--format={{.Host.CgroupManager}}").strip()) == "systemd":
             return ""
         fix = 'set cgroup_manager = "systemd" in /etc/containers/containers.conf'
         return f"Podman's {manager} manager starts containers without asking systemd; {fix}"
 
     def starting(self, identifier: str) -> Container:
         try:
-            text = _ask("generate", "spec", "--compact", "--name=false", identifier)
+            text = self._ask("generate", "spec", "--compact", "--name=false", identifier)
         except Gone as error:  # It is in another store, and may well have rules.
             raise Error(f"{error}; only the containers in Podman's default store can be started") from None
         with understood(self.name):
@@ -71,20 +70,20 @@ class Podman(Runtime):
         return found._replace(ports=ports, network=UNCLEAR if is_unclear else found.network)
 
     def identifiers(self) -> list[str]:
-        return _ask("ps", "--all", "--quiet", "--no-trunc").split()
+        return self._ask("ps", "--all", "--quiet", "--no-trunc").split()
 
     def _inspect(self, identifier: str) -> Any:
-        return json.loads(_ask("container", "inspect", identifier))[0]
+        return json.loads(self._ask("container", "inspect", identifier))[0]
 
     def _image_labels(self, image: str) -> dict[str, str] | None:
-        found: dict[str, str] | None = json.loads(_ask("image", "inspect", "--format={{json .Labels}}", image))
+        found: dict[str, str] | None = json.loads(self._ask("image", "inspect", "--format={{json .Labels}}", image))
         return found
 
     def _bridges(self) -> Iterator[Bridge]:
-        for said in json.loads(_ask("network", "ls", "--format=json")):
+        for said in json.loads(self._ask("network", "ls", "--format=json")):
             if said["driver"] == "bridge":
                 subnets = [Subnet(each["subnet"], each.get("gateway", "")) for each in said.get("subnets") or ()]
                 yield Bridge((said["name"], said["id"]), said["network_interface"], subnets)
 
     def stop(self, identifier: str) -> None:
-        _ask("stop", "--time=0", identifier)
+        self._ask("stop", "--time=0", identifier)

@@ -41,6 +41,7 @@ class Runtime(ABC):
     """An instance serves one command, and asks each question once."""
 
     name: ClassVar[str]
+    timeout: float = 45  # Seconds for which it may keep us waiting.
 
     @abstractmethod
     def is_present(self) -> bool: ...

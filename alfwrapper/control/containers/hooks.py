@@ -20,6 +20,7 @@ from . import filtering, gate, records, runtimes
 from .runtimes import DOCKER, DockerService
 
 _GATE_SECONDS = 120  # Docker's own unit would wait for ever.
+_START_SECONDS = 540  # Among many, the rest of a start can take minutes. Our unit may run for ten.
 _CUT_OFF = {"alfwrapper.deny": "any", "alfwrapper.connect-deny": "any"}
 
 
@@ -125,6 +126,7 @@ def after_start(scope: str) -> None:
     if not (owner := (runtimes.by_name(DOCKER), "") if scope == DOCKER else _runtime_of(scope)):
         return
     runtime, identifier = owner
+    runtime.timeout = _START_SECONDS
     service = DockerService.now() if runtime.name == DOCKER else None
     if service and not service.pid:  # A question would start it again.
         return
