@@ -54,6 +54,13 @@ class Container(NamedTuple):
     def scope(self) -> str:
         return f"{'libpod' if self.runtime == 'podman' else self.runtime}-{self.id}.scope"
 
+    @property
+    def entrances(self) -> list[Published]:
+        """Its ports, with those that Podman translates for IPv6 too and does not list."""
+        is_dual = self.runtime == "podman" and any(":" in each.prefix for each in self.subnets)
+        twins = (each._replace(host="::") for each in self.ports or () if is_dual and each.host == "0.0.0.0")
+        return sorted({*(self.ports or ()), *twins})
+
     @classmethod
     def of(cls, fields: Any) -> Container:
         """From its _asdict(), after a trip through JSON. Raises TypeError."""
@@ -66,6 +73,7 @@ class Inspected(NamedTuple):
     container: Container
     pid: int  # 0 unless it runs.
     monitor: int = 0  # Podman's conmon, which holds the published ports.
+    is_infra: bool = False  # It only holds a pod's network, and none of its sockets.
 
 
 class Gone(Error):

@@ -72,6 +72,14 @@ class Podman(Runtime):
     def identifiers(self) -> list[str]:
         return self._ask("ps", "--all", "--quiet", "--no-trunc").split()
 
+    def pod_members(self, name: str) -> list[str] | None:
+        with understood(self.name):
+            rows = [each for each in json.loads(self._ask("ps", "--all", "--pod", "--format=json")) if each["Pod"]]
+            pods = {row["Pod"] for row in rows if name == row["PodName"] or (row["IsInfra"] and name in row["Names"])}
+            return (
+                sorted(row["Names"][0] for row in rows if row["Pod"] in pods and not row["IsInfra"]) if pods else None
+            )
+
     def _inspect(self, identifier: str) -> Any:
         return json.loads(self._ask("container", "inspect", identifier))[0]
 

@@ -71,6 +71,10 @@ class Runtime(ABC):
     def stop(self, identifier: str) -> None:
         """At once, and so that no restart policy starts it again."""
 
+    def pod_members(self, name: str) -> list[str] | None:
+        """None unless this is the name of a pod, or of its infra container."""
+        return None
+
     @cached_property
     def _local_bridges(self) -> list[Bridge]:
         return [each for each in self._bridges() if each.is_local]
@@ -118,7 +122,7 @@ class Runtime(ABC):
         elif not is_in_scope or (pid and (name := cgroups.name_of(pid)) and f"/{found.scope}/" not in f"{name}/"):
             fix = "run it with the systemd cgroup driver and --cgroups=enabled, or protect the service that it is in"
             found = found._replace(obstacle=f"it has no systemd scope of its own; {fix}")
-        return Inspected(found, pid, monitor)
+        return Inspected(found, pid, monitor, bool(said.get("IsInfra")))
 
     def by_name(self, name: str) -> Inspected | None:
         """A runtime also takes the start of an ID for a name."""

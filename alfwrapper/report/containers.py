@@ -122,19 +122,21 @@ class Containers:
             return ours
         return ours if (theirs := inventory.coverage(entry)).state == OPEN else theirs
 
-    def _behind(self, found: Inspected) -> Iterator[tuple[Published, Coverage]]:
-        """The listener may be that of another container in the same network."""
+    def _behind(self, found: Inspected) -> Iterator[tuple[Published, Coverage, str]]:
+        """The listener may be that of another container in the same network, and the port then has that one's name."""
         with processes.network_of(found.pid):
             inventory = Inventory()
-            for port in found.container.ports or ():
-                states = [self._coverage(each, inventory) for each in inventory.listeners if each.slot == port.inner]
-                states = [each for each in states if each.state not in (LOOPBACK, EPHEMERAL)]
-                yield port, _worst(states or [self._by_cgroup(self._inner(found), port.inner)])
+            for port in found.container.entrances:
+                heard = (each for each in inventory.listeners if each.slot == port.inner)
+                names = {self._coverage(each, inventory): self._names.get(each.cgroup) for each in heard}
+                states = [each for each in names if each.state not in (LOOPBACK, EPHEMERAL)]
+                worst = _worst(states or [self._by_cgroup(self._inner(found), port.inner)])
+                yield port, worst, names.get(worst) or found.container.name
 
     def _published(self, listeners: list[Record]) -> Iterator[Record]:
         """One row takes the place of those for the port's translation, and for the runtime's socket on it."""
         for found in (each for each in self._found if each.pid and each.container.network not in (HOST, SHARED)):
-            for port, coverage in list(self._behind(found)):
+            for port, coverage, name in list(self._behind(found)):
                 protocol, number = port.address.split(":")[0], port.slot % UDP
                 held = [e for e in listeners if e["address"] == port.address and e["process"] in _PORT_HOLDERS]
                 translated = [
@@ -150,7 +152,7 @@ class Containers:
                 coverage = _worst([coverage, *proxies])
                 if is_loopback(prefixes.parse_address(port.host)):
                     coverage = coverage._replace(state=LOOPBACK)
-                yield _record(port.address, coverage, found.container.name, f"published for port {port.inner % UDP}")
+                yield _record(port.address, coverage, name, f"published for port {port.inner % UDP}")
 
     def _direct(self, translated: set[str]) -> Iterator[Record]:
         """`translated` are the addresses and ports that have a row already."""

@@ -8,14 +8,14 @@ from typing import NamedTuple
 from ..addresses import prefixes
 from ..addresses.ports import describe
 from ..addresses.prefixes import Prefix
-from ..containers.model import Container, Inspected
+from ..containers.model import Container, Inspected, Published
 from ..control.containers import filtering, runtimes
 from ..enforce import metadata, running
 from ..enforce.targets.base import Connection, RunningFilter
 from ..enforce.targets.container import filters_inside
 from ..enforce.targets.xdp import XdpTarget
 from ..errors import Error
-from ..kernel import diag, links, privileges
+from ..kernel import cgroups, diag, links, privileges, processes
 from . import explaining, remedies, unit_audit
 from .explaining import Question
 from .inventory import FILTERED, Inventory, hears, is_loopback, is_service_manager, process_name
@@ -103,14 +103,31 @@ def _is_proxied(client: Prefix, container: Container) -> bool:
     return links.is_local(client.packed) or (bool(container.subnets) and not has_family)
 
 
+def _listens(found: Inspected, port: Published) -> bool:
+    own = cgroups.ids(filtering.cgroup_of(found))
+    with processes.network_of(found.pid):
+        return any(each.slot == port.inner and each.cgroup in own for each in diag.listeners())
+
+
+def _publishers(slot: int, containers: list[Inspected]) -> Iterator[tuple[Inspected, Published]]:
+    """All containers of a pod have its ports, but only the rules of the one that listens count."""
+    sharing: dict[Published, list[Inspected]] = {}
+    for found in containers:
+        for port in (each for each in found.container.entrances if each.slot == slot):
+            sharing.setdefault(port, []).append(found)
+    for port, group in sharing.items():
+        listening = [each for each in group if len(group) > 1 and _listens(each, port)]
+        yield from ((each, port) for each in listening or group)
+
+
 def _at_containers(
     question: Question, slot: int, containers: list[Inspected], inventory: Inventory
 ) -> Iterator[Answer]:
     """The filter on a proxy's socket has the rules and the bans of the one inside, so only that one is asked."""
     client = question.address
-    for found, port in ((each, port) for each in containers for port in each.container.ports or ()):
+    for found, port in _publishers(slot, containers):
         host = prefixes.parse_address(port.host)
-        if port.slot != slot or host.version != client.version or not _can_reach(client, host):
+        if host.version != client.version or not _can_reach(client, host):
             continue
         proxies = [each for each in inventory.listeners if each.slot == slot and _is_proxied(client, found.container)]
         hops = [hop for hop in _hops(question, slot, proxies, inventory) if not hop[0].loaded.label.cookies]

@@ -156,14 +156,27 @@ def test_what_cannot_be_enforced_is_refused_and_audit_says_so(site):
     (problem,) = found["containers"]
     assert "loose: its rules cannot be enforced" in problem
     states = {(each["address"], each["container"]): each["state"] for each in found["listeners"] if each["container"]}
+    names = {8080: "wiki", 8081: "blog", 8090: "shop-web-1", 5432: "shop-db-1", 8060: "bare"}
     assert states == {
-        **{
-            (f"tcp:{host}:{port}", name): "closed" if name == "bare" else "filtered"
-            for host in ("0.0.0.0", "[::]")
-            for port, name in ((8080, "wiki"), (8090, "shop-web-1"), (5432, "shop-db-1"), (8060, "bare"))
-        },
-        ("tcp:0.0.0.0:8081", "blog"): "filtered",
+        (f"tcp:{host}:{port}", name): "closed" if name == "bare" else "filtered"
+        for host in ("0.0.0.0", "[::]")
+        for port, name in names.items()
     }
+
+
+def test_a_pods_port_is_judged_by_the_member_that_listens(site):
+    infra = f"--infra-name holder --infra-image {IMAGE} --infra-command '/busybox sleep 900'"
+    site.afterwards("podman pod rm --force --time 0 pod")
+    site.run(f"podman pod create --name pod {infra} --network lan --publish 8084:80")
+    label = f"--label alfwrapper.allow={FRIEND[1]}"
+    site.run(f"podman run --detach --pod pod --name member {label} {IMAGE} /busybox httpd -f -p 80")
+    unlisted, listed = published(FRIEND, 8084)
+    assert_visits(site, served=[listed], dropped=[unlisted])
+    for name in ("pod", "holder"):
+        refused = site.run(f"alfwrapper protect --container {name} --allow any", check=False)
+        assert refused.returncode == 2 and refused.stderr.endswith("instead: member\n")
+    said = site.output(f"alfwrapper explain {FRIEND[1]} --port 8084")
+    assert "the container member on tcp:[::]:8084" in said and "holder" not in said
 
 
 def test_undo_opens_them_again(site):

@@ -79,6 +79,12 @@ class ProtectedContainer(ProtectedFile):
         except Error as error:
             raise Error(f"the container {self._short}: {error}") from None
 
+    def _require_no_pod(self) -> None:
+        for runtime in runtimes.present(may_start=False):
+            if (members := runtime.pod_members(self._short)) is not None:
+                fix = f"protect each of its containers instead{': ' if members else ''}{' '.join(members)}"
+                raise Error(f"{self._short} stands for a pod, and its rules would cover none of the pod's ports; {fix}")
+
     def _check_absent(self) -> None:
         for user, _ in (each for each in runtimes.rootless() if each[1] == self._short):
             fix = "run it as root, or keep its ports closed with `alfwrapper protect --machine`"
@@ -94,6 +100,8 @@ class ProtectedContainer(ProtectedFile):
         typed = {each[:2]: each.place for each in self.edit.settings} if self.edit else {}
         for found in self._found:
             self._check(found.container, [each._replace(place=typed.get(each[:2], each.place)) for each in settings])
+        if all(each.is_infra for each in self._found):
+            self._require_no_pod()
         if not self._found:
             self._check_absent()
         policy = self.policy = base.judged(lambda: building.build(settings, False, edit_checks.NO_RULES), self.name)
@@ -120,11 +128,10 @@ class ProtectedContainer(ProtectedFile):
             switching.refresh()
 
     def report(self) -> list[str]:
-        lines = (
-            [] if self._found else [f"There is no container {self._short} yet. The rules hold from its first start."]
-        )
-        for container, pid, _ in self._found:
-            lines += [f"Published: {port}" for port in container.ports or ()] if pid else ["It is not running."]
+        absent = f"Root has no container {self._short} yet. The rules hold from its first start, unless it is rootless."
+        lines = [] if self._found else [absent]
+        for container, pid, *_ in self._found:
+            lines += [f"Published: {port}" for port in container.entrances] if pid else ["It is not running."]
             lines += ["These rules replace those in its labels."] if container.labels else []
         return [*lines, *(f"Not filtered: {problem}" for problem in self._warnings)]
 
