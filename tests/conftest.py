@@ -1,8 +1,9 @@
 import pytest
 from etc_files import etc  # noqa: F401
 from first_release import SECOND, extract
+from forking_lab import ForkingLab, ForkServer
 from hypothesis import HealthCheck, settings
-from lab import Lab, private_files
+from lab import private_files
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -16,10 +17,16 @@ def public_copy():
         yield copy
 
 
+@pytest.fixture(scope="session")
+def fork_server(public_copy):
+    with ForkServer(public_copy) as server:
+        yield server
+
+
 @pytest.fixture
-def lab(public_copy):
+def lab(public_copy, fork_server):
     """A new network namespace, with Debian 12's limit on a filter's size."""
-    with Lab(public_copy) as made:
+    with ForkingLab(public_copy, fork_server) as made:
         yield made
 
 

@@ -218,7 +218,11 @@ def passing(sockets):
         "os.environ.update(LISTEN_PID=str(os.getpid()), LISTEN_FDS=str(len(copies)))\n"
         "os.execvp(sys.argv[1], sys.argv[1:])"
     )
-    return [PYTHON, "-c", script], fds
+    return [PYTHON, "-IS", "-c", script], fds
+
+
+def environment(product):
+    return {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "PYTHONPATH": str(product), "HOME": "/nonexistent"}
 
 
 class Service:
@@ -256,7 +260,7 @@ class Lab(contextlib.ExitStack):
             Path("/proc/sys/net/core/optmem_max").write_text("20480")
         (self.folder / "state").mkdir()
         (self.folder / "state").chmod(0o1777)
-        self.environment = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "PYTHONPATH": str(product), "HOME": "/nonexistent"}
+        self.environment = environment(product)
         self._logs = 0
 
     def namespace(self):
@@ -296,8 +300,11 @@ class Lab(contextlib.ExitStack):
         draft.chmod(mode)
         return draft.rename(path)
 
+    def _process(self, command, **how):
+        return subprocess.Popen(command, **how)
+
     def popen(self, command, env=(), **how):
-        process = subprocess.Popen(
+        process = self._process(
             list(map(str, command)), cwd=self.folder, env={**self.environment, **dict(env)}, text=True, **how
         )
         self.enter_context(process)
@@ -333,7 +340,7 @@ class Lab(contextlib.ExitStack):
         self._logs += 1
         log, errors = self.write(f"log{self._logs}", "", 0o666), self.folder / f"errors{self._logs}"
         with errors.open("w") as file:
-            process = self.spawn(*words, PYTHON, self.product / "echo_service.py", log, stderr=file, **how)
+            process = self.spawn(*words, PYTHON, "-IS", self.product / "echo_service.py", log, stderr=file, **how)
         assert select.select([process.stdout], [], [], 120)[0] and process.stdout.readline() == "ready\n", (
             errors.read_text()
         )

@@ -12,7 +12,8 @@ from lab import PYTHON, ROOT, client, inside
 class Program:
     def __init__(self, lab, *words, cgroup=None, wrapper=(), **how):
         """With `words`, alfwrapper starts it. With `cgroup`, it starts in there."""
-        command = [*wrapper, PYTHON, lab.write("service.py", (ROOT / "tests/own_ports_service.py").read_text())]
+        script = lab.write("service.py", (ROOT / "tests/own_ports_service.py").read_text())
+        command = [*wrapper, PYTHON, "-IS", script]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         before = inside(cgroup) if cgroup else []
         if words:
