@@ -1,4 +1,5 @@
 import pytest
+import wheels
 from etc_files import etc  # noqa: F401
 from first_release import SECOND, extract
 from forking_lab import ForkingLab, ForkServer
@@ -28,6 +29,11 @@ def lab(public_copy, fork_server):
     """A new network namespace, with Debian 12's limit on a filter's size."""
     with ForkingLab(public_copy, fork_server) as made:
         yield made
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    return wheels.build(tmp_path_factory.mktemp("wheel"))
 
 
 @pytest.fixture(scope="session")

@@ -1,23 +1,16 @@
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 
 import pytest
+import wheels
 from lab import NOBODY, PORT, PYTHON, ROOT, as_user, sh
 from planted import assert_ignores_what_is_planted
 
 COMMAND = "/usr/local/bin/alfwrapper"
 COLD = ["unshare", "-m", "sh", "-ec", 'mount -t tmpfs -o mode=755 x /var/cache/alfwrapper; exec "$@"', "sh"]
-
-
-def copy_source(lab):
-    source = lab.folder / "source"
-    for name in ("alfwrapper", "filters", "units"):
-        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    sh(f"cp {ROOT}/setup.py {ROOT}/pyproject.toml {source}")
-    return source
+NO_COMPILER = ["unshare", "-m", "sh", "-ec", 'mount -t tmpfs x /usr/lib/python3/dist-packages/bcc; exec "$@"', "sh"]
 
 
 def test_demo_passes_with_a_cold_cache_on_one_busy_processor(lab):
@@ -30,13 +23,8 @@ def test_demo_passes_with_a_cold_cache_on_one_busy_processor(lab):
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_install_into_a_plain_venv_works_outside_the_checkout(lab, route):
-    source, venv = copy_source(lab), lab.folder / "venv"
-    if route == "git":
-        sh(f"cd {source}; git init -q; git add .; git -c user.name=test -c user.email=t@t.invalid commit -qm t")
-    origin = f"git+file://{source}" if route == "git" else source
-    sh(f"{PYTHON} -m pip -q wheel --no-index --no-build-isolation -w {lab.folder} {origin}; rm -rf {source}")
-    sh(f"{PYTHON} -m venv {venv}; {venv}/bin/pip -q install --no-index {lab.folder}/*.whl")
+def test_install_into_a_plain_venv_works_outside_the_checkout(lab, wheel, route):
+    venv = wheels.install(wheels.build(lab.folder, from_git=True) if route == "git" else wheel, lab.folder / "venv")
 
     command, env = venv / "bin/alfwrapper", {"PYTHONPATH": ""}
     for words in (
@@ -67,10 +55,8 @@ def test_install_into_a_plain_venv_works_outside_the_checkout(lab, route):
     assert (process.communicate(timeout=120)[0], process.returncode) == ("1\n3\n", 0)
 
 
-def test_protected_units_outlive_pip_uninstall_and_guard_the_removal(lab, etc):
-    source, venv = copy_source(lab), lab.folder / "venv"
-    sh(f"{PYTHON} -m pip -q wheel --no-index --no-build-isolation -w {lab.folder} {source}; rm -rf {source}")
-    sh(f"{PYTHON} -m venv {venv}; {venv}/bin/pip -q install --no-index {lab.folder}/*.whl")
+def test_protected_units_outlive_pip_uninstall_and_guard_the_removal(lab, etc, wheel):
+    venv = wheels.install(wheel, lab.folder / "venv")
     sh("mount -t tmpfs -o mode=755 x /usr/local")
     lab.callback(sh, "umount /usr/local")
     (packages,) = venv.glob("lib/*/site-packages")
@@ -88,9 +74,11 @@ def test_protected_units_outlive_pip_uninstall_and_guard_the_removal(lab, etc):
     said, status = run(venv / "bin/alfwrapper", "install")
     assert status == 0 and said.count("warning") == 1 and f"{by_hand}: this unit would not start after" in said, said
     (packages / "alfwrapper/__init__.py").write_text('__version__ = "99"\n')
-    assert run(venv / "bin/alfwrapper", "install")[1] == 0 and run(COMMAND, "--version")[0] == "alfwrapper 99\n"
+    # With a compiler, the new version would spend long on compiling every stock filter again.
+    assert run(*NO_COMPILER, venv / "bin/alfwrapper", "install")[1] == 0
+    assert run(COMMAND, "--version")[0] == "alfwrapper 99\n"
     assert len(os.listdir("/usr/local/lib/alfwrapper")) == 2
-    sh(f"{venv}/bin/pip -q uninstall --yes alfwrapper; rm -rf {venv}")
+    sh(f"{wheels.pip_in(venv)} uninstall --yes alfwrapper; rm -rf {venv}")
 
     command = shlex.split(drop_in.read_text().partition("ExecStartPost=+")[2].partition(" attach ")[0])
     assert run(*command, "check", "--unit", "web") == ("Allow=::1\nok\n", 0)
@@ -105,7 +93,7 @@ def test_protected_units_outlive_pip_uninstall_and_guard_the_removal(lab, etc):
 
 
 def test_wheel_builds_without_the_manual_tools_and_can_knock(lab):
-    source, venv = copy_source(lab), lab.folder / "venv"
+    source, venv = wheels.copy_source(lab.folder), lab.folder / "venv"
     sh(f"{PYTHON} -m venv --without-pip {venv}")
     (packages,) = venv.glob("lib/*/site-packages")
     for tool in ("pip", "wheel*", "setuptools*", "pkg_resources", "_distutils_hack"):
@@ -119,7 +107,7 @@ def test_wheel_builds_without_the_manual_tools_and_can_knock(lab):
 
 def test_install_for_one_user_finds_its_package(lab):
     pip = f"{PYTHON} -m pip -q install --user --break-system-packages --no-index --no-build-isolation"
-    sh(f"PYTHONPATH= PYTHONUSERBASE={lab.folder}/base {pip} --no-warn-script-location {copy_source(lab)}")
+    sh(f"PYTHONPATH= PYTHONUSERBASE={lab.folder}/base {pip} --no-warn-script-location {wheels.copy_source(lab.folder)}")
     assert_ignores_what_is_planted(lab, lab.folder / "base/bin/alfwrapper")
 
 

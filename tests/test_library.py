@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from lab import PORT, PYTHON, ROOT, as_user, client, connect, dropped, eventually, served, sh, tap
-from test_installing import copy_source
 from test_without_root import Broker
 
 import alfwrapper
@@ -198,12 +197,11 @@ def test_works_with_less_privilege(lab, privilege):
     assert served("127.0.0.2", udp=True) and dropped("127.0.1.2", udp=True)
 
 
-def test_example_in_the_manual_runs_from_an_installed_wheel(lab):
-    source, venv = copy_source(lab), lab.folder / "venv"
-    sh(f"{PYTHON} -m pip -q wheel --no-index --no-build-isolation -w {lab.folder} {source}; rm -rf {source}")
+def test_example_in_the_manual_runs_from_an_installed_wheel(lab, wheel):
+    venv = lab.folder / "venv"
     sh(f"{PYTHON} -m venv --without-pip {venv}")
     (packages,) = venv.glob("lib/*/site-packages")
-    sh(f"{PYTHON} -m pip -q install --root-user-action=ignore --no-index --target {packages} {lab.folder}/*.whl")
+    sh(f"{PYTHON} -m pip -q install --root-user-action=ignore --no-index --target {packages} {wheel}")
     assert (packages / "alfwrapper/py.typed").exists()
     page = (ROOT / "docs/programming.md").read_text()
     example = re.search(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)[1]

@@ -6,7 +6,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from lab import ROOT, sh
+from compiled import remove_what_is_used_by
+from lab import ROOT, Lab, sh
 from planted import assert_ignores_what_is_planted
 
 from alfwrapper import __version__
@@ -46,22 +47,36 @@ class Machine:
         return os.path.lexists(self.root / path)
 
 
-@pytest.fixture
-def machine(lab, package):
+def overlay(lab, package, lower):
     """The lab's mount and network namespaces keep all of this private."""
     root = lab.folder / "root"
-    sh(f"cd {lab.folder}; mkdir root upper work; mount -t overlay -o lowerdir=/,upperdir=upper,workdir=work none root")
+    layers = f"lowerdir={lower},upperdir=upper,workdir=work"
+    sh(f"cd {lab.folder}; mkdir root upper work; mount -t overlay -o {layers} none root")
     lab.callback(sh, f"umount --recursive {root}")
     for folder in ("run", "home", "dev", "var/lib/apt/lists"):
         sh(f"mount -t tmpfs -o mode=755 tmpfs {root}/{folder}")
     sh(f"mount -t proc proc {root}/proc")
     sh(f"mknod -m 666 {root}/dev/null c 1 3; cp {package} {root}/run/alfwrapper.deb")
-    made = Machine(root)
-    made.run("rm -rf /var/lib/man-db/auto-update /var/lib/alfwrapper /etc/alfwrapper /usr/local/bin/alfwrapper")
-    sh(f"mkdir -p {root}/var/cache/alfwrapper; cp -a /var/cache/alfwrapper {root}/var/cache")  # It saves compiling.
-    made.run("dpkg -i /run/alfwrapper.deb")
-    sh(f"cp -a {root}/var/cache/alfwrapper /var/cache")
-    return made
+    return Machine(root)
+
+
+@pytest.fixture(scope="module")
+def installation(public_copy, package):
+    """The layer of files that installing the package changes."""
+    layer, cache = public_copy.parent / "installation", "/var/cache/alfwrapper"
+    with Lab(public_copy) as lab:
+        made = overlay(lab, package, "/")
+        made.run("rm -rf /var/lib/man-db/auto-update /var/lib/alfwrapper /etc/alfwrapper /usr/local/bin/alfwrapper")
+        sh(f"mkdir -p {made.root}{cache}; cp -a {cache} {made.root}/var/cache")  # It saves compiling.
+        made.run("dpkg -i /run/alfwrapper.deb")
+        sh(f"cp -a {made.root}{cache} /var/cache; cp -a {lab.folder}/upper {layer}")
+    yield layer
+    sh(f"rm -r {layer}")
+
+
+@pytest.fixture
+def machine(lab, package, installation):
+    return overlay(lab, package, f"{installation}:/")
 
 
 def test_lintian_finds_nothing_but_the_missing_licence(package):
@@ -99,10 +114,11 @@ def test_upgrade_migrates_drop_ins_and_compiles_their_filters_and_only_warns_whe
     notice = "# Written by `alfwrapper protect`. `alfwrapper protect --undo` removes it.\n"
     machine.write("etc/systemd/system/web.socket", "[Socket]\nListenStream=8080\n")
     machine.write(drop_in, f"{notice}{HOOK}\n[X-Alfwrapper]\nAllow=::1\n")
-    machine.run("rm -rf /var/cache/alfwrapper")
+    start = "alfwrapper run --listen 8080 --allow ::1 -- true"
+    removed = remove_what_is_used_by(lambda: machine.run(start), machine.root / "var/cache/alfwrapper")
     assert "warning" not in machine.run("dpkg -i /run/alfwrapper.deb").stdout
     assert "# Format 3" in (machine.root / drop_in).read_text()
-    assert list(machine.root.glob("var/cache/alfwrapper/*"))
+    assert removed <= set(machine.root.glob("var/cache/alfwrapper/*"))
 
     machine.write("usr/lib/python3/dist-packages/alfwrapper/packaging/upgrade.py", "raise SystemExit(1)\n")
     assert "alfwrapper: warning" in machine.run("/var/lib/dpkg/info/alfwrapper.postinst configure 0.1.0").stdout

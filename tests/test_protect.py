@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from compiled import remove_what_is_used_by, use_a_copy
 from lab import PYTHON, sh
 
 from alfwrapper.control.protect import drop_ins
@@ -99,6 +100,7 @@ def test_watchdog_of_the_last_releases_trial_still_runs(lab, install):
 
 
 def test_upgrade_migrates_the_first_releases_drop_ins_and_fills_the_cache(lab, install):
+    upgrade(lab)  # This fills the shared cache, unless an earlier test has.
     install("web.socket", "[Socket]\nListenStream=8080\n")
     install("web.service", "[Service]\nExecStart=/bin/true\n")
     install("bad.socket", SOCKET + OURS + "Allow=10.0.0.0/33\n")
@@ -106,8 +108,9 @@ def test_upgrade_migrates_the_first_releases_drop_ins_and_fills_the_cache(lab, i
     verify = "ExecStartPre=+/usr/bin/alfwrapper attach --verify --unit web.socket\n"
     socket = install("web.socket.d/alfwrapper.conf", f"{NOTICE}[Socket]\n{hook}", 0o600)
     service = install("web.service.d/alfwrapper-web.conf", f"{NOTICE}[Service]\n{verify}")
-    sh("mount -t tmpfs -o mode=755 tmpfs /var/cache/alfwrapper")
-    lab.callback(sh, "umount /var/cache/alfwrapper")
+    start = ("run", "--listen", 8080, "--rules", UNITS / "web.socket", "--")
+    use_a_copy(lab)
+    removed = remove_what_is_used_by(lambda: lab.ok(*start, "true"))
 
     for _ in range(2):
         [warning] = upgrade(lab).splitlines()
@@ -117,8 +120,8 @@ def test_upgrade_migrates_the_first_releases_drop_ins_and_fills_the_cache(lab, i
         assert socket.stat().st_mode & 0o777 == 0o600
 
     compiled = sorted(Path("/var/cache/alfwrapper").iterdir())
-    lab.start("run", "--listen", 8080, "--rules", UNITS / "web.socket", "--")
-    assert compiled and sorted(Path("/var/cache/alfwrapper").iterdir()) == compiled
+    lab.start(*start)
+    assert removed <= set(compiled) and sorted(Path("/var/cache/alfwrapper").iterdir()) == compiled
 
 
 def test_upgrade_replaces_a_services_hook_and_keeps_what_the_admin_added(lab, install):

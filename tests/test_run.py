@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 from as_unit import in_service
+from compiled import use_a_copy
 from lab import NOBODY, PORT, PYTHON, as_user, connect, dropped, echoes, eventually, served, sh
 
 
@@ -163,6 +164,7 @@ def test_warm_cache_needs_no_compiler_and_missing_bcc_is_named(lab):
 def test_cache_entry_that_is_foreign_or_damaged_is_not_used(lab, spoil):
     words = ("run", "--listen", PORT, "--allow", "any", "--", "echo", "started")
     lab.ok(*words)
+    use_a_copy(lab)
     subprocess.run([*spoil.split(), *(entry.path for entry in os.scandir("/var/cache/alfwrapper"))], check=True)
     assert "python3-bpfcc" in lab.fails(*words, before=hiding("/usr/lib/python3/dist-packages/bcc"))
     assert lab.ok(*words) == "started\n"

@@ -9,7 +9,7 @@ HOOK = "[Service]\nExecStartPre=+alfwrapper attach --unit %n\nExecStart=/bin/ser
 
 
 def admitted(port, udp=False):
-    return [source for source in (FRIEND, ADMIN, STRANGER) if served(source, port, udp, wait=0.3)]
+    return [source for source in (FRIEND, ADMIN, STRANGER) if not dropped(source, port, udp)]
 
 
 def start(lab, target, *rules, ports=(8080, 9090)):
@@ -47,13 +47,7 @@ def test_each_section_has_its_own_knocks_and_rate(lab, target):
         "2/h",
         ports=(6060, 7070, 8080, 9090),
     )
-    assert [served("::1", port, wait=0.3) for port in (7070, 7070, 6060, 6060, 6060)] == [
-        True,
-        False,
-        True,
-        True,
-        False,
-    ]
+    assert [dropped("::1", port) for port in (7070, 7070, 6060, 6060, 6060)] == [False, True, False, False, True]
     lab.ok("knock", "::1", 8080, "--key", "one.key")
     assert dropped("::1", 9090)
     lab.ok("knock", "127.0.0.1", 9090, "--sequence", "7000,9000,8000")
