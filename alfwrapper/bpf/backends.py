@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 
 from ..errors import Error, say
 from ..kernel import privileges
 from ..rules.model import Policy, Privilege
+from .kernel_filter import KernelFilter
 from .loader import Backend, Loader
 
 ENABLE_BROKER = "an admin can enable the broker: `systemctl enable --now alfwrapper-broker.socket`"
@@ -75,6 +77,12 @@ def for_finding() -> Backend | None:
     if privileges.has(privileges.SYS_ADMIN):
         return Loader(os.geteuid())
     return _broker() if os.geteuid() != 0 and broker_listens() else None
+
+
+def own_filters(name: str | None = None, cgroup: str = "") -> Iterator[tuple[Backend, KernelFilter]]:
+    """This user's, or none if this process cannot see them. Backend.every explains the arguments."""
+    if backend := for_finding():
+        yield from ((backend, loaded) for loaded in backend.every(name, cgroup) if loaded.owner == os.geteuid())
 
 
 def require_for_finding() -> Backend:

@@ -13,8 +13,8 @@ from .kernel_filter import KernelFilter, Label, owner_of, role_of
 from .stock import ON_CGROUP
 
 
-def _programs_by_filter(user: int, name: str | None, among: list[int] | None = None) -> list[list[int]]:
-    """Program ids, by owner and name. No descriptor stays open for a filter until it is its turn."""
+def _programs_by_filter(user: int, name: str | None, among: list[int] | None = None) -> dict[int, list[int]]:
+    """Program ids by filter id, in the order of owner and name. No descriptor stays open until a filter's turn."""
     orders: dict[int, tuple[int, str] | None] = {}
     programs: dict[int, list[int]] = {}
     for program in bpf.Program.every(among):
@@ -32,7 +32,7 @@ def _programs_by_filter(user: int, name: str | None, among: list[int] | None = N
                 orders[label_id] = (owner, str(Label.read(label).name))
         programs.setdefault(label_id, []).append(program.id)
     wanted = [(order, number) for number, order in orders.items() if order and name in (None, order[1])]
-    return [programs[number] for _, number in sorted(wanted)]
+    return {number: programs[number] for _, number in sorted(wanted)}
 
 
 def _opened(programs: list[bpf.Program]) -> KernelFilter | None:
@@ -60,26 +60,28 @@ def _programs_at_work(loaded: KernelFilter) -> list[bpf.Program] | None:
     return None
 
 
-def every(user: int, name: str | None = None) -> Iterator[KernelFilter]:
+def _filters_on(user: int, path: str) -> set[int] | None:
+    """The ids of the filters that have a program on a cgroup. This needs no search. None if it cannot be told."""
+    with suppress(Error, OSError):
+        folder, hooks = cgroups.open_folder(path), {each.hook for each in ON_CGROUP.values()}
+        ids = [number for hook in hooks for number in bpf.attached_ids(folder, hook)]
+        return set(_programs_by_filter(user, None, ids))
+    return None
+
+
+def every(user: int, name: str | None = None, cgroup: str = "") -> Iterator[KernelFilter]:
     if not privileges.has(privileges.SYS_ADMIN):
         raise Error("finding filters needs CAP_SYS_ADMIN; run this as root")
-    for ids in _programs_by_filter(user, name):
-        loaded = _opened(list(bpf.Program.every(ids)))
+    wanted = _filters_on(user, cgroup) if cgroup else None
+    if wanted == set():
+        return
+    for number, ids in _programs_by_filter(user, name).items():
+        loaded = _opened(list(bpf.Program.every(ids))) if wanted is None or number in wanted else None
         at_work = _programs_at_work(loaded) if loaded else None
         if at_work is not None and {each.id for each in at_work} != set(ids):
             loaded = _opened(at_work)
         if loaded:
             yield loaded
-
-
-def names_on(user: int, path: str) -> set[str] | None:
-    """Of the filters that have a program on a cgroup. This needs no search. None if this process cannot tell."""
-    with suppress(Error, OSError):
-        folder, hooks = cgroups.open_folder(path), {each.hook for each in ON_CGROUP.values()}
-        ids = [number for hook in hooks for number in bpf.attached_ids(folder, hook)]
-        found = (_opened(list(bpf.Program.every(group))) for group in _programs_by_filter(user, None, ids))
-        return {str(loaded.label.name) for loaded in found if loaded}
-    return None
 
 
 def machine() -> KernelFilter | None:

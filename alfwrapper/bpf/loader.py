@@ -41,8 +41,11 @@ class Backend(Protocol):
 
     def detach_cgroup(self, loaded: KernelFilter, cgroup: bpf.Descriptor) -> None: ...
 
-    def every(self, name: str | None = None) -> Iterator[KernelFilter]:
-        """The filters that this user may see, or those with this name: in all network namespaces, closed ones too."""
+    def every(self, name: str | None = None, cgroup: str = "") -> Iterator[KernelFilter]:
+        """The filters that this user may see, or those with this name: in all network namespaces, closed ones too.
+
+        With `cgroup`, those that have no program on it may be left out.
+        """
 
     def again(self, loaded: KernelFilter) -> KernelFilter | None:
         """The same filter as it is now, unless it is gone."""
@@ -187,8 +190,8 @@ class Loader:
     def detach_cgroup(self, loaded: KernelFilter, cgroup: bpf.Descriptor) -> None:
         cgroup_hooks.detach(cgroup, loaded)
 
-    def every(self, name: str | None = None) -> Iterator[KernelFilter]:
-        return finding.every(self._owner, name)
+    def every(self, name: str | None = None, cgroup: str = "") -> Iterator[KernelFilter]:
+        return finding.every(self._owner, name, cgroup)
 
     def again(self, loaded: KernelFilter) -> KernelFilter | None:
         return finding.again(self._owner, loaded)

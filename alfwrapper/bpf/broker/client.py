@@ -131,7 +131,7 @@ class Broker:
     def again(self, loaded: KernelFilter) -> KernelFilter | None:
         return next((each for each in self.every(loaded.label.name) if each.id == loaded.id), None)
 
-    def every(self, name: str | None = None) -> Iterator[KernelFilter]:
+    def every(self, name: str | None = None, cgroup: str = "") -> Iterator[KernelFilter]:
         """A few at a time, since each holds a dozen descriptors. No request stays open while the caller works."""
         seen: set[int] = set()
         is_full = True

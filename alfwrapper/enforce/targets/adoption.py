@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import socket
 from collections.abc import Iterator
 
@@ -24,9 +23,9 @@ from .socket_filter import Sockets, SocketTarget, attach_and_lock, require_attac
 
 def filters_on(given: list[socket.socket]) -> Iterator[RunningFilter]:
     """This user's filters that were made for any of these sockets, as far as this process can see and read them."""
-    backend, survey, cookies = backends.for_finding(), Survey(), set(map(sockets.cookie, given))
-    for loaded in backend.every() if backend else ():
-        if backend and loaded.owner == os.geteuid() and loaded.is_readable and cookies & set(loaded.label.cookies):
+    survey, cookies = Survey(), set(map(sockets.cookie, given))
+    for backend, loaded in backends.own_filters():
+        if loaded.is_readable and cookies & set(loaded.label.cookies):
             yield RunningFilter(backend, loaded, SocketTarget.find(loaded, survey))
 
 

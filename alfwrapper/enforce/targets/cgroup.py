@@ -13,14 +13,13 @@ import os
 import socket
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
-from itertools import chain
 from typing import TYPE_CHECKING, Any, Callable
 
 from ...addresses import ports
-from ...bpf import backends, finding, layouts, peers
+from ...bpf import backends, layouts, peers
 from ...bpf.image import TableImage
 from ...bpf.kernel_filter import Attachment, KernelFilter
-from ...bpf.loader import Backend, Loader
+from ...bpf.loader import Backend
 from ...errors import Error, NeedsRestart
 from ...kernel import cgroups, diag, leaf, sockets
 from ...rules.model import Place, Policy
@@ -122,12 +121,12 @@ class CgroupTarget(Target):
 
 def filters_on(path: str) -> Iterator[RunningFilter]:
     """This user's filters and guards on a cgroup, from any network namespace. Each has that cgroup as its target."""
-    if not os.path.isdir(path) or not (backend := backends.for_finding()):
+    if not os.path.isdir(path):
         return
-    survey, names = Survey(), finding.names_on(os.geteuid(), path) if isinstance(backend, Loader) else None
-    for loaded in backend.every() if names is None else chain.from_iterable(map(backend.every, sorted(names))):
+    survey = Survey()
+    for backend, loaded in backends.own_filters(cgroup=path):
         for attachment in loaded.attachments:
-            if loaded.owner == os.geteuid() and cgroups.exists(path, attachment.id) and not loaded.is_machine:
+            if cgroups.exists(path, attachment.id) and not loaded.is_machine:
                 yield RunningFilter(backend, loaded, [CgroupTarget(attachment._replace(path=path), loaded, survey)])
 
 
@@ -158,7 +157,7 @@ class Cgroup(Site):
     ) -> None:
         """`slots` are the ports to cover, if not all. `enter` is called once the filter is on."""
         super().__init__(name)
-        self._path, self._slots, self._enter, self._namespace = path, slots, enter, namespace
+        self._slots, self._enter, self._namespace = slots, enter, namespace
         self.cgroup, self._folder = path, cgroups.open_folder(path)
         self.variants, self.number = ["cgroup"], os.fstat(self._folder.fd).st_ino
 
@@ -170,44 +169,48 @@ class Cgroup(Site):
         self._backend = backends.for_cgroup(job.policy)
         return self._backend
 
-    def _whole_filters(self) -> list[RunningFilter]:
-        return [each for each in filters_on(self._path) if not each.loaded.label.cookies]
+    def _replaced(
+        self, present: Iterable[RunningFilter], is_replaced: Callable[[RunningFilter], bool]
+    ) -> list[RunningFilter]:
+        """Those that get the job's rules, guards aside. A new filter beside another is refused.
 
-    def _refusal_beside(self, other: RunningFilter) -> Error:
-        """A packet would have to pass both filters, and each command would show and change only one of them."""
-        fix = f"take it off first with `alfwrapper detach {other.name}`"
-        if target := _protected_as(other):
-            fix = f"change its rules with `alfwrapper protect {target} --add RULES`"
-        return Error(f"{self._path} has the filter {other.name} already; {fix}")
+        A packet would have to pass both filters, and each command would show and change only one of them.
+        """
+        whole = [each for each in present if not each.loaded.label.cookies]
+        found = list(filter(is_replaced, whole))
+        if whole and not found:
+            fix = f"take it off first with `alfwrapper detach {whole[0].name}`"
+            if target := _protected_as(whole[0]):
+                fix = f"change its rules with `alfwrapper protect {target} --add RULES`"
+            raise Error(f"{self.cgroup} has the filter {whole[0].name} already; {fix}")
+        return found
 
     def find(self, job: Job) -> list[RunningFilter]:
         """Rules from the same unit are replaced, and so are those from a command line by another's."""
-        whole = [] if _is_unused_leaf(self._path) else self._whole_filters()
-        found = [each for each in whole if _protected_as(each) == job.origin.unit]
-        for other in () if found else whole:
-            raise self._refusal_beside(other)
+        present = () if _is_unused_leaf(self.cgroup) else filters_on(self.cgroup)
+        found = self._replaced(present, lambda each: _protected_as(each) == job.origin.unit)
         for last in () if found else left_behind.of_last_run(job.unit, job.origin.unit, self.name.text):
-            here = last.loaded.attachments[0]._replace(path=self._path)
+            here = last.loaded.attachments[0]._replace(path=self.cgroup)
             found = [last._replace(targets=[CgroupTarget(here, last.loaded, Survey())])]
         if found and self.name.is_chosen and self.name.text not in (each.name for each in found):
-            raise Error(f"{self._path} has the filter {found[0].name}; use that name, or `detach` it first")
+            raise Error(f"{self.cgroup} has the filter {found[0].name}; use that name, or `detach` it first")
         self.needs_filter = not found
         return found
 
     def affects(self, connection: Connection) -> bool:
-        return any(entry.port == connection.port for entry in listeners_in(self._path, Survey()))
+        return any(entry.port == connection.port for entry in listeners_in(self.cgroup, Survey()))
 
     def load(self, job: Job, backend: Backend) -> None:
         assert self.loaded
         if self._slots is not None:
             _limit_to(self.loaded, self._slots, refuse=False)
         known = metadata.of(*job)
-        self.keeper = keeper.prepare(backend, self.loaded, known, cgroup=self._path, ports=known.token_ports)
+        self.keeper = keeper.prepare(backend, self.loaded, known, cgroup=self.cgroup, ports=known.token_ports)
 
     def attach(self, job: Job) -> None:
         if not self.loaded:
             return
-        if served := _older_ports(self._path):
+        if served := _older_ports(self.cgroup):
             peers.mark_older(self.loaded, served)
         self.loaded = self._backend.attach_cgroup(self.loaded, self._folder, guard=False)
 
@@ -216,6 +219,6 @@ class Cgroup(Site):
             CgroupTarget(self.loaded.attachments[0], self.loaded, Survey()).detach(self.loaded)
 
     def finish(self, job: Job) -> None:
-        if cgroups.is_populated(self._path):
+        if cgroups.is_populated(self.cgroup):
             sockets.wait_for_packets_in_flight()
         self._enter()

@@ -35,22 +35,26 @@ def source_of(loaded: KernelFilter) -> Source | None:
     return None
 
 
-def filters_inside(path: str) -> list[RunningFilter]:
-    """Whatever the container was called when it got them."""
+def _readable_filters(path: str) -> list[RunningFilter]:
     if not bpf.attached_ids(cgroups.open_folder(path), bpf.INGRESS):  # This spares most starts the search.
         return []
-    readable = (each for each in cgroup.filters_on(path) if each.loaded.is_readable)
-    return [each for each in readable if metadata.read(each.loaded).unit.startswith(PREFIX)]
+    return [each for each in cgroup.filters_on(path) if each.loaded.is_readable]
+
+
+def _is_for_a_container(running: RunningFilter) -> bool:
+    return metadata.read(running.loaded).unit.startswith(PREFIX)
+
+
+def filters_inside(path: str) -> list[RunningFilter]:
+    """Whatever the container was called when it got them."""
+    return list(filter(_is_for_a_container, _readable_filters(path)))
 
 
 class Inside(cgroup.Cgroup):
     found: Sequence[RunningFilter] = ()
 
     def find(self, job: Job) -> list[RunningFilter]:
-        self.found = filters_inside(self._path)
-        if not self.found and bpf.attached_ids(self._folder, bpf.INGRESS):
-            for other in (each for each in self._whole_filters() if each.loaded.is_readable):
-                raise self._refusal_beside(other)
+        self.found = self._replaced(_readable_filters(self.cgroup), _is_for_a_container)
         self.needs_filter = not self.found
         return self.found
 
@@ -95,9 +99,7 @@ class Outside(Sockets):
     def find(self, job: Job) -> list[RunningFilter]:
         locked = [sock for sock in self._given if sockets.is_locked(sock)]
         found = list(adoption.filters_on(locked)) if locked else []
-        ours = {
-            c for each in found if metadata.read(each.loaded).unit.startswith(PREFIX) for c in each.loaded.label.cookies
-        }
+        ours = {cookie for each in filter(_is_for_a_container, found) for cookie in each.loaded.label.cookies}
         for sock in self._given:
             if not sockets.is_plain(sock) or (sock in locked and sockets.cookie(sock) not in ours):
                 raise Error(f"{sockets.endpoint(sock)} has another filter, or uses MPTCP; restart the container")

@@ -40,10 +40,9 @@ class LeftBehind(Target):
 
 def of_last_run(unit: str, source: str, name: str) -> Iterator[RunningFilter]:
     """`source` is the unit that the rules are read from, if any. Outside a unit, the name tells the filter."""
-    backend, survey = backends.for_finding(), Survey()
-    for loaded in backend.every(None if unit else name) if backend else ():
-        is_usable = loaded.owner == os.geteuid() and loaded.is_readable
-        if backend and is_usable and (targets := LeftBehind.find(loaded, survey)):
+    survey = Survey()
+    for backend, loaded in backends.own_filters(None if unit else name):
+        if loaded.is_readable and (targets := LeftBehind.find(loaded, survey)):
             known = metadata.read(loaded)
             if (known.unit, known.origin.unit) == (unit, source):
                 yield RunningFilter(backend, loaded, targets)
