@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import json
-import socket
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import Error
-from ..kernel import bpf, cgroups, clock, diag, sockets
+from ..kernel import bpf, cgroups, clock, diag
 from ..rules.table import BUILT_IN_KINDS
 from . import layouts, membership
 
@@ -25,10 +24,6 @@ class Label(NamedTuple):
     cookies: list[int]  # Of the sockets that it was made for.
     own_filter: str = ""  # A digest.
     format: int = layouts.FORMAT
-
-    @classmethod
-    def of(cls, name: str, kinds: list[str], on: Iterable[socket.socket], own_filter: str) -> Label:
-        return cls(name, sorted({*kinds, *BUILT_IN_KINDS}), list(map(sockets.cookie, on)), own_filter)
 
     @classmethod
     def read(cls, label_map: bpf.Map) -> Label:

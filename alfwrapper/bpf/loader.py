@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from ..errors import Error
 from ..kernel import bpf, privileges, sockets
-from ..rules.table import KEEPER_KINDS
+from ..rules.table import BUILT_IN_KINDS, KEEPER_KINDS
 from . import cgroup_hooks, finding, layouts, peers, stock
 from .compiler import Compiled, cache
 from .kernel_filter import Attachment, KernelFilter, Label, frozen, kernel_name, role_of
@@ -116,7 +116,8 @@ class Loader:
     def create(
         self, name: str, kinds: list[str], variants: list[str], on: Sequence[socket.socket], pages: int
     ) -> KernelFilter:
-        label = Label.of(name, kinds, on, self._own.digest if self._own else "")
+        cookies = list(map(sockets.cookie, on))
+        label = Label(name, sorted({*kinds, *BUILT_IN_KINDS}), cookies, self._own.digest if self._own else "")
         loaded = KernelFilter([self.table(pages), frozen(self._owner, "label", label._asdict())], [])
         self._add_maps(loaded, variants)
         loaded.maps["label"] = loaded.maps.pop("label")  # It is bound last, which is where a search looks first.

@@ -15,6 +15,11 @@ PREFIX = "alfwrapper-run-"
 _DAC_OVERRIDE = 1 << 1
 
 
+def is_unused(path: str) -> bool:
+    """Whether a cgroup is one that `run` made, before or after its program."""
+    return os.path.basename(path).startswith(PREFIX) and not cgroups.is_populated(path)
+
+
 def _remove_when_empty(path: str, entered: int) -> None:
     """The program takes our place by exec, so this runs in a process that stays outside."""
     os.setsid()

@@ -48,15 +48,23 @@ def _limit_to(loaded: KernelFilter, slots: Iterable[int], refuse: bool) -> None:
     loaded["exempt"].put(layouts.FIRST, bytes(exempt))
 
 
+def ports_with_clients(bound: Iterable[diag.Entry]) -> set[int]:
+    """The UDP ports that may have some. A connected socket on a high port is taken for the service's own."""
+    return {each.port for each in bound if each.is_unconnected or each.port < layouts.FIRST_EPHEMERAL_PORT}
+
+
 def _older_ports(path: str) -> set[int]:
-    """The UDP ports that may have clients. A connected socket on a high port is taken for the service's own."""
     found = diag.listeners((socket.IPPROTO_UDP,), cgroups=cgroups.ids(path)) if cgroups.is_populated(path) else []
-    return {each.port for each in found if each.is_unconnected or each.port < layouts.FIRST_EPHEMERAL_PORT}
+    return ports_with_clients(found)
 
 
-def _is_unused_leaf(path: str) -> bool:
-    """The cgroup that `run` makes, before or after its program."""
-    return os.path.basename(path).startswith(leaf.PREFIX) and not cgroups.is_populated(path)
+def keeper_does_enough(loaded: KernelFilter, old: metadata.Metadata, new: metadata.Metadata) -> bool:
+    """The rules in force tell what it does. The code does not, if a change was killed after it had added some."""
+    return new.keeper_kinds <= old.keeper_kinds and new.token_ports == old.token_ports and not keeper.is_missing(loaded)
+
+
+def new_keeper(backend: Backend, loaded: KernelFilter, known: metadata.Metadata, path: str) -> Starter | None:
+    return keeper.prepare(backend, loaded, known, cgroup=path, ports=known.token_ports)
 
 
 class CgroupTarget(Target):
@@ -79,7 +87,7 @@ class CgroupTarget(Target):
         found = [cls(each, loaded, survey) for each in here if cgroups.exists(each.path, each.id)]
         if found and survey.listeners.keys().isdisjoint(loaded.label.cookies):
             found = [each for each in found if each.listeners or not each.attachment.guard]
-        return [each for each in found if not _is_unused_leaf(each.cgroup)]
+        return [each for each in found if not leaf.is_unused(each.cgroup)]
 
     def extend(self, running: RunningFilter, job: Job) -> tuple[KernelFilter, Starter | None]:
         if self.is_locked:
@@ -97,11 +105,9 @@ class CgroupTarget(Target):
             loaded = backend.attach_cgroup(loaded, cgroups.open_folder(self.cgroup), False, lacking)
             if self.attachment.is_outdated:
                 peers.mark_older(loaded, _older_ports(self.cgroup))
-        # The rules in force tell what the keeper does. The code does not, if an earlier change was killed after this.
-        does_enough = new.keeper_kinds <= old.keeper_kinds and new.token_ports == old.token_ports
-        if does_enough and not has_moved and not self.attachment.is_outdated and not keeper.is_missing(loaded):
+        if not has_moved and not self.attachment.is_outdated and keeper_does_enough(loaded, old, new):
             return loaded, None
-        return loaded, keeper.prepare(running.backend, loaded, new, cgroup=self.cgroup, ports=new.token_ports)
+        return loaded, new_keeper(running.backend, loaded, new, self.cgroup)
 
     def detach(self, loaded: KernelFilter) -> None:
         from ...systemd import companion
@@ -187,7 +193,7 @@ class Cgroup(Site):
 
     def find(self, job: Job) -> list[RunningFilter]:
         """Rules from the same unit are replaced, and so are those from a command line by another's."""
-        present = () if _is_unused_leaf(self.cgroup) else filters_on(self.cgroup)
+        present = () if leaf.is_unused(self.cgroup) else filters_on(self.cgroup)
         found = self._replaced(present, lambda each: _protected_as(each) == job.origin.unit)
         for last in () if found else left_behind.of_last_run(job.unit, job.origin.unit, self.name.text):
             here = last.loaded.attachments[0]._replace(path=self.cgroup)
@@ -204,8 +210,7 @@ class Cgroup(Site):
         assert self.loaded
         if self._slots is not None:
             _limit_to(self.loaded, self._slots, refuse=False)
-        known = metadata.of(*job)
-        self.keeper = keeper.prepare(backend, self.loaded, known, cgroup=self.cgroup, ports=known.token_ports)
+        self.keeper = new_keeper(backend, self.loaded, metadata.of(*job), self.cgroup)
 
     def attach(self, job: Job) -> None:
         if not self.loaded:

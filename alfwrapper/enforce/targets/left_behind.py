@@ -6,7 +6,6 @@ can no longer be replaced, but their table can. So the service's next run gets t
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,12 +16,6 @@ from .. import metadata
 from .base import RunningFilter, Survey, Target
 
 
-def _has_ended(attachment: Attachment) -> bool:
-    if not cgroups.exists(attachment.path, attachment.id):
-        return True
-    return os.path.basename(attachment.path).startswith(leaf.PREFIX) and not cgroups.is_populated(attachment.path)
-
-
 class LeftBehind(Target):
     type = "cgroup"
 
@@ -31,7 +24,8 @@ class LeftBehind(Target):
 
     @classmethod
     def find(cls, loaded: KernelFilter, survey: Survey) -> list[LeftBehind]:
-        ended = (each for each in loaded.attachments if not each.guard and _has_ended(each))
+        whole = (each for each in loaded.attachments if not each.guard)
+        ended = (each for each in whole if not cgroups.exists(each.path, each.id) or leaf.is_unused(each.path))
         return [cls(each, found) for each in ended if (found := survey.listeners_by_cgroup.get(each.id))]
 
     def describe(self) -> dict[str, Any]:

@@ -16,7 +16,8 @@ from ...bpf.kernel_filter import Attachment, KernelFilter
 from ...bpf.loader import Backend
 from ...errors import Error
 from ...kernel import cgroups, diag, privileges, processes, sockets
-from .. import keeper, metadata, openings
+from .. import metadata, openings
+from . import cgroup
 from .base import Connection, Job, Name, RunningFilter, Site, Survey, Target
 
 if TYPE_CHECKING:
@@ -53,11 +54,6 @@ def watches_tunnels() -> bool:
     return os.path.exists(PIN)
 
 
-def stop_watching_tunnels() -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(PIN)
-
-
 def kernel_sockets() -> list[diag.Entry]:
     """The UDP sockets that no process holds."""
     bound, held = diag.listeners((socket.IPPROTO_UDP,)), processes.socket_inodes()
@@ -75,11 +71,6 @@ def _note_older_tunnels(loaded: KernelFilter) -> None:
 
 def _keys(known: metadata.Metadata) -> set[str]:
     return {key for section in known.sections for key in section.facts.quoted}
-
-
-def _keeper(backend: Backend, loaded: KernelFilter, job: Job, path: str) -> Starter | None:
-    known = metadata.of(*job)
-    return keeper.prepare(backend, loaded, known, cgroup=path, ports=known.token_ports)
 
 
 class MachineTarget(Target):
@@ -115,17 +106,17 @@ class MachineTarget(Target):
         if lacking or _keys(new) - _keys(old) or not watches_tunnels():
             _watch_tunnels(running.backend, loaded)
         openings.publish_all(loaded)
-        does_enough = new.keeper_kinds <= old.keeper_kinds and new.token_ports == old.token_ports
-        if does_enough and not lacking and not keeper.is_missing(loaded):
+        if not lacking and cgroup.keeper_does_enough(loaded, old, new):
             return loaded, None
-        return loaded, _keeper(running.backend, loaded, job, self.cgroup)
+        return loaded, cgroup.new_keeper(running.backend, loaded, new, self.cgroup)
 
     def detach(self, loaded: KernelFilter) -> None:
         from ..keeper import record
 
         loaded.require_known_format()
         record.retire(loaded)
-        stop_watching_tunnels()
+        with suppress(FileNotFoundError):
+            os.unlink(PIN)
         backends.for_cgroup().detach_cgroup(loaded, self._attachment.open())
 
 
@@ -168,13 +159,12 @@ class Machine(Site):
         assert self.loaded
         _learn_namespace(backend, self.loaded)
         openings.publish_all(self.loaded)
-        self.keeper = _keeper(backend, self.loaded, job, self.cgroup)
+        self.keeper = cgroup.new_keeper(backend, self.loaded, metadata.of(*job), self.cgroup)
 
     def attach(self, job: Job) -> None:
         if not self.loaded:
             return
-        bound = diag.listeners((socket.IPPROTO_UDP,))
-        if served := {each.port for each in bound if each.is_unconnected or each.port < layouts.FIRST_EPHEMERAL_PORT}:
+        if served := cgroup.ports_with_clients(diag.listeners((socket.IPPROTO_UDP,))):
             peers.mark_older(self.loaded, served)
         self.loaded = self._backend.attach_cgroup(self.loaded, cgroups.open_folder(self.cgroup, True), guard=False)
         try:
