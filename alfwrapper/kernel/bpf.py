@@ -15,13 +15,14 @@ from .libc import address, buffer, syscall
 _MAP_CREATE, _LOOKUP, _UPDATE, _DELETE, _NEXT_KEY, _PROG_LOAD = range(6)
 _TEST_RUN, _PROG_NEXT_ID, _MAP_NEXT_ID, _PROG_BY_ID, _MAP_BY_ID, _INFO = range(10, 16)
 _PIN, _ATTACH, _DETACH, _QUERY, _BTF_LOAD, _FREEZE, _LINK_CREATE, _BIND_MAP = 6, 8, 9, 16, 18, 22, 28, 35
+_ITERATOR_CREATE = 33
 
 HASH, ARRAY, PERCPU_HASH, PERCPU_ARRAY, LRU_HASH, LRU_PERCPU_HASH, LPM_TRIE = 1, 2, 5, 6, 9, 10, 11
 ARRAY_OF_MAPS, HASH_OF_MAPS, SK_STORAGE, RINGBUF = 12, 13, 24, 27
 PER_CPU = (PERCPU_HASH, PERCPU_ARRAY, LRU_PERCPU_HASH)
 NO_PREALLOC, MMAPABLE, INNER_MAP = 1, 1 << 10, 1 << 12
 SOCKET_FILTER, XDP, CGROUP_SKB, CGROUP_SOCK, CGROUP_SOCK_ADDR, CGROUP_SOCKOPT, SK_LOOKUP = 1, 6, 8, 9, 18, 25, 30
-_ATTACH_SK_LOOKUP = 36
+_TRACING, _ATTACH_ITERATOR, _ATTACH_SK_LOOKUP = 26, 28, 36
 # A cgroup's hooks.
 INGRESS, EGRESS, BIND4, BIND6, CONNECT4, CONNECT6, SENDMSG4, SENDMSG6, SETSOCKOPT = 0, 1, 8, 9, 10, 11, 14, 15, 22
 SOCK_CREATE, POST_BIND4, POST_BIND6 = 2, 12, 13
@@ -246,6 +247,16 @@ class Program(Descriptor):
         syscall("bpf", _TEST_RUN, attributes, len(attributes))
         result, nanoseconds = struct.unpack("=4xI28xI", attributes.raw)
         return result, nanoseconds
+
+
+def iterate(function: int, code: bytes) -> bytes:
+    """All that a program writes when the kernel's iterator with this BTF id runs it."""
+    instructions, licence = buffer(code), buffer(b"GPL\0")
+    start = (_TRACING, len(code) // 8, address(instructions), address(licence))
+    program = Descriptor(_bpf(_PROG_LOAD, "IIQQ44xI36xI", *start, _ATTACH_ITERATOR, function))
+    link = Descriptor(_bpf(_LINK_CREATE, "4I", program.fd, 0, _ATTACH_ITERATOR, 0))
+    iterator = Descriptor(_bpf(_ITERATOR_CREATE, "2I", link.fd, 0))
+    return b"".join(iter(lambda: os.read(iterator.fd, 1 << 16), b""))
 
 
 class Ring:

@@ -7,14 +7,10 @@ from __future__ import annotations
 
 import ctypes
 import errno
-import os
 import struct
 
-from .bpf import CALL, INSTRUCTION, Descriptor
-from .libc import address, buffer, syscall
+from .bpf import CALL, INSTRUCTION, iterate
 
-_PROG_LOAD, _LINK_CREATE, _ITERATOR_CREATE = 5, 28, 33
-_TRACING, _ITERATOR = 26, 28
 _STRUCT, _FUNCTION = 4, 12
 _PORT_LOCK = 8  # SOCK_BINDPORT_LOCK
 _GET_COOKIE, _WRITE = 46, 127
@@ -60,18 +56,8 @@ def _program(offset: int) -> bytes:
     return b"".join(INSTRUCTION.pack(code, source << 4 | target, *rest) for code, target, source, *rest in rows)
 
 
-def _create(command: int, layout: str, *fields: int) -> Descriptor:
-    attributes = buffer(struct.pack(f"={layout}", *fields))
-    return Descriptor(syscall("bpf", command, attributes, len(attributes)))
-
-
 def cookies() -> set[int]:
     """Of the UDP sockets in this network namespace whose program named the port. It needs root. Raises OSError."""
     function, bit = _look_up()
-    code, licence = buffer(instructions := _program(bit // 8)), buffer(b"GPL\0")
-    count = len(instructions) // INSTRUCTION.size
-    program = _create(_PROG_LOAD, "IIQQ44xI36xI", _TRACING, count, address(code), address(licence), _ITERATOR, function)
-    link = _create(_LINK_CREATE, "4I", program.fd, 0, _ITERATOR, 0)
-    iterator = _create(_ITERATOR_CREATE, "2I", link.fd, 0)
-    data = b"".join(iter(lambda: os.read(iterator.fd, 1 << 16), b""))
+    data = iterate(function, _program(bit // 8))
     return {cookie for cookie, locks in struct.iter_unpack("=2Q", data) if locks >> bit % 8 & _PORT_LOCK}

@@ -15,7 +15,7 @@ XDP_MODES = {"native": 4, "generic": 2}
 _GET_LINK, _SET_LINK, _GET_ROUTE = 18, 19, 26
 _PROPERTIES, _ALTERNATIVE_NAME = 52, 53
 _NAME, _XDP, _NESTED, _DESTINATION, _OUTPUT = 3, 43, 0x8000, 1, 4
-_PARENT, _MASTER, _PARENT_ELSEWHERE = 5, 10, 37
+_PARENT, _MASTER, _PARENT_NAMESPACE = 5, 10, 37
 _INFO, _KIND = 18, 1
 _XDP_FD, _XDP_FLAGS, _XDP_EXPECTED_FD = 1, 3, 8
 _XDP_IDS = {5: "native", 6: "generic", 7: "offloaded"}
@@ -30,14 +30,18 @@ class Link(NamedTuple):
     type: int
     xdp: dict[int, str]  # The mode of each attached program, by its id.
     master: int
-    parent: int
-    alternative_names: tuple[str, ...] = ()
-    kind: str = ""  # Such as bridge or tun. A physical interface has none.
-    leads_elsewhere: bool = False  # Its peer or its parent is in another network namespace.
+    parent: int  # Its peer or its parent, by the index in that one's own network namespace.
+    parent_namespace: bytes | None  # The number that this namespace has for that one, if it is another.
+    alternative_names: tuple[str, ...]
+    kind: str  # Such as bridge or tun. A physical interface has none.
 
     @property
     def names(self) -> tuple[str, ...]:
         return (self.name, *self.alternative_names)
+
+    @property
+    def leads_elsewhere(self) -> bool:
+        return self.parent_namespace is not None
 
 
 def _text(value: bytes) -> str:
@@ -52,9 +56,9 @@ def _link(reply: bytes) -> Link:
     master, parent = (int.from_bytes(found.get(key, b""), "little") for key in (_MASTER, _PARENT))
     properties = netlink.each_attribute(found.get(_PROPERTIES, b""))
     others = tuple(_text(value) for key, value in properties if key == _ALTERNATIVE_NAME)
-    driver, elsewhere = _text(netlink.attributes(found.get(_INFO, b"")).get(_KIND, b"")), _PARENT_ELSEWHERE in found
+    driver = _text(netlink.attributes(found.get(_INFO, b"")).get(_KIND, b""))
     name = _text(found[_NAME])
-    return Link(ifindex, name, kind, programs, master, 0 if elsewhere else parent, others, driver, elsewhere)
+    return Link(ifindex, name, kind, programs, master, parent, found.get(_PARENT_NAMESPACE), others, driver)
 
 
 def every() -> list[Link]:
@@ -111,7 +115,8 @@ def above(link: Link) -> set[str]:
     known, found = every(), {link.ifindex: link}
     for _ in range(8):
         masters = {each.master for each in found.values()}
-        found.update({each.ifindex: each for each in known if each.ifindex in masters or each.parent in found})
+        children = {each.ifindex for each in known if each.parent in found and not each.leads_elsewhere}
+        found.update({each.ifindex: each for each in known if each.ifindex in masters or each.ifindex in children})
     return {each.name for each in found.values()}
 
 

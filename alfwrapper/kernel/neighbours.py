@@ -12,10 +12,9 @@ from contextlib import suppress
 from . import links, netlink, processes
 from .bpf import Descriptor
 
-_GET_LINK, _GET_ADDRESS, _GET_NAMESPACE_ID = 18, 22, 90
-_PARENT, _LINK_INFO, _PARENT_NAMESPACE, _KIND = 5, 18, 37, 1
+_GET_ADDRESS, _GET_NAMESPACE_ID = 22, 90
 _ADDRESS, _LOCAL, _NAMESPACE_ID, _NAMESPACE_FD = 1, 2, 1, 3
-_LINK_HEAD, _ADDRESS_HEAD = struct.Struct("=4xi8x"), struct.Struct("=BxxBI")
+_ADDRESS_HEAD = struct.Struct("=BxxBI")
 _FORWARDING = {socket.AF_INET: "ipv4/ip_forward", socket.AF_INET6: "ipv6/conf/all/forwarding"}
 
 
@@ -27,14 +26,6 @@ def others() -> list[str]:
             paths[os.stat(path).st_ino] = path
     paths.pop(os.stat("/proc/thread-self/ns/net").st_ino, None)
     return list(paths.values())
-
-
-def _links() -> Iterator[tuple[int, bytes, dict[int, bytes]]]:
-    """Each one's index, kind and attributes."""
-    for reply in netlink.request(netlink.ROUTE, _GET_LINK, bytes(_LINK_HEAD.size), dump=True):
-        found = netlink.attributes(reply[_LINK_HEAD.size :])
-        kind = netlink.attributes(found.get(_LINK_INFO, b"")).get(_KIND, b"").rstrip(b"\0")
-        yield _LINK_HEAD.unpack_from(reply)[0], kind, found
 
 
 def _global_addresses() -> Iterator[tuple[int, int, str]]:
@@ -55,23 +46,21 @@ class Ways:
         for family, setting in _FORWARDING.items():
             with suppress(FileNotFoundError), open(f"/proc/sys/net/{setting}") as file:
                 self._forwarded.update([family] if int(file.read()) else [])
-        masters, kinds = {each.ifindex: each.master for each in links.every()}, {i: kind for i, kind, _ in _links()}
-        outer = {
-            master for ifindex, master in masters.items() if master and kinds.get(ifindex) not in (b"veth", b"tun")
-        }
-        self._bridged = {ifindex for ifindex, master in masters.items() if master in outer}
+        ours = links.every()
+        outer = {each.master for each in ours if each.master and each.kind not in ("veth", "tun")}
+        self._bridged = {each.ifindex for each in ours if each.master in outer}
 
     def addresses_in(self, path: str) -> list[str]:
         """Those that this namespace routes to, or that are on one of its links to other machines."""
         with processes.network_at(path):
-            theirs = list(_links())  # This makes the kernel give our namespace a number there.
+            theirs = links.every()  # This makes the kernel give our namespace a number there.
             question = bytes(4) + netlink.attribute(_NAMESPACE_FD, struct.pack("=i", self._home.fd))
             ours = netlink.attributes(netlink.request(netlink.ROUTE, _GET_NAMESPACE_ID, question)[0][4:])[_NAMESPACE_ID]
             addresses = list(_global_addresses())
         is_on_link = {
-            ifindex: kind != b"veth" or int.from_bytes(found.get(_PARENT, b""), "little") in self._bridged
-            for ifindex, kind, found in theirs
-            if found.get(_PARENT_NAMESPACE) == ours
+            each.ifindex: each.kind != "veth" or each.parent in self._bridged
+            for each in theirs
+            if each.parent_namespace == ours
         }
         return [
             text

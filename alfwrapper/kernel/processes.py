@@ -39,13 +39,15 @@ def lineage(pid: int) -> list[int]:
     return found
 
 
-def socket_inodes() -> set[int]:
-    """Of all sockets that any process holds."""
-    found: set[int] = set()
+def _held_sockets() -> Iterator[tuple[int, int, int]]:
+    """The inode of each socket that a process holds, with that process and its descriptor."""
     for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
         with suppress(OSError):
-            found.update(sockets.open_in(pid))
-    return found
+            yield from ((inode, pid, fd) for inode, fd in sockets.open_in(pid).items())
+
+
+def socket_inodes() -> set[int]:
+    return {inode for inode, _, _ in _held_sockets()}
 
 
 def holding_tun(name: str) -> list[int]:
@@ -72,13 +74,11 @@ def listeners(pid: int, port: int) -> list[socket.socket]:
     on_port = {entry.inode: entry for entry in diag.listeners(port=port)}
     holders: dict[int, tuple[int, int]] = {}
     addresses = set()
-    for other in (int(name) for name in os.listdir("/proc") if name.isdigit()):
-        with suppress(OSError):
-            for inode, fd in sockets.open_in(other).items():
-                if entry := on_port.get(inode):
-                    holders[inode] = (other, fd)
-                    if pid in lineage(other):
-                        addresses.add(entry.endpoint)
+    for inode, other, fd in _held_sockets():
+        if entry := on_port.get(inode):
+            holders[inode] = (other, fd)
+            if pid in lineage(other):
+                addresses.add(entry.endpoint)
     if not addresses:
         raise Error(f"process {pid} has no listener on port {port} in this network namespace; see `ss -lntup`")
     taken = []
