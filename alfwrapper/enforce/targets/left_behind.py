@@ -24,8 +24,8 @@ class LeftBehind(Target):
 
     @classmethod
     def find(cls, loaded: KernelFilter, survey: Survey) -> list[LeftBehind]:
-        whole = (each for each in loaded.attachments if not each.guard)
-        ended = (each for each in whole if not cgroups.exists(each.path, each.id) or leaf.is_unused(each.path))
+        covered = (each for each in loaded.attachments if not each.guard)
+        ended = (each for each in covered if not cgroups.exists(each.path, each.id) or leaf.is_unused(each.path))
         return [cls(each, found) for each in ended if (found := survey.listeners_by_cgroup.get(each.id))]
 
     def describe(self) -> dict[str, Any]:
