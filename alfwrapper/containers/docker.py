@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import quote
 
 from ..errors import Error
-from .model import Container, Gone, Subnet, understood
+from .model import DOCKER_SOCKET, Container, Gone, Subnet, understood
 from .runtime import Bridge, Runtime
 
 
@@ -25,14 +25,14 @@ def _subnet(config: Any) -> Subnet:
 class Docker(Runtime):
     name = "docker"
 
-    def __init__(self, path: str = "/run/docker.sock") -> None:
+    def __init__(self, path: str = DOCKER_SOCKET) -> None:
         self._path = path
 
-    def _ask(self, path: str, method: str = "GET") -> Any:
+    def _ask(self, path: str, method: str = "GET", timeout: float | None = None) -> Any:
         connection = http.client.HTTPConnection("docker")
         try:
             with socket.socket(socket.AF_UNIX) as connection.sock:
-                connection.sock.settimeout(self.timeout)
+                connection.sock.settimeout(timeout or self.timeout)
                 connection.sock.connect(self._path)
                 connection.request(method, path)
                 with connection.getresponse() as response:
@@ -77,7 +77,7 @@ class Docker(Runtime):
             return [each["Id"] for each in self._ask("/containers/json?all=1")]
 
     def _inspect(self, identifier: str) -> Any:
-        return self._ask(f"/containers/{quote(identifier, safe='')}/json")
+        return self._ask(f"/containers/{quote(identifier, safe='')}/json", timeout=self.inspect_timeout)
 
     def _image_labels(self, image: str) -> dict[str, str] | None:
         try:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..addresses.ports import UDP, describe
 from ..errors import Error
 
+DOCKER_SOCKET = "/run/docker.sock"
 PREFIX = "container:"  # Before a container's name, where a unit's name would stand.
 # Whose network a container is in. While Podman starts one, the host's looks like one that it has not made itself.
 OWN, HOST, SHARED, FORWARDED, UNCLEAR = "own", "host", "shared", "forwarded", "unclear"

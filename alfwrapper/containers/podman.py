@@ -28,15 +28,15 @@ def _published(mappings: Any) -> Iterator[Published]:
 class Podman(Runtime):
     name = "podman"
 
-    def _ask(self, *arguments: str) -> str:
-        command = f"`podman {' '.join(arguments)}`"
+    def _ask(self, *arguments: str, timeout: float | None = None) -> str:
+        command, timeout = f"`podman {' '.join(arguments)}`", timeout or self.timeout
         try:
             done = subprocess.run(
                 [_PROGRAM, *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace",
-                env=shipped.ENVIRONMENT, cwd="/", timeout=self.timeout,
+                env=shipped.ENVIRONMENT, cwd="/", timeout=timeout,
             )  # fmt: skip
         except subprocess.TimeoutExpired:
-            raise Error(f"{command} did not answer within {self.timeout}s; see `podman ps`") from None
+            raise Error(f"{command} did not answer within {timeout}s; see `podman ps`") from None
         if done.returncode:
             kind = Gone if "no such" in done.stderr else Error
             raise kind(f"{command} failed: {' '.join(done.stderr.split())}")
@@ -81,7 +81,7 @@ class Podman(Runtime):
             )
 
     def _inspect(self, identifier: str) -> Any:
-        return json.loads(self._ask("container", "inspect", identifier))[0]
+        return json.loads(self._ask("container", "inspect", identifier, timeout=self.inspect_timeout))[0]
 
     def _image_labels(self, image: str) -> dict[str, str] | None:
         found: dict[str, str] | None = json.loads(self._ask("image", "inspect", "--format={{json .Labels}}", image))

@@ -42,6 +42,7 @@ class Runtime(ABC):
 
     name: ClassVar[str]
     timeout: float = 45  # Seconds for which it may keep us waiting.
+    inspect_timeout: float = timeout  # Likewise for `inspect`, which waits until a start has ended.
 
     @abstractmethod
     def is_present(self) -> bool: ...

@@ -6,10 +6,9 @@ A trial's file is under /run, so a reboot ends it. While it is there, it is read
 from __future__ import annotations
 
 import os
-import re
 
 from ..errors import Error
-from ..files.storage import SYSTEM_RUNTIME, LaterVersion
+from ..files.storage import SYSTEM_RUNTIME
 from ..rules.model import Setting
 
 FOLDER, FORMAT = "/etc/alfwrapper", 1
@@ -46,10 +45,10 @@ def trial_path(path: str) -> str:
 
 def read(path: str) -> str:
     from ..files import ini
+    from . import unit_syntax
 
     text = ini.read_text(path)
-    if (found := re.search(r"(?m)^# Format ([0-9]{1,9})\s*$", text)) and int(found[1]) > FORMAT:
-        raise LaterVersion(path, found[1])
+    unit_syntax.require_format(text, path, FORMAT)
     return text
 
 

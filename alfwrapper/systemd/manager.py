@@ -6,6 +6,7 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 
 from ..addresses import listen
 from ..errors import Error
@@ -16,6 +17,7 @@ from .origin import Origin
 from .units import Unit
 
 _RUNNING = ("active", "activating", "reloading")
+_DEPENDENTS = ("RequiredBy", "RequisiteOf", "BoundBy", "ConsistsOf")
 _PROPERTIES = (
     "Id,LoadState,ActiveState,UnitFileState,FragmentPath,DropInPaths,Listen,Accept,Triggers,TriggeredBy,"
     "Conflicts,ConflictedBy,MainPID,ControlGroup,Result,NRestarts,SubState,InvocationID,Slice,Requires,After,"
@@ -55,17 +57,27 @@ def _words(text: str) -> list[str]:
     return shlex.split(text)
 
 
+def show(names: list[str], *properties: str) -> list[dict[str, str]]:
+    """Some properties of each unit, also of one that does not exist."""
+    blocks = systemctl("show", "-p", ",".join(properties), "--", *names).split("\n\n")
+    return [dict(line.split("=", 1) for line in block.splitlines()) for block in blocks]
+
+
+def start_in_turn(*groups: list[str]) -> None:
+    for group in filter(None, groups):
+        systemctl("start", "--", *group)
+
+
 def running_dependents(names: list[str]) -> list[str]:
-    """The other running units that systemd stops together with these."""
-    seen, found, latest = set(names), [], names
+    """The other running units that systemd stops together with these. A companion is left to its service."""
+    states: dict[str, str] = {}
+    latest = names
     while latest:
-        shown = systemctl("show", "--value", "-p", "RequiredBy,RequisiteOf,BoundBy,ConsistsOf", "--", *latest)
-        latest = sorted(set(_words(shown)) - seen)
-        seen.update(latest)
-        if latest:
-            states = systemctl("show", "--value", "-p", "ActiveState", "--", *latest).split()
-            found += [name for name, state in zip(latest, states) if state in _RUNNING]
-    return found
+        units = show(latest, "ActiveState", *_DEPENDENTS)
+        states.update((name, unit["ActiveState"]) for name, unit in zip(latest, units))
+        dependents = {name for unit in units for key in _DEPENDENTS for name in _words(unit.get(key, ""))}
+        latest = sorted(name for name in dependents - states.keys() if not companion.is_one(name))
+    return [name for name, state in states.items() if name not in names and state in _RUNNING]
 
 
 def units_with_jobs() -> dict[str, bool]:
@@ -75,11 +87,12 @@ def units_with_jobs() -> dict[str, bool]:
 
 
 class UnitProperties:
-    """A unit as the manager has loaded it."""
+    """A unit as the manager has loaded it. It asks each question once, so make another to see a change."""
 
     def __init__(self, name: str, shown: str = "") -> None:
         """`shown` is what systemctl has said of it already."""
         self._values: dict[str, list[str]] = {}
+        self._unit: Unit | None = None
         for line in (shown or systemctl("show", "-p", _PROPERTIES, "--", name)).splitlines():
             key, _, value = line.partition("=")
             self._values.setdefault(key, []).append(value)
@@ -105,7 +118,8 @@ class UnitProperties:
         return Origin([], unit=self.name, unit_files=(self.value("FragmentPath"), *self.words("DropInPaths")))
 
     def read(self) -> Unit:
-        return self.origin().read_unit()
+        self._unit = self._unit or self.origin().read_unit()
+        return self._unit
 
     def cgroup(self) -> str:
         """Empty for a unit that has no processes, unless its companion has made a cgroup for a start."""
@@ -118,6 +132,7 @@ class UnitProperties:
         lines = (line for line in self._values.get("Listen", ()) if not line.startswith(("/", "@", "vsock")))
         return any(line.endswith(("(Stream)", "(Datagram)")) for line in lines)
 
+    @cached_property
     def socket_units(self) -> list[UnitProperties]:
         """Those that pass IP sockets to a service. Their sockets belong to their own cgroups, not to the service's."""
         found = (UnitProperties(name) for name in self.triggers if name.endswith(".socket"))
@@ -134,6 +149,13 @@ class UnitProperties:
         if not any(found):
             raise Error(f"{self.name} has no IP socket to filter; add ListenStream= or ListenDatagram= with a port")
         return [address for address in found if address]
+
+
+def find(name: str) -> UnitProperties | None:
+    """None unless systemd can load this unit."""
+    with suppress(Error):
+        return UnitProperties(name)
+    return None
 
 
 def every_unit() -> Iterator[UnitProperties]:

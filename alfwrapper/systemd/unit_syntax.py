@@ -9,12 +9,24 @@ from collections.abc import Callable, Sequence
 from ..addresses.ports import Ports
 from ..errors import Error
 from ..files.ini import BLANK, Line, effective, logical_lines
+from ..files.storage import LaterVersion
 from ..rules.model import Setting
 from ..rules.table import RULES
 
 SECTION = "X-Alfwrapper"
 TARGET = re.compile(r"(?i)\s*\[\s*target\s([^\]]*)\]\s*(?:[#;].*)?")  # In a rules file, as `show` prints it.
 _KEYS = {key.lower(): key for key in RULES}
+
+
+def format_of(text: str) -> int:
+    """Of a file that `protect` has written."""
+    found = re.search(r"(?m)^# Format ([0-9]{1,9})\s*$", text)
+    return int(found[1]) if found else 1
+
+
+def require_format(text: str, path: str, latest: int) -> None:
+    if (found := format_of(text)) > latest:
+        raise LaterVersion(path, found)
 
 
 def section_for(ports: str) -> str:

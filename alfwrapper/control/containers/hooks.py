@@ -14,6 +14,7 @@ from ...enforce.targets.container import filters_inside
 from ...errors import Error
 from ...files import locks
 from ...kernel import cgroups, sockets
+from ...systemd import manager
 from ..apply import Caution
 from ..hooks.future_cgroup import folder_name
 from . import filtering, gate, records, runtimes
@@ -32,7 +33,7 @@ def _runtime_of(scope: str) -> tuple[Runtime, str] | None:
 
 def _future_cgroup(scope: str) -> str:
     """Its slice may not have started yet either."""
-    words = runtimes.shown(scope, "Slice")["Slice"].removesuffix(".slice").split("-")
+    words = manager.show([scope], "Slice")[0]["Slice"].removesuffix(".slice").split("-")
     slices = [f"{'-'.join(words[:count])}.slice" for count in range(1, len(words) + 1)] if any(words) else []
     return cgroups.folder_of("/" + "/".join(map(folder_name, (*slices, scope))))
 
@@ -89,12 +90,15 @@ def _finish(runtime: Runtime, identifier: str, docker: str) -> None:
         done = found
 
 
+def _without_labels(found: Inspected) -> Inspected:
+    return found._replace(container=found.container._replace(labels={}, image_labels={}))
+
+
 def _close_if_unfiltered(found: Inspected, docker: str) -> None:
     """A running container whose labels are refused counts as one without rules, which a closed machine closes."""
     with suppress(Error, OSError):
         if (path := filtering.cgroup_of(found)) and not filters_inside(path):
-            bare = found.container._replace(labels={}, image_labels={})
-            filtering.put_on(found._replace(container=bare), docker, Caution.FORCED)
+            filtering.put_on(_without_labels(found), docker, Caution.FORCED)
 
 
 def put_on_all(runtime: Runtime, ignores_labels: bool = False) -> Iterator[str]:
@@ -107,11 +111,9 @@ def put_on_all(runtime: Runtime, ignores_labels: bool = False) -> Iterator[str]:
         published.update(port.slot for port in found.container.ports or () if found.pid)
         if runtime.name == DOCKER:
             records.write(found.container)
-        if ignores_labels:
-            found = found._replace(container=found.container._replace(labels={}, image_labels={}))
         try:
             if found.pid:
-                filtering.put_on(found, service.cgroup, Caution.FORCED)
+                filtering.put_on(_without_labels(found) if ignores_labels else found, service.cgroup, Caution.FORCED)
         except (Error, OSError) as error:
             yield f"the container {found.container.name}: {error}"
             _close_if_unfiltered(found, service.cgroup)
@@ -126,7 +128,7 @@ def after_start(scope: str) -> None:
     if not (owner := (runtimes.by_name(DOCKER), "") if scope == DOCKER else _runtime_of(scope)):
         return
     runtime, identifier = owner
-    runtime.timeout = _START_SECONDS
+    runtime.inspect_timeout = _START_SECONDS
     service = DockerService.now() if runtime.name == DOCKER else None
     if service and not service.pid:  # A question would start it again.
         return

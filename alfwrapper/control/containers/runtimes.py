@@ -6,18 +6,13 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...containers.model import Inspected
+from ...containers.model import DOCKER_SOCKET, Inspected
 from ...containers.runtime import Runtime
 from ...errors import Error, warn
 from ...kernel import cgroups
-from ...systemd.manager import systemctl
+from ...systemd import manager
 
 DOCKER = "docker"
-
-
-def shown(unit: str, *properties: str) -> dict[str, str]:
-    lines = systemctl("show", f"--property={','.join(properties)}", "--", unit).splitlines()
-    return dict(line.split("=", 1) for line in lines)
 
 
 class DockerService(NamedTuple):
@@ -27,7 +22,7 @@ class DockerService(NamedTuple):
 
     @classmethod
     def now(cls) -> DockerService:
-        said = shown(f"{DOCKER}.service", "ActiveState", "ControlGroup", "MainPID")
+        (said,) = manager.show([f"{DOCKER}.service"], "ActiveState", "ControlGroup", "MainPID")
         return cls(
             said["ActiveState"], said["ControlGroup"] and cgroups.folder_of(said["ControlGroup"]), int(said["MainPID"])
         )
@@ -43,12 +38,17 @@ def by_name(name: str) -> Runtime:
     return Podman()
 
 
+def _would_start_docker() -> bool:
+    service, socket = manager.show([f"{DOCKER}.service", f"{DOCKER}.socket"], "ActiveState", "MainPID")
+    return service["MainPID"] == "0" and socket["ActiveState"] == "active"
+
+
 def present(may_start: bool) -> Iterator[Runtime]:
     """A question on Docker's socket makes systemd start Docker, and with it the containers that restart always."""
     if not os.path.isdir("/run/systemd/system"):
         return
-    would_start = not DockerService.now().pid and shown(f"{DOCKER}.socket", "ActiveState")["ActiveState"] == "active"
-    for runtime in map(by_name, ("podman",) if would_start and not may_start else (DOCKER, "podman")):
+    asks_docker = os.path.exists(DOCKER_SOCKET) and (may_start or not _would_start_docker())
+    for runtime in map(by_name, (DOCKER, "podman") if asks_docker else ("podman",)):
         if runtime.is_present():
             yield runtime
 

@@ -7,11 +7,10 @@ from collections.abc import Collection
 
 from ...containers.model import Inspected
 from ...errors import Error
-from ...files import storage
-from ...systemd import own_command
+from ...systemd import own_command, unit_syntax
 from ...systemd.manager import systemctl
 from ..apply import Caution
-from ..protect import companion_unit
+from ..protect import companion_unit, storage
 from . import filtering, gate, hooks, runtimes
 from .runtimes import DOCKER, DockerService
 
@@ -54,9 +53,7 @@ def _read(unit: str) -> str | None:
             text = file.read()
     except FileNotFoundError:
         return None
-    version = text.partition("# Format ")[2].partition("\n")[0]
-    if version.isdecimal() and int(version) > _FORMAT:
-        raise storage.LaterVersion(_path(unit), version)
+    unit_syntax.require_format(text, _path(unit), _FORMAT)
     return text
 
 
@@ -70,12 +67,7 @@ def _write(wanted: list[str]) -> None:
     }
     changed = {unit: text for unit, text in texts.items() if _read(unit) != text}
     for unit, text in changed.items():
-        if text:
-            storage.write_whole(_path(unit), text.encode(), 0o644)
-        else:
-            os.unlink(_path(unit))
-            if not os.listdir(folder := os.path.dirname(_path(unit))):
-                os.rmdir(folder)
+        storage.write(_path(unit), text)
     if changed:
         systemctl("daemon-reload")
 
@@ -93,8 +85,7 @@ def prepare(left_out: dict[str, str]) -> bool:
     Returns whether that is new, so that the running ones need refresh().
     """
     is_new = not all(is_on(name) for name in _DROP_INS if name not in left_out)
-    for template in TEMPLATES:
-        companion_unit.provide_unit(template)
+    companion_unit.provide_units(*TEMPLATES)
     _write([name for name in _DROP_INS if name not in left_out or is_on(name)])
     if DOCKER not in left_out and (path := DockerService.now().cgroup) and not gate.is_on(path):
         gate.close(path)

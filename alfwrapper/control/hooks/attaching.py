@@ -121,7 +121,7 @@ def job_of(unit: UnitProperties, caution: Caution = Caution.STARTING) -> Job:
 
 def attach_service(service: UnitProperties, name: str | None, caution: Caution, path: str = "") -> None:
     """As a hook, or as the companion, which gives the `path` of the cgroup to come."""
-    job, units = job_of(service, caution), [unit for unit in service.socket_units() if unit.active]
+    job, units = job_of(service, caution), [unit for unit in service.socket_units if unit.active]
     # As the hook of one of those units, it must leave the rest alone: they may be starting too.
     if starting := [unit for unit in units if unit.name == own_unit.socket_name()]:
         filter_service(job, service, starting, "", caution)
@@ -136,12 +136,12 @@ def attach_unit(unit_name: str, name: str | None, caution: Caution) -> None:
     if unit.name.endswith(".service"):
         attach_service(unit, name, caution)
         return
-    checks.require_no_stray_rules(unit.read())
+    checks.require_no_stray_rules(parsed := unit.read())
     job = job_of(unit, caution)
     if job.policy.filter:
         from ...bpf.own_filter import require_trusted
 
-        require_trusted(job.policy, steering.service_user(unit.read()))
+        require_trusted(job.policy, steering.service_user(parsed))
     set_rules(job, [OpenSockets(manager.unit_sockets(unit), Name.of(name, unit.name))], caution)
 
 

@@ -69,7 +69,7 @@ def _made_ready(service: UnitProperties) -> Iterator[str]:
 def _prepare(service: UnitProperties) -> str:
     """Returns the cgroup that must still be there when the service starts, if there is one."""
     unit = service.read()
-    sockets = [each for each in service.socket_units() if _attaches_own_rules(each)]
+    sockets = [each for each in service.socket_units if _attaches_own_rules(each)]
     has_rules = not sockets or unit.has_our_section or bool(Copies(service.name).rules())
     name = checks.chosen_name(unit) or None
     if service.is_running:  # `systemctl start` runs us even then. It is no reload, so a filter keeps its rules.
@@ -132,7 +132,7 @@ def prepare(name: str) -> None:
     except Error as error:
         # A failed companion would keep a connection's service loaded, and so use up one of MaxConnections= for good.
         service = UnitProperties(name)
-        accepts = (each.value("Accept") == "yes" for each in service.socket_units())
+        accepts = (each.value("Accept") == "yes" for each in service.socket_units)
         if service.is_running or not service.value("Job") or not (names.is_for_one_connection(name) or any(accepts)):
             raise
         manager.systemctl("cancel", service.value("Job"))

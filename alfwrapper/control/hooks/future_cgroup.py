@@ -35,10 +35,17 @@ def folder_name(unit: str) -> str:
     return f"_{unit}"
 
 
+def _cgroup_of_slice(service: UnitProperties) -> str:
+    """Most services share their companion's slice, and then systemd need not be asked."""
+    name = service.value("Slice")
+    is_shared = cgroups.name_of(os.getpid()) == f"/{name}/{companion.name_for(service.name)}"
+    return f"/{name}" if is_shared else UnitProperties(name).value("ControlGroup")
+
+
 def path_for(service: UnitProperties) -> str:
     if name := service.value("ControlGroup"):  # Processes are left over from its last run.
         return cgroups.folder_of(name)
-    if not (parent := UnitProperties(service.value("Slice")).value("ControlGroup")):
+    if not (parent := _cgroup_of_slice(service)):
         raise Error(f"{service.name} is not starting; start that, and not {companion.name_for(service.name)}")
     return os.path.join(cgroups.folder_of(parent), folder_name(service.name))
 

@@ -6,7 +6,6 @@ import copy
 import os
 import signal
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Callable, Optional, TypeVar
@@ -27,7 +26,6 @@ from ...systemd.origin import Origin
 from ...systemd.units import Unit
 from .. import safety
 from ..apply import Caution
-from ..hooks import future_cgroup
 from . import companion_unit, drop_ins, edit_checks, in_force, rule_text, storage, target_names
 from .editing import MODES, Edit, Editor, How
 
@@ -97,7 +95,7 @@ def judged(read: Callable[[], Policy], name: str) -> Policy:
     return policy
 
 
-def check_opening(unit: Unit, policy: Policy) -> None:
+def _check_opening(unit: Unit, policy: Policy) -> None:
     """Against the rules in the unit's present files, which hold even while nothing of it runs."""
     if not unit.has_our_section:
         safety.check_against_machine(policy, None)
@@ -127,7 +125,7 @@ def _last_words(units: Iterable[str], since: float) -> str:
     return " ".join(" ".join(said).removeprefix("alfwrapper: ").split())
 
 
-class Protected(ABC):
+class Protected:
     """A target that `protect` changes. An instance makes one change, from the state that it found.
 
     Only apply() and change() write files, because a trial's go to another folder.
@@ -140,11 +138,9 @@ class Protected(ABC):
         self.is_trial = False
         self.edit: Edit | None = None  # Without one, the origin's rules replace the sections that they have.
         self._rewrites_rules = True
-        self._planned: Texts = {}
         self.caution = Caution.FORCED  # Only new rules are checked. A way back must always be open.
         self.policy: Policy | None = None  # The new rules, once they are checked.
         self.announce: Callable[[Policy], None] = lambda policy: None  # For checked rules that change something.
-        self.before_change: Callable[[], None] = lambda: None  # Runs after all checks, before anything is written.
 
     def read_texts(self) -> tuple[Texts, Texts]:
         """The permanent files, and those in force, which differ during a trial."""
@@ -153,35 +149,36 @@ class Protected(ABC):
 
     @property
     def written_to(self) -> str:
-        """The file that protect() puts the rules in."""
+        """The file that change() puts the rules in."""
         return storage.trial_path(self.paths[0]) if self.is_trial else self.paths[0]
 
-    @abstractmethod
-    def protect(self, origin: Origin, force: bool) -> Policy | None:
-        """Check the rules, compile them, and call change(). Returns all the rules in force, if the target takes any."""
+    @property
+    def is_forced(self) -> bool:
+        return self.caution is Caution.FORCED
 
-    @abstractmethod
+    def plan(self, origin: Origin) -> Texts:
+        """Check the rules, compile them, and set `policy`. Returns the files for change(), and changes nothing."""
+        raise NotImplementedError
+
     def activate(self, texts: Texts) -> None:
         """Bring the running system in line with these drop-ins, which systemd has just loaded, and verify it."""
+        raise NotImplementedError
 
     def restore(self) -> None:
         """After a failed change, bring the running system back. The old drop-ins are loaded again."""
         self.activate(self.in_force)
 
     def report(self) -> list[str]:
-        """More lines to print after protect()."""
+        """More lines to print after change()."""
         return []
-
-    def check_undo(self) -> None:  # noqa: B027
-        """Raise an error if undo() needs --force."""
 
     def load_files(self) -> None:
         """After they are written, and before activate()."""
         systemctl("daemon-reload")
 
-    def cause_of(self, error: Error | OSError, paths: list[str], since: float) -> str:
-        """Why a change of these files failed."""
-        said = _last_words(map(drop_ins.unit_of, paths), since)
+    def cause_of(self, error: Error | OSError, since: float) -> str:
+        """Why a change failed."""
+        said = _last_words(map(drop_ins.unit_of, self.paths), since)
         return f"{self.name} did not come up: {said}" if said else str(error)
 
     @property
@@ -214,12 +211,12 @@ class Protected(ABC):
         """Whether these running filters are all that the target needs now."""
         return bool(filters)
 
-    def is_up_to_date(self) -> bool:
-        """From before_change(): whether the files and the filters would stay as they are."""
+    def is_up_to_date(self, planned: Texts) -> bool:
+        """After plan(): whether the files and the filters would stay as they are."""
         if self._rewrites_rules or self.is_on_trial or self.permanent[self.paths[0]] is None:
             return False
-        for path in self.paths if self._planned else ():
-            if drop_ins.frame(self._planned.get(path), path) != drop_ins.frame(self.permanent[path], path):
+        for path in self.paths:
+            if drop_ins.frame(planned.get(path), path) != drop_ins.frame(self.permanent[path], path):
                 return False
         filters = in_force.filters(self.name)
         return all(map(in_force.is_up_to_date, filters)) and self.has_all_filters(filters)
@@ -244,6 +241,15 @@ class Protected(ABC):
         self._rewrites_rules = bool(faults) or before != after
         return rule_text.write(changed)
 
+    def check_drop_in(self, present: Unit, text: str) -> tuple[Unit, Policy]:
+        """The unit with this text in the drop-in for its rules, and the rules that it then has."""
+        unit = with_drop_in(present, self.paths[0], text)
+        policy = self.policy = judge(unit)
+        if not self.is_forced:
+            _check_opening(present, policy)
+        checks.require_enforced(unit)
+        return unit, policy
+
     def apply(self, texts: Texts) -> None:
         """Write these drop-ins, and bring the running system in line. Paths that are left out are removed."""
         texts = {**dict.fromkeys(self.paths), **texts}
@@ -256,23 +262,17 @@ class Protected(ABC):
         self.activate(texts)
 
     def change(self, texts: Texts) -> None:
-        """Like apply(), but all or nothing."""
-        ignore_hangups()
-        paths = list(dict.fromkeys((*self.paths, *texts)))
-        old_files = {file: storage.read(file) for path in paths for file in (path, storage.trial_path(path))}
-        services = [drop_ins.unit_of(path) for path, text in texts.items() if companion.DEPENDENCY in (text or "")]
-        for service in services:
-            future_cgroup.folder_name(service)  # It refuses a name that has no sure place.
-        self._planned = texts
-        self.before_change()
-        for service in services:
-            companion_unit.provide(service)
+        """Like apply(), but all or nothing. Call ignore_hangups() first."""
+        old_files = {file: storage.read(file) for path in self.paths for file in (path, storage.trial_path(path))}
+        for path, text in texts.items():
+            if companion.DEPENDENCY in (text or ""):
+                companion_unit.provide(drop_ins.unit_of(path))
         began = time.time()
         try:
             with Copies(self.name).restored_on_failure():
                 self.apply(texts)
         except (Error, OSError) as error:
-            cause = self.cause_of(error, paths, began)
+            cause = self.cause_of(error, began)
             self.caution = Caution.FORCED
             try:
                 for file, text in old_files.items():

@@ -13,7 +13,6 @@ from ...errors import Error, warn
 from ...files.storage import runtime_path, write_whole
 from ...rules import items
 from ...rules.items import Item
-from ...rules.model import Policy
 from ...systemd import kept_files
 from ...systemd.manager import systemctl
 from ...systemd.origin import Origin
@@ -22,7 +21,7 @@ from ..apply import Caution
 from ..containers import switching
 from ..hooks import boot
 from . import drop_ins, edit_checks, finding, in_force, kept_entries, storage, target_names, trials
-from .base import Protected, ignore_hangups
+from .base import Protected, Texts, ignore_hangups
 from .editing import MODES, Edit, names_clients, scope_of
 
 
@@ -33,10 +32,6 @@ class Outcome(NamedTuple):
     is_changed: bool
     added: list[Item]
     removed: list[Item]
-
-
-class _NothingToDo(Exception):
-    pass
 
 
 def _idle_trial_path(name: str) -> str:
@@ -51,18 +46,18 @@ def _end_idle_trial(name: str) -> bool:
     return False
 
 
-def _outcome(protected: Protected, earlier: list[Item]) -> Outcome:
+def _outcome(protected: Protected, texts: Texts, earlier: list[Item]) -> Outcome:
     later = list(items.of(protected.policy.settings if protected.policy else ()))
     if protected.edit and protected.policy:
-        edit_checks.require_effect(protected.edit, set(earlier), protected.policy, protected.caution is Caution.FORCED)
+        edit_checks.require_effect(protected.edit, set(earlier), protected.policy, protected.is_forced)
     added, removed = items.missing_from(earlier, later), items.missing_from(later, earlier)
-    return Outcome(protected.name, bool(added or removed) or not protected.is_up_to_date(), added, removed)
+    return Outcome(protected.name, bool(added or removed) or not protected.is_up_to_date(texts), added, removed)
 
 
-def _finish(protected: Protected, policy: Policy | None) -> None:
+def _finish(protected: Protected) -> None:
     if not protected.is_trial:
         trials.close_all(protected.name)
-    if not policy:
+    if not (policy := protected.policy):
         return
     last_good.remember(policy, protected.name)
     if any(each.refreshes for each in policy.address_sets.values()):
@@ -80,26 +75,22 @@ def protect(
     """With `only_looks`, it stops after the checks, as it does when there is nothing to change."""
     trials.require_no_other(protected)
     protected.caution = Caution.FORCED if force else Caution.TYPED
-    earlier, outcome = list(items.of(protected.rules_in_force())), Outcome(protected.name, True, [], [])
+    protected.is_trial = bool(trial_seconds)
+    earlier = list(items.of(protected.rules_in_force()))
     if not only_looks:
         _end_idle_trial(protected.name)
-    with suppress(_NothingToDo):
+    texts = protected.plan(origin)
+    outcome = _outcome(protected, texts, earlier)
+    if outcome.is_changed and protected.policy:
+        protected.announce(protected.policy)
+    if only_looks:
+        return outcome
+    if outcome.is_changed:
+        ignore_hangups()
         with trials.trying(protected, trial_seconds) if trial_seconds else nullcontext():
-            go_on = protected.before_change
-
-            def decide() -> None:
-                nonlocal outcome
-                outcome = _outcome(protected, earlier)
-                if outcome.is_changed and protected.policy:
-                    protected.announce(protected.policy)
-                if only_looks or not outcome.is_changed:
-                    raise _NothingToDo
-                go_on()
-
-            protected.before_change = decide
-            policy = protected.protect(origin, force)
-        _finish(protected, policy)
-    if trial_seconds and not (only_looks or outcome.is_changed):
+            protected.change(texts)
+        _finish(protected)
+    elif trial_seconds:
         write_whole(_idle_trial_path(protected.name), b"")
     return outcome
 
@@ -154,7 +145,6 @@ def undo(name: str, force: bool = False) -> None:
     else:
         trials.require_no_other(protected)
         if not force:
-            protected.check_undo()
             for each in in_force.filters(name):
                 logins.check_opening_kept(each.loaded, 0)
         protected.undo()

@@ -13,7 +13,7 @@ from ...enforce.targets.base import RunningFilter
 from ...errors import Error, collected_warnings
 from ...kernel import cgroups, privileges
 from ...rules import building
-from ...rules.model import Policy, Setting
+from ...rules.model import Setting
 from ...systemd import kept_files
 from ...systemd.origin import Origin
 from ..containers import filtering, runtimes, switching
@@ -91,11 +91,11 @@ class ProtectedContainer(ProtectedFile):
             raise Error(f"{self._short} is a rootless container of {privileges.user_name(user)}; {fix}")
         _require_a_runtime(self._left_out)
 
-    def protect(self, origin: Origin, force: bool) -> Policy:
+    def plan(self, origin: Origin) -> Texts:
         # Podman is slow to tell its settings, and each of its containers tells those that it has.
         unasked = ["podman"] if self._found and switching.is_on("podman") else []
         self._left_out = switching.obstacles(may_start=True, unasked=unasked)
-        text, settings = self.planned(origin)
+        text, settings = self.new_file(origin)
         # An error is to quote the flag that was typed, and not a line that is not written yet.
         typed = {each[:2]: each.place for each in self.edit.settings} if self.edit else {}
         for found in self._found:
@@ -107,8 +107,7 @@ class ProtectedContainer(ProtectedFile):
         policy = self.policy = base.judged(lambda: building.build(settings, False, edit_checks.NO_RULES), self.name)
         cgroup.require_supported(policy)
         precompile(policy, ["cgroup"])
-        self.change({self.paths[0]: text})
-        return policy
+        return {self.paths[0]: text}
 
     def activate(self, texts: Texts) -> None:
         """This container is first, so that its failure is an error, and another's only a warning."""
@@ -153,19 +152,17 @@ class ProtectedContainers(Protected):
     def rules_in_force(self) -> list[Setting]:
         return []
 
-    def is_up_to_date(self) -> bool:
+    def is_up_to_date(self, planned: Texts) -> bool:
         return switching.is_in_line(self._left_out)
 
-    def protect(self, origin: Origin, force: bool) -> None:
+    def plan(self, origin: Origin) -> Texts:
         self._left_out = switching.obstacles(may_start=True)
         _require_a_runtime(self._left_out)
-        if self.is_trial and not self.is_up_to_date():
+        if self.is_trial and not switching.is_in_line(self._left_out):
             raise Error("labels cannot be put on trial; first run `alfwrapper protect --containers` without --try")
-        self.before_change()
-        base.ignore_hangups()
-        self.activate({})
+        return {}
 
-    def activate(self, texts: Texts) -> None:
+    def change(self, texts: Texts) -> None:
         if problems := switching.turn_on(self._left_out):
             raise Error(f"labels are enforced from now on, but not for {'; nor for '.join(problems)}")
 

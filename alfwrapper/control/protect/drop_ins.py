@@ -19,11 +19,6 @@ FOLDER = "/etc/systemd/system"
 _TIMEOUT = "10min"
 
 
-def format_of(text: str) -> int:
-    found = re.search(r"(?m)^# Format ([0-9]{1,9})\s*$", text)
-    return int(found[1]) if found else 1
-
-
 def rules_path(unit: str) -> str:
     return f"{FOLDER}/{unit}.d/alfwrapper.conf"
 
@@ -49,7 +44,7 @@ def owner(path: str) -> str:
 def frame(text: str | None, path: str) -> object:
     """What a drop-in says besides its rules, in a form that can be compared."""
     lines = unit_syntax.parse(text or "", path, "", [])
-    return format_of(text or ""), [line[:3] for line in lines if not unit_syntax.is_ours(line.section)]
+    return unit_syntax.format_of(text or ""), [line[:3] for line in lines if not unit_syntax.is_ours(line.section)]
 
 
 def timeout_line(unit: Unit) -> str:

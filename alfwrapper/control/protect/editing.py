@@ -170,7 +170,8 @@ class Editor:
             part, rest = _ports(share), _ports(_slots(source) - share) if source else ""
             placed = [each._replace(ports=part) for each in given]
             if part == source:
-                entries = self._changed(entries, how, placed) if given else self._outside(entries, part)
+                outside = [each for each in entries if each.setting.ports != part]
+                entries = self._changed(entries, how, placed) if given else outside
                 continue
             for other in (each for each in self._others if source and each.ports == source):
                 raise Error(f"{other.place}: this rule is for port {source} as a whole; give all of those to --port")
@@ -186,10 +187,6 @@ class Editor:
             changed = self._changed([*narrowed, *copied], how, placed) if given else narrowed
             entries = entries if changed == [*narrowed, *copied] else changed
         return entries
-
-    @staticmethod
-    def _outside(entries: list[Entry], ports: str) -> list[Entry]:
-        return [each for each in entries if each.setting.ports != ports]
 
     def _present(self, entries: list[Entry]) -> set[str]:
         return _directions([*self._others, *_settings(entries)]) | ({_IN} if self._is_closed else set())

@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 
 from ...errors import Error
-from ...systemd import names, search, tools
+from ...systemd import manager, names, search, tools
 from ...systemd.manager import UnitProperties, UnknownUnit
 from . import drop_ins, storage, target_names
 from .base import Protected
@@ -14,12 +14,6 @@ from .container import ProtectedContainer, ProtectedContainers
 from .machine import ProtectedMachine
 from .service_unit import ProtectedService
 from .socket_unit import ProtectedSocket
-
-
-def _loaded(name: str) -> UnitProperties | None:
-    with suppress(Error):
-        return UnitProperties(name)
-    return None
 
 
 def _protected(text: str, candidates: set[str]) -> str:
@@ -55,9 +49,10 @@ def unit_name(text: str, is_protected: bool = False) -> str:
     With `is_protected`, it means the service or the socket unit, whichever has drop-ins from `protect`.
     """
     if names.full(text) == text:
-        return unit.name if (unit := _loaded(text)) else text
-    service = _loaded(f"{text}.service")
-    socket = _loaded(f"{text}.socket") or (service and _loaded(f"{service.name.removesuffix('.service')}.socket"))
+        return unit.name if (unit := manager.find(text)) else text
+    service, socket = manager.find(f"{text}.service"), manager.find(f"{text}.socket")
+    if service and not socket and service.name != f"{text}.service":  # An alias, such as sshd for ssh.
+        socket = manager.find(f"{service.name.removesuffix('.service')}.socket")
     candidates = {f"{text}.service", f"{text}.socket", *(unit.name for unit in (service, socket) if unit)}
     if is_protected and (name := _protected(text, candidates)):
         return name

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from ...errors import Error
 from ...rules.model import Setting
 from ...systemd import kept_files, unit_syntax
@@ -19,7 +16,7 @@ class ProtectedFile(Protected):
     def __init__(self, name: str) -> None:
         super().__init__(name, [kept_files.path_of(name)])
 
-    def planned(self, origin: Origin) -> tuple[str, list[Setting]]:
+    def new_file(self, origin: Origin) -> tuple[str, list[Setting]]:
         """The file's new text, and its settings."""
         typed = target_names.as_typed(self.name)
         header = (
@@ -32,13 +29,8 @@ class ProtectedFile(Protected):
     def load_files(self) -> None:
         pass
 
-    def cause_of(self, error: Error | OSError, paths: list[str], since: float) -> str:
+    def cause_of(self, error: Error | OSError, since: float) -> str:
         return str(error)
-
-    @contextmanager
-    def confirming(self) -> Iterator[None]:
-        """The block makes the trial's file the permanent one."""
-        yield
 
     def undo(self) -> None:
         if not self.has_files:

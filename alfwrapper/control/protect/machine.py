@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,7 +18,6 @@ from ...systemd import machine_unit
 from ...systemd.manager import systemctl
 from ...systemd.origin import Origin
 from .. import logins, safety
-from ..apply import Caution
 from ..containers import switching
 from ..guard_and_detach import detach
 from ..hooks.boot import ORIGIN
@@ -26,12 +26,22 @@ from . import base, companion_unit
 from .kept_file import ProtectedFile
 
 
-def _start_at_boot() -> None:
-    """Starting it now shows that it can run."""
-    systemctl("enable", machine_unit.NAME)
+def _start_at_boot(is_unit_new: bool = True) -> None:
+    """Starting it now shows that it can run. Enabling it also reloads systemd, which is slow."""
+    if is_unit_new or not os.path.exists(machine_unit.LINK):
+        systemctl("enable", machine_unit.NAME)
     systemctl("start", machine_unit.NAME)
     if machine_unit.is_turned_off():
         warn(f"the machine will be open after a reboot, for as long as the kernel has the option {machine_unit.OFF}")
+
+
+@contextmanager
+def confirming() -> Iterator[None]:
+    """The block makes the trial's file the permanent one."""
+    for each in machine.filters():
+        logins.require_lasting(metadata.read(each.loaded), openings.planned())
+    yield
+    _start_at_boot()
 
 
 class ProtectedMachine(ProtectedFile):
@@ -46,7 +56,7 @@ class ProtectedMachine(ProtectedFile):
     def _check(self, policy: Policy) -> None:
         for each in (running := machine.filters()):
             safety.check_new_table(policy, each, self.caution)
-        if self.caution is Caution.FORCED:
+        if self.is_forced:
             return
         opened = openings.planned()
         if not running:
@@ -54,17 +64,16 @@ class ProtectedMachine(ProtectedFile):
         if not self.is_trial:
             logins.require_lasting(policy, opened)
 
-    def protect(self, origin: Origin, force: bool) -> Policy:
+    def plan(self, origin: Origin) -> base.Texts:
         cgroups.mount_point()  # It refuses a machine without cgroup v2.
         machine_unit.require_unmasked()
         if not sockets.is_in_first_namespace():
             raise Error("this shell has a network namespace of its own; close the machine from the host's")
-        text, settings = self.planned(origin)
+        text, settings = self.new_file(origin)
         policy = self.policy = base.judged(lambda: building.build(settings, False, "", machine=True), self.name)
         self._check(policy)
         precompile(policy, ["cgroup"])
-        self.change({self.paths[0]: text})
-        return policy
+        return {self.paths[0]: text}
 
     def _take_off(self) -> None:
         if machine_unit.is_enabled():
@@ -74,10 +83,10 @@ class ProtectedMachine(ProtectedFile):
     def _put_on(self) -> None:
         with collected_warnings():  # New rules have been judged, and going back must forgive as a boot does.
             job = Job(last_good.read(ORIGIN, self.name), ORIGIN, self.name)
-        companion_unit.provide_unit(machine_unit.NAME)
+        is_unit_new = companion_unit.provide_units(machine_unit.NAME)
         set_rules(job, [machine.Machine(cgroups.mount_point())], self.caution, remember=False)
         if not self.is_trial:
-            _start_at_boot()
+            _start_at_boot(is_unit_new)
 
     def activate(self, texts: base.Texts) -> None:
         if texts[self.paths[0]] is None and not self._stays_on:
@@ -89,13 +98,6 @@ class ProtectedMachine(ProtectedFile):
             problems = [*left_out.values(), *switching.turn_on(left_out)]
         for problem in problems:
             warn(problem)
-
-    @contextmanager
-    def confirming(self) -> Iterator[None]:
-        for each in machine.filters():
-            logins.require_lasting(metadata.read(each.loaded), openings.planned())
-        yield
-        _start_at_boot()
 
     @property
     def has_files(self) -> bool:

@@ -38,7 +38,7 @@ def _unit(name: str) -> Unit | None:
 
 def migrated(text: str, path: str) -> str:
     """The admin may have edited the file, so all that `protect` did not write stays as it is."""
-    name, old_format = drop_ins.unit_of(path), drop_ins.format_of(text)
+    name, old_format = drop_ins.unit_of(path), unit_syntax.format_of(text)
     unit, body = _unit(name), re.sub(r"(?m)^# Format [0-9]+\s*\n", "", text, count=1)
     if name.endswith(".socket"):
         if old_format == 1 and unit:
@@ -61,7 +61,7 @@ def migrate(path: str) -> bool:
     """A permanent drop-in, and a trial's of the same name. Returns whether systemd must be reloaded."""
     changes = {}
     for file in (path, storage.trial_path(path)):
-        if (text := storage.read(file)) and text != storage.HIDDEN and drop_ins.format_of(text) < drop_ins.FORMAT:
+        if (text := storage.read(file)) and text != storage.HIDDEN and unit_syntax.format_of(text) < drop_ins.FORMAT:
             changes[file] = text, migrated(text, file)
     for file, (old, new) in changes.items():
         if companion.DEPENDENCY in new:

@@ -18,7 +18,7 @@ from ...systemd.origin import Origin
 from ...systemd.units import Unit
 from .. import carried_bans, safety
 from ..guard_and_detach import detach
-from ..hooks import attaching
+from ..hooks import attaching, future_cgroup
 from ..new_rules import precompile
 from . import base, drop_ins
 
@@ -36,15 +36,16 @@ class ProtectedService(base.Protected):
         name = self._service.name
         super().__init__(name, [drop_ins.rules_path(name), *map(self._socket_path, self._sockets)])
         self._is_untouched = False
+        self._earlier_listeners: list[diag.Entry] = []
         self._stopped: list[list[str]] = []  # What was running before a restart, in the order of starting.
 
     def _find_sockets(self) -> list[UnitProperties]:
         """Also the one of the same name that nothing has loaded, since it may be enabled later."""
-        found = {unit.name: unit for unit in self._service.socket_units()}
-        with suppress(Error):
-            unit = UnitProperties(f"{self._service.name.removesuffix('.service')}.socket")
-            if self._service.name in unit.words("Triggers") and unit.has_ip_socket():
-                found[unit.name] = unit
+        found = {unit.name: unit for unit in self._service.socket_units}
+        name = f"{self._service.name.removesuffix('.service')}.socket"
+        unit = None if name in self._service.triggers else manager.find(name)
+        if unit and self._service.name in unit.words("Triggers") and unit.has_ip_socket():
+            found[unit.name] = unit
         return list(found.values())
 
     def _socket_path(self, unit: UnitProperties) -> str:
@@ -52,6 +53,10 @@ class ProtectedService(base.Protected):
 
     def read_unit(self) -> Unit:
         return self._service.read()
+
+    @property
+    def _waits_for_companion(self) -> bool:
+        return all(companion.name_for(self.name) in self._service.words(key) for key in ("Requires", "After"))
 
     def has_all_filters(self, filters: list[RunningFilter]) -> bool:
         if self._service.cgroup() and not any(each.target.covers_future_ports for each in filters):
@@ -61,7 +66,7 @@ class ProtectedService(base.Protected):
         return wanted <= {metadata.read(each.loaded).unit for each in filters}
 
     def _listeners(self) -> list[diag.Entry]:
-        path = UnitProperties(self.name).cgroup()
+        path = self._service.cgroup()
         with attaching.in_namespace_of(path):
             return cgroup.listeners_in(path, Survey()) if path else []
 
@@ -98,15 +103,12 @@ class ProtectedService(base.Protected):
                 f"these connected clients stay connected, but the rules turn their next connection away: {names}{more}"
             )
 
-    def protect(self, origin: Origin, force: bool) -> Policy:
+    def plan(self, origin: Origin) -> base.Texts:
         """The new rules add to the unit's own."""
-        rules, command = self.rule_sections(origin, unit := self._service.read()), own_command.for_units()
-        texts: base.Texts = {self.paths[0]: f"{drop_ins.HEADER}{drop_ins.companion_section(self.name)}{rules}"}
-        present, unit = unit, base.with_drop_in(unit, self.paths[0], texts[self.paths[0]] or "")
-        policy = self.policy = base.judge(unit)
-        if not force:
-            base.check_opening(present, policy)
-        checks.require_enforced(unit)
+        rules, command = self.rule_sections(origin, self.read_unit()), own_command.for_units()
+        text = f"{drop_ins.HEADER}{drop_ins.companion_section(self.name)}{rules}"
+        texts: base.Texts = {self.paths[0]: text}
+        unit, policy = self.check_drop_in(self.read_unit(), text)
         try:
             steering.require_none_in(unit)
         except Error as error:
@@ -126,14 +128,18 @@ class ProtectedService(base.Protected):
             addresses += each.addresses()
         variants |= {"tcp" if address.tcp else "udp" for address in addresses}
 
-        listeners = self._listeners()
+        listeners = self._earlier_listeners = self._listeners()
         slots = {*(each.endpoint.slot for each in addresses), *(entry.slot for entry in listeners)}
         safety.check_new_filter(policy, lambda session: session.port in slots, self.caution)
         precompile(policy, sorted(variants))
-        self.change(texts)
+        future_cgroup.folder_name(self.name)  # It refuses a name that has no sure place.
+        return texts
+
+    def change(self, texts: base.Texts) -> None:
+        super().change(texts)
+        assert self.policy
         with attaching.in_namespace_of(self._service.cgroup()):
-            self._warn_of_clients(policy, [*listeners, *self._passed_listeners()])
-        return policy
+            self._warn_of_clients(self.policy, [*self._earlier_listeners, *self._passed_listeners()])
 
     def _passed_listeners(self) -> list[diag.Entry]:
         lent = (each for each in running.own() if each.loaded.label.cookies and self._has_our_rules(each))
@@ -146,7 +152,7 @@ class ProtectedService(base.Protected):
 
     def _restart_with_sockets(self, service: UnitProperties) -> None:
         """A socket's filter is locked, so only a new socket can be rid of it, or take rules that need other code."""
-        units = [unit.name for unit in service.socket_units() if unit.active]
+        units = [unit.name for unit in service.socket_units if unit.active]
         say(f"restarting {', '.join([*units, self.name] if service.active else units)}, whose sockets are locked")
         dependents = manager.running_dependents([self.name, *units])
         with carried_bans.across_restart(self.name):
@@ -155,13 +161,13 @@ class ProtectedService(base.Protected):
             self._start_again()
 
     def _start_again(self) -> None:
-        for group in filter(None, self._stopped):
-            with suppress(Error):  # It fails for a unit that is no longer loaded.
-                systemctl("reset-failed", "--", *group)
-            systemctl("start", "--", *group)
+        if names := [name for group in self._stopped for name in group]:
+            with suppress(Error):  # It fails for a unit that is no longer loaded, and goes on with the others.
+                systemctl("reset-failed", "--", *names)
+        manager.start_in_turn(*self._stopped)
 
     def activate(self, texts: base.Texts) -> None:
-        service = UnitProperties(self.name)
+        service = self._service = UnitProperties(self.name)
         has_locked_sockets, has_rules = bool(self._passed_listeners()), bool(texts[self.paths[0]])
         with suppress(Error):  # A unit that cannot be read must not stop --undo.
             unit = service.read()
@@ -174,7 +180,7 @@ class ProtectedService(base.Protected):
         with collected_warnings():  # New rules have been judged, and going back must forgive as a start does.
             job = attaching.job_of(service)
         try:
-            units = [unit for unit in service.socket_units() if unit.active]
+            units = [unit for unit in service.socket_units if unit.active]
             attaching.filter_service(job, service, units, service.cgroup(), self.caution, remember=False)
         except NeedsRestart:  # It comes only after all checks have passed.
             if not has_locked_sockets:
@@ -184,19 +190,19 @@ class ProtectedService(base.Protected):
             self._is_untouched = True
             raise
         if companion.DEPENDENCY in (texts[self.paths[0]] or ""):
-            self._try_companion(service)
+            self._try_companion()
 
     def restore(self) -> None:
         if not self._is_untouched:
             super().restore()
             self._start_again()
 
-    def _try_companion(self, service: UnitProperties) -> None:
+    def _try_companion(self) -> None:
         """Otherwise the next start would be the first to find out that it cannot run."""
         name = companion.name_for(self.name)
-        if name not in service.words("Requires") or name not in service.words("After"):
+        if not self._waits_for_companion:
             raise Error(f"systemd does not make {self.name} wait for {name}; see `systemctl cat {self.name}`")
-        if service.is_running:
+        if self._service.is_running:
             systemctl("start", "--", name)
 
     def report(self) -> list[str]:

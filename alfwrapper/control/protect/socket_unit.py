@@ -7,6 +7,7 @@ import re
 import socket
 import time
 from contextlib import suppress
+from functools import cached_property
 from glob import glob
 from typing import NamedTuple
 
@@ -16,13 +17,13 @@ from ...enforce.targets.base import RunningFilter
 from ...errors import Error, warn
 from ...kernel import diag, sockets
 from ...rules.model import Policy
-from ...systemd import checks, manager, own_command, steering
+from ...systemd import manager, own_command, steering
 from ...systemd.manager import UnitProperties, systemctl
 from ...systemd.origin import Origin
 from ...systemd.units import Unit
 from .. import carried_bans, new_rules, safety
 from ..guard_and_detach import detach
-from ..hooks import attaching
+from ..hooks import attaching, future_cgroup
 from . import base, drop_ins
 
 _SETTLING_SECONDS = 1  # systemd calls a service of Type=simple started before its program has done anything.
@@ -46,13 +47,20 @@ def _configured_sshd_ports() -> set[int]:
     return ports
 
 
+def _is_filtered(unit: UnitProperties) -> bool:
+    with suppress(Error):
+        manager.verify(unit)
+        return True
+    return False
+
+
 class _Running(NamedTuple):
     socket: bool
     service: bool
 
 
 class ProtectedSocket(base.Protected):
-    """A socket unit and its service. Only protect() reads their files, so that a typo there cannot stop --undo."""
+    """A socket unit and its service. Only plan() reads their files, so that a typo there cannot stop --undo."""
 
     def __init__(self, name: str) -> None:
         self._socket = UnitProperties(name)
@@ -68,8 +76,12 @@ class ProtectedSocket(base.Protected):
         others = [each for each in (self._service.triggers if self._service else ()) if each.endswith(".socket")]
         self._siblings = [each for each in map(UnitProperties, sorted(set(others) - {name})) if each.active]
         self._before = _Running(self._socket.active, bool(self._service and self._service.active))
-        self._dependents = manager.running_dependents([*self._units, *(each.name for each in self._siblings)])
         self._tries_service = False
+
+    @cached_property
+    def _dependents(self) -> list[str]:
+        """Those that ran before the first stop."""
+        return manager.running_dependents([*self._units, *(each.name for each in self._siblings)])
 
     @property
     def _was_stopped(self) -> bool:
@@ -81,44 +93,32 @@ class ProtectedSocket(base.Protected):
         return self._socket.read()
 
     def has_all_filters(self, filters: list[RunningFilter]) -> bool:
-        with suppress(Error):
-            manager.verify(self._socket)
-            return bool(filters)
-        return False
+        return _is_filtered(self._socket) and bool(filters)
 
     def _rivals(self) -> list[UnitProperties]:
         """Services that cannot run together with the socket, as Fedora's sshd.service and sshd.socket."""
         names = self._socket.words("Conflicts") + self._socket.words("ConflictedBy")
-        found = []
-        for name in sorted({name for name in names if name.endswith(".service")}):
-            with suppress(Error):  # It is not installed.
-                found.append(UnitProperties(name))
-        return found
+        return list(filter(None, map(manager.find, sorted({name for name in names if name.endswith(".service")}))))
 
     def _remove_guard(self) -> None:
         """The guard stays on the service's cgroup for as long as that has processes, such as sshd's open logins."""
         detach(lambda: attaching.filters_from(self.name, UnitProperties(self._service_name).cgroup()))
 
     def _restart(self, running: _Running, is_protected: bool) -> None:
-        with carried_bans.across_restart(self.name):
-            self._stop_and_start(running, is_protected)
-
-    def _stop_and_start(self, running: _Running, is_protected: bool) -> None:
         # The service's other sockets could start it halfway, and then systemd would not start ours.
-        siblings = [sibling.name for sibling in self._siblings]
-        systemctl("stop", "--", *self._units, *siblings)
-        if self._service and not is_protected:
-            self._remove_guard()
-        with suppress(Error):  # It fails for a unit that is no longer loaded.
-            systemctl("reset-failed", "--", *self._units)
-        if running.socket:
-            systemctl("start", "--", self.name)
-        if siblings:
-            systemctl("start", "--", *siblings)
-        if running.service:
-            systemctl("start", "--", self._service_name)
-        if self._dependents:
-            systemctl("start", "--", *self._dependents)
+        siblings, dependents = [sibling.name for sibling in self._siblings], self._dependents
+        with carried_bans.across_restart(self.name):
+            systemctl("stop", "--", *self._units, *siblings)
+            if self._service and not is_protected:
+                self._remove_guard()
+            with suppress(Error):  # It fails for a unit that is no longer loaded.
+                systemctl("reset-failed", "--", *self._units)
+            manager.start_in_turn(
+                [self.name] if running.socket else [],
+                siblings,
+                [self._service_name] if running.service else [],
+                dependents,
+            )
 
     def _try_service(self) -> None:
         """Otherwise the first client would find out that the service cannot start."""
@@ -182,16 +182,7 @@ class ProtectedSocket(base.Protected):
                 f"{instead}, narrow ListenStream= with `systemctl edit {self.name}`, or add --force"
             )
 
-    def _warn_of_siblings(self) -> None:
-        for sibling in self._siblings:
-            with suppress(Error):
-                sibling.addresses()
-                try:
-                    manager.verify(sibling)
-                except Error:
-                    warn(f"{sibling.name} also leads to {self._service_name}, and has no filter; protect it too")
-
-    def protect(self, origin: Origin, force: bool) -> Policy:
+    def plan(self, origin: Origin) -> base.Texts:
         """The new rules add to the unit's own."""
         rules, command = self.rule_sections(origin, unit := self._socket.read()), own_command.for_units()
         if lent := [path for path in unit.paths if os.path.basename(path) == f"alfwrapper-{self._service_name}.conf"]:
@@ -199,11 +190,7 @@ class ProtectedSocket(base.Protected):
             raise Error(f"{lent[0]}: {self.name} has the rules of its service; {fix}")
         service = self._service.read() if self._service else Unit(self._service_name, user=False)
         socket_text = drop_ins.for_socket(command, unit, rules, self._was_stopped)
-        present, unit = unit, base.with_drop_in(unit, self.paths[0], socket_text)
-        policy = self.policy = base.judge(unit)
-        if not force:
-            base.check_opening(present, policy)
-        checks.require_enforced(unit)
+        unit, policy = self.check_drop_in(unit, socket_text)
         if policy.filter:
             from ...bpf.own_filter import require_trusted
 
@@ -212,12 +199,19 @@ class ProtectedSocket(base.Protected):
         self._require_no_rival()
         addresses = self._socket.addresses()
         ports = {address.port for address in addresses if address.tcp}
-        if not force and drop_ins.runs_sshd(service):
+        if not self.is_forced and drop_ins.runs_sshd(service):
             self._check_move(ports, policy)
         safety.check_new_filter(policy, lambda session: session.port in ports, self.caution)
         precompile(policy, addresses, is_guarded=bool(self._service))
         # A service of Type=oneshot would wait for a client.
-        self._tries_service = bool(self._service) and not force and service.last("Service", "Type") != "oneshot"
-        self.change(dict(zip(self.paths, (socket_text, drop_ins.for_service(unit, service)))))
-        self._warn_of_siblings()
-        return policy
+        may_try = bool(self._service) and not self.is_forced
+        self._tries_service = may_try and service.last("Service", "Type") != "oneshot"
+        future_cgroup.folder_name(self._service_name)  # It refuses a name that has no sure place.
+        return dict(zip(self.paths, (socket_text, drop_ins.for_service(unit, service))))
+
+    def change(self, texts: base.Texts) -> None:
+        super().change(texts)
+        for sibling in self._siblings:
+            with suppress(Error):
+                if sibling.addresses() and not _is_filtered(sibling):
+                    warn(f"{sibling.name} also leads to {self._service_name}, and has no filter; protect it too")

@@ -12,9 +12,9 @@ from glob import glob
 from ...errors import Error
 from ...files.storage import LaterVersion, write_whole
 from ...rules import table
-from ...systemd import kept_files
+from ...systemd import kept_files, unit_syntax
 from ...systemd.origin import TRIAL_FOLDER
-from .drop_ins import FOLDER, FORMAT, NOTICE, format_of
+from .drop_ins import FOLDER, FORMAT, NOTICE
 
 HIDDEN = f"{NOTICE}# A trial does without the drop-in of this name.\n"
 
@@ -43,8 +43,7 @@ def read(path: str) -> str | None:
         return None
     if not text.startswith(NOTICE):
         raise Error(f"{path}: `protect` did not write this, and leaves it alone; move it away")
-    if (found := format_of(text)) > FORMAT:
-        raise LaterVersion(path, found)
+    unit_syntax.require_format(text, path, FORMAT)
     return text
 
 

@@ -20,9 +20,8 @@ from ...files import locks, own_copy
 from ...files.storage import make_folder, read_record, runtime_path, write_record
 from ...systemd.manager import UnitProperties, systemctl
 from ...systemd.own_command import quote
-from . import finding, kept_entries, storage, target_names
+from . import finding, kept_entries, machine, storage, target_names
 from .base import Protected, Texts
-from .kept_file import ProtectedFile
 
 _VERSION = 1
 _WATCHDOG_PATH = "/run/systemd/system/alfwrapper-trial@.service"
@@ -113,13 +112,9 @@ def _start_watchdog(trial: Trial) -> None:
 def trying(protected: Protected, seconds: float) -> Iterator[None]:
     """Makes the change inside the block a trial. Its time starts when the block ends."""
     trial = Trial(os.urandom(4).hex(), protected.name, list(protected.paths), protected.permanent)
-
-    def arm() -> None:
+    try:
         trial.save()
         _start_watchdog(trial)
-
-    protected.is_trial, protected.before_change = True, arm
-    try:
         yield
     except BaseException:
         # If the new drop-ins are still there, the record stays, and the watchdog takes them back at once.
@@ -135,17 +130,6 @@ def trying(protected: Protected, seconds: float) -> Iterator[None]:
             earlier.close()
 
 
-@contextmanager
-def _confirming(name: str) -> Iterator[None]:
-    if target_names.is_unit(name):
-        yield
-        systemctl("daemon-reload")
-    else:
-        protected = finding.by_name(name)
-        with protected.confirming() if isinstance(protected, ProtectedFile) else nullcontext():
-            yield
-
-
 def confirm(unit: str) -> str:
     """Returns the path of the drop-in that now holds the rules."""
     trials = [trial for trial in every() if trial.unit == unit]
@@ -155,13 +139,15 @@ def confirm(unit: str) -> str:
     paths = trials[0].paths
     for path in (path for path in paths if storage.read(path) != trials[0].earlier[path]):
         raise Error(f"{path} was edited during the trial, and confirming would lose that; run `protect` again")
-    with _confirming(unit):
+    with machine.confirming() if unit == target_names.MACHINE else nullcontext():
         for path in paths:
             storage.write(path, storage.read_in_force(path))
         for path in paths:
             storage.write(storage.trial_path(path), None)
         Copies(unit).end_trial(is_kept=True)
         close_all(unit)
+    if target_names.is_unit(unit):
+        systemctl("daemon-reload")
     return paths[0]
 
 
