@@ -137,6 +137,11 @@ def attach_unit(unit_name: str, name: str | None, caution: Caution) -> None:
         attach_service(unit, name, caution)
         return
     checks.require_no_stray_rules(parsed := unit.read())
+    if caution is not Caution.STARTING and not parsed.rule_lines() and (lender := checks.lender(parsed)):
+        # By hand, do what its hook does. A filter in the socket's own name would miss the service's changes.
+        service = UnitProperties(lender.name)
+        filter_service(job_of(service, caution), service, [unit], "", caution)
+        return
     job = job_of(unit, caution)
     if job.policy.filter:
         from ...bpf.own_filter import require_trusted

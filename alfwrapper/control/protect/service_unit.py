@@ -59,6 +59,8 @@ class ProtectedService(base.Protected):
         return all(companion.name_for(self.name) in self._service.words(key) for key in ("Requires", "After"))
 
     def has_all_filters(self, filters: list[RunningFilter]) -> bool:
+        if not self._waits_for_companion:  # `protect` was killed before it had reloaded systemd.
+            return False
         if self._service.cgroup() and not any(each.target.covers_future_ports for each in filters):
             return False
         filters_incoming = self.policy and any(part.filters_incoming for part in self.policy.parts)
