@@ -14,7 +14,7 @@ BITS = {4: 32, 6: 128}
 FAMILY = {4: AF_INET, 6: AF_INET6}
 MAX_ENTRIES = 5_000_000
 MAPPED = 0xFFFF  # The upper 96 bits of ::ffff:a.b.c.d.
-_SHORTEST_SUBNET = {4: 8, 6: 16}
+_SHORTEST_SUBNET = {4: 8, 6: 16}  # Nobody writes a host's own subnet with a shorter length.
 
 NAMED = {
     "any": "0.0.0.0/0 ::/0",
@@ -51,6 +51,10 @@ class Prefix(NamedTuple):
     def widened(self, length: int) -> Prefix:
         host_bits = BITS[self.version] - length
         return Prefix(self.version, self.network >> host_bits << host_bits, length)
+
+    def codes_around(self) -> set[int]:
+        """Its own code, and that of every prefix that covers it."""
+        return {self.widened(length).code for length in range(self.length + 1)}
 
     def __str__(self) -> str:
         text = inet_ntop(FAMILY[self.version], self.packed)
@@ -131,11 +135,6 @@ def _is_wildcard_mask(address: Prefix) -> bool:
     return address.version == 4 and 0 < address.network < 1 << 24 and not address.network & address.network + 1
 
 
-def looks_cut_short(masked: Prefix) -> bool:
-    """For a prefix that was written with host bits. Nobody writes a host's own subnet with so short a length."""
-    return masked.length < _SHORTEST_SUBNET[masked.version]
-
-
 def _words(text: str) -> list[str]:
     """A range, or an address with its length or netmask, is one word, however it is spaced."""
     text = re.sub(r"[][]", "", " ".join(text.lower().split()))
@@ -174,7 +173,7 @@ def parse_prefixes(text: str, warn: Callable[[str], None], doubt: Callable[[str]
         prefix, masked = parse_prefix(f"{address}/{_mask_length(mask)}" if "." in mask else word)
         if found and not slash and (_is_wildcard_mask(prefix) or (word.startswith("255.") and _mask_length(word))):
             raise ValueError(f"{word} looks like a netmask; write a length, as in 10.0.0.0/8, or /32 for an address")
-        if masked and looks_cut_short(prefix):
+        if masked and prefix.length < _SHORTEST_SUBNET[prefix.version]:
             doubt(f"{word} looks cut short, and would stand for {prefix}; complete its length, or write {prefix}")
         elif masked:
             warn(f"{word} has host bits set, and is read as {prefix}")

@@ -39,8 +39,8 @@ def on(fd: int, holder: str = "") -> Iterator[None]:
 
 
 @contextmanager
-def held(name: str, holder: str = "", busy: str = "", patience: float | None = None) -> Iterator[None]:
-    """This user's lock of that name. With the message `busy`, it fails instead of waiting.
+def held(name: str, holder: str = "", patience: float | None = None) -> Iterator[None]:
+    """This user's lock of that name.
 
     With `patience`, a process that can make no file locks our package's folder instead. Any user can hold that
     lock, so after so many seconds the process goes on without it.
@@ -55,7 +55,5 @@ def held(name: str, holder: str = "", busy: str = "", patience: float | None = N
                 stack.callback(os.close, fd := os.open(shipped.PACKAGE, os.O_RDONLY))
                 _take_within(fd, patience)
         else:
-            if busy and not _take_within(fd, 0):
-                raise Error(busy)
             stack.enter_context(on(fd, holder))
         yield

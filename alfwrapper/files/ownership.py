@@ -107,9 +107,8 @@ def opener(path: str, flags: int) -> int:
     try:
         found, target = os.fstat(handle), os.readlink(held := f"/proc/self/fd/{handle}")
         folder, name = os.path.split(writer.path)
-        is_inside = f"{target}/".startswith(
-            os.path.normpath(os.path.join(os.path.realpath(folder), name)).rstrip("/") + "/"
-        )
+        entrance = os.path.normpath(os.path.join(os.path.realpath(folder), name))
+        is_inside = f"{target}/".startswith(entrance.rstrip("/") + "/")
         is_harmless = stat.S_ISREG(found.st_mode) or target == os.devnull
         if not (is_inside or found.st_uid == writer.uid or (is_harmless and _is_public(target))):
             raise OSError(errno.EACCES, f"a user can write {writer.path}, and a link there leads to {target}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import binascii
 import os
 import re
 from hashlib import blake2s
@@ -63,12 +62,8 @@ def read(path: str) -> Key:
         raise Error(f"{path}:1: not a key file; make one with `alfwrapper keygen`")
     if fields[0] != f"{_FORMAT}1":
         raise Error(f"{path}:1: this key's format is unknown here; upgrade alfwrapper")
-    try:
-        secret = binascii.unhexlify(fields[1]) if len(fields) == 2 else b""
-    except ValueError:
-        secret = b""
-    if len(secret) != 32:
+    if len(fields) != 2 or not re.fullmatch("[0-9a-f]{64}", fields[1]):
         raise Error(f"{path}:1: the key is damaged: it is one line with 64 hex digits; copy the file again")
     if os.name == "posix" and mode & 0o077:
         raise Error(f"{path}: others can read or change this key; run `chmod 600` on it")
-    return _named(path, secret)
+    return _named(path, bytes.fromhex(fields[1]))

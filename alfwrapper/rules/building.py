@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ..addresses import prefixes, values
 from ..addresses.ports import Ports
 from ..errors import Error
-from . import inheritance, ranges, rejecting, unsaid
+from . import inheritance, ranges, unsaid
 from .files import FileReader
 from .model import DENY, MAX_SECTIONS, Place, Policy, Setting
 from .table import RULES, SECTIONS, quote
@@ -81,6 +81,16 @@ def _check_sections(policy: Policy) -> None:
             raise Error(f"{part.quoted['DryRun']}: this holds for its own section only; put it beside the rules")
 
 
+def _check_reject(policy: Policy) -> None:
+    for part in filter(policy.rejects, policy.parts):
+        reject = part.quoted.get("Reject") or policy.quoted["Reject"]
+        if part.filter:
+            raise Error(f"{reject}: what your own filter drops may be a knock, so it is never refused; remove Reject=")
+        if part.knocks:
+            fix = "remove Reject=" if part.reject else f"write Reject=no in the section for port {part.ports}"
+            raise Error(f"{reject}: a client whose knock is lost would give up instead of knocking again; {fix}")
+
+
 def build(
     settings: Sequence[Setting],
     xdp: bool,
@@ -101,7 +111,7 @@ def build(
         before = len(part.addresses), len(part.outgoing)
         policy.summary.append(_apply(part, setting))
         added = (*part.addresses[before[0] :], *part.outgoing[before[1] :])
-        policy.entries += sum(len(codes) for entry in added for codes in entry.codes.values())
+        policy.entries += sum(entry.size for entry in added)
         if policy.entries > prefixes.MAX_ENTRIES:
             raise Error(f"{quote(setting)}: a filter holds {prefixes.MAX_ENTRIES} entries; use shorter lists")
     for part in policy.parts:
@@ -109,7 +119,7 @@ def build(
         part.dry_run |= machine and policy.dry_run
     if policy.sections:
         _check_sections(policy)
-    rejecting.check(policy)
+    _check_reject(policy)
     ranges.port_groups(policy.outgoing)
     if not (policy.outgoing or any(part.filters_incoming for part in policy.parts)):
         raise Error(no_rules)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..addresses import prefixes, values
 from ..addresses.ports import Ports
 from .model import Setting
-from .table import RULES, path_of
+from .table import PORT_WORD, RULES, path_of
 
 _LISTS = ("PREFIXES", "NAMES", "ADDRESSES")
 _REPEATED = ("AllowFile", "DenyFile", "KnockKeyFile", "Set", "DenyPort")
@@ -47,7 +47,7 @@ def _addresses(text: str) -> list[str]:
 
 
 def _destinations(text: str) -> list[str]:
-    addresses, *ports = re.split(r"(?i)(?<![^\s,])ports?(?![^\s,])", text, maxsplit=1)
+    addresses, *ports = re.split(PORT_WORD, text, maxsplit=1)
     endings = [f" port {word}" for word in str(Ports.parse(ports[0])).split()] if ports else [""]
     return [address + ending for address in _addresses(addresses) for ending in endings]
 

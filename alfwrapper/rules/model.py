@@ -100,6 +100,10 @@ class Addresses(NamedTuple):
     ports: Ports | None = None  # For an outgoing rule: the destination ports, if not all.
     is_inherited: bool = False  # See rules/inheritance.py.
 
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.codes.values()))
+
 
 class Policy:
     """The plain section, which also holds the sections for ports. Each of those is a Policy too."""

@@ -19,16 +19,11 @@ _WRITTEN = "written"  # The source that stands for all addresses in rules and in
 
 def _denials(policy: Policy) -> dict[str, int]:
     denied = [each for part in policy.parts for each in (*part.addresses, *part.outgoing) if each.listing == DENY]
-    found = {
-        _WRITTEN: sum(
-            len(codes) for each in denied if not (each.locate or each.is_inherited) for codes in each.codes.values()
-        )
-    }
+    found = {_WRITTEN: sum(each.size for each in denied if not (each.locate or each.is_inherited))}
     found.update((path, size.entries) for path, size in policy.files.sizes.items() if size.denies)
     locators = {each.locate for each in denied}
-    for source, count in (
-        item for each in policy.address_sets.values() if each.locate in locators for item in each.sizes
-    ):
+    denied_sets = [each for each in policy.address_sets.values() if each.locate in locators]
+    for source, count in (item for each in denied_sets for item in each.sizes):
         if source.key == "Address":
             found[_WRITTEN] += count
         elif source.refresh:
@@ -84,13 +79,10 @@ class Reading(NamedTuple):
     def require_nothing_lost(self, policy: Policy) -> None:
         """What a source holds is checked where it is read. Here it is the rules, whose lines may be cut or gone."""
         earlier = {os.path.abspath(each.place): each.value for each in self.settings}
-        for setting in {each.place.rpartition(":")[0]: each for each in policy.settings if each.place}.values():
+        last_lines = {each.place.rpartition(":")[0]: each for each in policy.settings if each.place}
+        for path, setting in last_lines.items():
             old = earlier.get(os.path.abspath(setting.place), "")
-            if (
-                old != setting.value
-                and old.startswith(setting.value)
-                and not ends_whole(setting.place.rpartition(":")[0])
-            ):
+            if old != setting.value and old.startswith(setting.value) and not ends_whole(path):
                 fix = "restore it, or if that is right, end the line"
                 raise Error(f"{setting.place}: the file ends in the middle of what this line said before; {fix}")
         if all(part.admits_only_some for part in policy.parts):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from ..addresses import prefixes
+from ..addresses.ports import UDP
 from ..addresses.prefixes import BITS, Prefix
 from . import verdict
 from .model import ALLOW, DENY, TRUST, Addresses, Policy
@@ -14,7 +16,7 @@ _RESOLVER_FILE = "/etc/resolv.conf"
 
 
 def _is_trusted(policy: Policy, prefix: Prefix) -> bool:
-    around = {prefix.widened(length).code for length in range(prefix.length + 1)}
+    around = prefix.codes_around()
     return any(not around.isdisjoint(each.codes[prefix.version]) for each in policy.addresses if each.listing == TRUST)
 
 
@@ -22,8 +24,7 @@ def _denied_private_space(policy: Policy, entry: Addresses) -> Iterator[str]:
     """Public feeds often list private space as bogons, which cuts off the office too."""
     for word, name in (("private", "private"), ("localhost", "loopback")):
         for block in prefixes.named(word):
-            low, high = block.code, block.last << 8 | 0xFF
-            around = {block.widened(length).code for length in range(block.length)}
+            low, high, around = block.code, block.last << 8 | 0xFF, block.codes_around()
             code = next((c for c in entry.codes[block.version] if low <= c <= high or c in around), None)
             if code is not None and entry.locate and not _is_trusted(policy, block):
                 prefix = prefixes.from_code(block.version, code)
@@ -51,21 +52,13 @@ def _way_to(policy: Policy, servers: list[Prefix]) -> str:
     return f"if it looks up names, add {line}{'' if policy.outgoing_closed else ' and ConnectAllow=any'}"
 
 
-def _unreachable_resolvers(policy: Policy) -> Iterator[str]:
+def _resolvers() -> list[Prefix]:
     servers = []
-    try:
-        with open(_RESOLVER_FILE, errors="replace") as file:
-            rows = [line.split() for line in file]
-    except OSError:
-        rows = []
-    for row in rows:
-        try:
-            servers += [prefixes.parse_address(text) for text in row[1:2] if row[0] == "nameserver"]
-        except ValueError:
-            continue
-    servers = servers or [prefixes.parse_address("127.0.0.1")]  # The C library's default.
-    if not any(verdict.outgoing(policy, server, 65536 + 53).passes for server in servers):
-        yield f"these rules leave the service no way to reach this machine's DNS resolver; {_way_to(policy, servers)}"
+    with suppress(OSError), open(_RESOLVER_FILE, errors="replace") as file:
+        for row in map(str.split, file):
+            with suppress(ValueError):
+                servers += [prefixes.parse_address(text) for text in row[1:2] if row[0] == "nameserver"]
+    return servers or [prefixes.parse_address("127.0.0.1")]  # The C library's default.
 
 
 def _lost_trust(policy: Policy) -> Iterator[str]:
@@ -87,5 +80,6 @@ def surprises(policy: Policy) -> Iterator[str]:
 
 def at_start(policy: Policy) -> Iterator[str]:
     """What is quick enough to check at every start."""
-    if policy.outgoing:
-        yield from _unreachable_resolvers(policy)
+    servers = _resolvers() if policy.outgoing else []
+    if servers and not any(verdict.outgoing(policy, server, UDP + 53).passes for server in servers):
+        yield f"these rules leave the service no way to reach this machine's DNS resolver; {_way_to(policy, servers)}"

@@ -21,7 +21,7 @@ def are_most(version: int, is_included: Callable[[Prefix], bool]) -> bool:
 
 @cache
 def _around(stranger: Prefix) -> set[int]:
-    return {stranger.widened(length).code for length in range(LONGEST + 1)}
+    return stranger.widened(LONGEST).codes_around()
 
 
 def covering(codes: dict[int, list[int]]) -> Prefix | None:

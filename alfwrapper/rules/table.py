@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ..addresses.sets import AddressSet
 
 Apply = Callable[[Policy, Setting], object]
+PORT_WORD = r"(?i)(?<![^\s,])ports?(?![^\s,])"  # In an outgoing rule, it stands between the addresses and the ports.
 
 
 def path_of(setting: Setting) -> str:
@@ -58,7 +59,7 @@ def _count(entries: int) -> str:
 
 def _note(found: list[Addresses]) -> str:
     has_set = any(entry.locate for entry in found)
-    return _count(sum(len(codes) for entry in found for codes in entry.codes.values())) if has_set else ""
+    return _count(sum(entry.size for entry in found)) if has_set else ""
 
 
 def _addresses(listing: int) -> Apply:
@@ -71,7 +72,7 @@ def _addresses(listing: int) -> Apply:
 
 def _destinations(listing: int) -> Apply:
     def apply(policy: Policy, setting: Setting) -> str:
-        text, *ports = re.split(r"(?i)(?<![^\s,])ports?(?![^\s,])", setting.value, maxsplit=1)
+        text, *ports = re.split(PORT_WORD, setting.value, maxsplit=1)
         has_port = any(
             word.isdigit() or "]:" in word or word.count(":") == 1 for word in text.replace(",", " ").split()
         )

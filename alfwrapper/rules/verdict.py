@@ -47,7 +47,7 @@ class RuleFacts(NamedTuple):
 
 def _longest_match(entries: list[Addresses], address: Prefix) -> Finding:
     """Trust comes first. Then the longest prefix decides, and on a tie Deny wins."""
-    around = {address.widened(length).code for length in range(address.length + 1)}
+    around = address.codes_around()
     matches = [
         (entry.listing == TRUST, code & 0xFF, entry.listing, -number)
         for number, entry in enumerate(entries)

@@ -40,16 +40,8 @@ class EmptyList(Error):
 
 
 def read_list(path: str, limit: int = MAX_ENTRIES, **how: Any) -> AddressList:
-    """Read at most `limit` entries, or raise Error.
-
-    `select`, `match` and `may_be_empty` are a set's options. `denies` says which kind of rule the list is for.
-    """
-    return _read(None, path, limit, **how)
-
-
-def parse_list(data: bytes, name: str, limit: int = MAX_ENTRIES, **how: Any) -> AddressList:
-    """Like read_list(), for downloaded bytes. Messages call them `name`."""
-    return _read(data, name, limit, **how)
+    """Read at most `limit` entries from a file, or raise Error. `how` is as for parse_list()."""
+    return parse_list(None, path, limit, **how)
 
 
 def ended_in(path: str, *, select: str = "", match: str = "", **_: object) -> dict[int, set[int]]:
@@ -61,16 +53,20 @@ def ended_in(path: str, *, select: str = "", match: str = "", **_: object) -> di
     return {version: set(codes) for version, codes in entries.ended.items()}
 
 
-def _read(
+def parse_list(
     data: bytes | None,
     name: str,
-    limit: int,
+    limit: int = MAX_ENTRIES,
     *,
     select: str = "",
     match: str = "",
     may_be_empty: bool = False,
     denies: bool | None = None,
 ) -> AddressList:
+    """Messages call the bytes `name`. Without `data`, that is the path of the file to read.
+
+    `select`, `match` and `may_be_empty` are a set's options. `denies` says which kind of rule the list is for.
+    """
     entries, text, was_collecting = AddressList(name, limit), "", gc.isenabled()
     entries.denies = denies
     gc.disable()  # It would scan the millions of parsed JSON values again and again, and they form no cycles.

@@ -31,11 +31,9 @@ def is_length(cell: Cell) -> bool:
 def may_widen(cell: Cell) -> bool:
     if cell.role in ("note", "comment"):
         return cell.role == "note" and bool(MASK_LIKE.fullmatch(cell.text)) and cell.text[0] != "0"
-    return (
-        not re.fullmatch(r"|1(?:[.,]0+)?(?:E\+0+)?", cell.text)
-        if cell.role == "extent"
-        else bool(EXTENT.match(cell.text))
-    )
+    if cell.role == "extent":
+        return not re.fullmatch(r"|1(?:[.,]0+)?(?:E\+0+)?", cell.text)
+    return bool(EXTENT.match(cell.text))
 
 
 class Records:

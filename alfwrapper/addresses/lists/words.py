@@ -148,11 +148,9 @@ def is_harmless(cell: Cell, denies: bool) -> bool:
         return False
     if any((heading_mark(verdict) == "allow") != denies for verdict in NEGATED.findall(text)):
         return False
-    return (
-        len(text.strip(" #").split()) > 1
-        if denies
-        else bool(NEGATED.search(text)) and not OFF.search(NEGATED.sub("", text))
-    )
+    if denies:
+        return len(text.strip(" #").split()) > 1
+    return bool(NEGATED.search(text)) and not OFF.search(NEGATED.sub("", text))
 
 
 def _date_mark(text: str) -> str:

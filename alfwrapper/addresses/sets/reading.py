@@ -68,7 +68,7 @@ class AddressSet:
 
     def locate(self, prefix: Prefix) -> str:
         """Which source lists this prefix, or else the longest one around it. It is empty if none does."""
-        around = {prefix.widened(length).code for length in range(prefix.length + 1)}
+        around = prefix.codes_around()
         found = [
             (code & 0xFF, part) for part in self._parts for code in around.intersection(part.codes[prefix.version])
         ]

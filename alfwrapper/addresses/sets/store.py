@@ -119,13 +119,13 @@ class Stored:
     """The files of one source. They are in this user's store, unless `folder` names another."""
 
     def __init__(self, definition: Definition, source: Source, folder: str = "") -> None:
-        name = f"{definition.name}/{_key(source)}"
+        folder, name = folder or own_folder(), f"{definition.name}/{_key(source)}"
         self._definition_path = definition.path
-        self._state_path = f"{folder or own_folder()}/{name}.json"
+        self._state_path = f"{folder}/{name}.json"
         # A failure is recorded here when the store is full or read-only.
         self._spare_path = f"{storage.SYSTEM_RUNTIME}/sets/{name}.json"
-        self.path = f"{folder or own_folder()}/{name}.txt"
-        self._is_roots = (folder or own_folder()) == SYSTEM_FOLDER
+        self.path = f"{folder}/{name}.txt"
+        self._is_roots = folder == SYSTEM_FOLDER
         self.state = _read_state(self._state_path)
         if self._is_roots and (spare := _read_state(self._spare_path)).attempted > self.state.attempted:
             self.state = spare
@@ -147,9 +147,8 @@ class Stored:
     def require_known_version(self) -> None:
         storage.read_record(self._state_path, VERSION)
         with suppress(OSError), open(self.path, "rb") as file:
-            if (found := re.match(rb"# alfwrapper stored list, version (\d+),", file.readline(200))) and int(
-                found[1]
-            ) > VERSION:
+            found = re.match(rb"# alfwrapper stored list, version (\d+),", file.readline(200))
+            if found and int(found[1]) > VERSION:
                 raise storage.LaterVersion(self.path, int(found[1]))
 
     def _mode(self) -> int:
