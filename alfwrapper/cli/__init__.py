@@ -84,19 +84,14 @@ class _Parser(argparse.ArgumentParser):
         raise Error(f"{message}; see `{self.prog} --help`")
 
 
-def _require_system_for(verb: str) -> None:
-    if sys.platform != "linux" and verb not in _ON_ANY_SYSTEM:
-        raise Error(f"{verb} needs Linux; on this system there are only {' and '.join(_ON_ANY_SYSTEM)}")
-
-
 def parser_for(verb: str) -> argparse.ArgumentParser:
     """The empty verb is the form that starts with a C file."""
+    if sys.platform != "linux" and verb not in _ON_ANY_SYSTEM:
+        raise Error(f"{verb or 'a filter'} needs Linux; on this system there are only {' and '.join(_ON_ANY_SYSTEM)}")
     description = f"{VERBS[verb][0].upper()}{VERBS[verb][1:]}." if verb else "Start a program behind a C filter."
     parser = _Parser(
         f"alfwrapper {verb}".strip(), description=description, formatter_class=_Formatter, allow_abbrev=False
     )
-    if verb:
-        _require_system_for(verb)
     command = import_module(f"{__package__}.{verb or 'wrap'}")
     command.arguments(parser)
     parser.set_defaults(execute=command.execute)
@@ -137,7 +132,6 @@ def _dispatch(words: list[str]) -> int:
     verb = words.pop(0) if words[0] in VERBS else ""
     if not verb and words[0].isalpha() and not os.path.isfile(words[0]):
         raise _unknown(words[0])
-    _require_system_for(verb or "a filter")
     # Importing makes little garbage, and searching the modules for it, then and at exit, takes a tenth of the start.
     gc.disable()
     parser = parser_for(verb)

@@ -17,6 +17,9 @@ from ..systemd import machine_unit, names, own_unit, search
 from ..systemd.origin import PORTS
 from . import arguments as shared
 
+# Which of these are given decides what is attached.
+_CHOICES = ("unit", "cgroup", "pid", "machine", "container", "verify", "before_start", "after_start", "name", "flags")
+
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
@@ -93,54 +96,51 @@ def _caution_for_unit(options: argparse.Namespace) -> Caution:
     return Caution.STARTING if is_hook and not options.force else shared.caution(options)
 
 
-def _machine(options: argparse.Namespace) -> None:
+def _machine(options: argparse.Namespace, given: set[str]) -> None:
     from ..control.hooks import boot
 
-    others = (options.unit, options.pid, options.cgroup, options.flags, options.name, options.verify)
-    if any(others) or options.before_start or options.after_start or not boot.is_wanted():
+    if given != {"machine"} or not boot.is_wanted():
         raise Error("--machine only loads the rules that the machine has; give them with `protect --machine`")
     is_hook = own_unit.name() == machine_unit.NAME
     boot.close_machine(Caution.STARTING if is_hook else Caution.FORCED if options.force else Caution.RELOADED)
     print("machine: attached")
 
 
-def _container(options: argparse.Namespace) -> None:
+def _container(options: argparse.Namespace, given: set[str]) -> None:
     from ..control.containers import hooks
 
-    others = (options.unit, options.pid, options.cgroup, options.flags, options.name, options.verify, options.machine)
-    if any(others) or options.before_start == options.after_start or not own_unit.name():
+    if given not in ({"container", "before_start"}, {"container", "after_start"}) or not own_unit.name():
         raise Error("--container is for alfwrapper's own units; give a container rules with `protect --container`")
     (hooks.before_start if options.before_start else hooks.after_start)(options.container)
 
 
+def _around_start(options: argparse.Namespace, given: set[str]) -> None:
+    from ..control.hooks import before_start, future_cgroup
+
+    if given not in ({"unit", "before_start"}, {"unit", "after_start"}):
+        raise Error(f"--{'before' if options.before_start else 'after'}-start takes --unit SERVICE, and nothing else")
+    (before_start.prepare if options.before_start else future_cgroup.discard_if_unused)(names.full(options.unit))
+
+
 def execute(options: argparse.Namespace) -> None:
+    given = {name for name in _CHOICES if getattr(options, name)}
     if options.container:
-        _container(options)
+        _container(options, given)
         return
     if options.machine:
-        _machine(options)
+        _machine(options, given)
         return
     if options.unit and not options.verify and own_unit.socket_name() != names.full(options.unit):
         options.unit = search.unit_meant(options.unit)
-    has_port = any(key == PORTS for key, _ in options.flags)
     if options.before_start or options.after_start:
-        others = options.pid or options.cgroup or options.flags or options.verify or options.name
-        if not options.unit or others or options.before_start == options.after_start:
-            raise Error(
-                f"--{'before' if options.before_start else 'after'}-start takes --unit SERVICE, and nothing else"
-            )
-        from ..control.hooks import before_start, future_cgroup
-
-        step = before_start.prepare if options.before_start else future_cgroup.discard_if_unused
-        step(names.full(options.unit))
-    elif options.unit and not (options.pid or options.cgroup or options.flags):
-        if options.verify:
-            attaching.verify(names.full(options.unit))
-        else:
-            attaching.attach_unit(names.full(options.unit), options.name, _caution_for_unit(options))
-    elif options.cgroup and not (options.pid or options.unit or options.verify):
+        _around_start(options, given)
+    elif given - {"name"} == {"unit", "verify"}:
+        attaching.verify(names.full(options.unit))
+    elif given - {"name"} == {"unit"}:
+        attaching.attach_unit(names.full(options.unit), options.name, _caution_for_unit(options))
+    elif given - {"name", "flags"} == {"cgroup"}:
         _cgroup(options)
-    elif len(options.pid or ()) == 1 and has_port and not (options.unit or options.cgroup or options.verify):
+    elif given - {"name"} == {"pid", "flags"} and len(options.pid) == 1 and PORTS in dict(options.flags):
         _process(options)
     else:
         raise Error("write one of: --unit UNIT (without rules), --cgroup PATH RULES, or --pid PID --port PORT RULES")

@@ -11,4 +11,4 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    print("\n".join(columns([(state, what, fix) for what, state, fix in doctor.results()])))
+    print("\n".join(columns(doctor.results())))

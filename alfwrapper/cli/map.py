@@ -43,7 +43,7 @@ def _print_table(rows: list[dict[str, Any]], headings: tuple[str, ...], as_json:
     if as_json:
         print(json.dumps(rows))
     else:
-        cells = [tuple(printable(str(row[heading])) for heading in headings) for row in rows]
+        cells = [[row[heading] for heading in headings] for row in rows]
         print(*status_formats.columns([tuple(map(str.upper, headings)), *cells]), sep="\n")
 
 

@@ -36,10 +36,8 @@ def execute(options: argparse.Namespace) -> None:
         print(printable(f"{found.name}: detached from {options.link}"))
         return
     origin, unit = shared.origin(options, xdp=True), own_unit.name()
-    job, link = (
-        Job(last_good.read(origin, unit, f"xdp {options.link}", falls_back=not options.force), origin, unit),
-        xdp.find_link(options.link),
-    )
+    policy = last_good.read(origin, unit, f"xdp {options.link}", falls_back=not options.force)
+    link = xdp.find_link(options.link)
     site = xdp.Interface(link, Name.of(options.name, "", link.name), [options.mode] if options.mode else [*XDP_MODES])
-    (name,) = set_rules(job, [site], shared.caution(options))
+    (name,) = set_rules(Job(policy, origin, unit), [site], shared.caution(options))
     print(printable(f"{name}: attached to {link.name} in {site.mode} mode"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Iterator
+from contextlib import suppress
 from typing import Callable
 
 from ..bpf import backends
@@ -65,51 +65,37 @@ def _cache_is_usable() -> bool:
     return True
 
 
-def results() -> Iterator[tuple[str, str, str]]:
-    """For each feature: its name, "ok" or "lacks" or "unknown", and how to fix it."""
+def _tried(what: str, probe: Callable[[], object], fix: str, can_try: bool = True) -> tuple[str, str, str]:
+    if not can_try:
+        return "unknown", what, "run `doctor` as root to find out"
+    with suppress(OSError, Error, bpf.Rejected):
+        if probe():
+            return "ok", what, ""
+    return "lacks", what, fix
+
+
+def results() -> list[tuple[str, str, str]]:
+    """For each feature: "ok" or "lacks" or "unknown", its name, and how to fix it."""
     loads, root = privileges.can_load(), privileges.has(privileges.NET_ADMIN) and os.geteuid() == 0
-    newer = "use Linux 6.1 or later"
-    probes: list[tuple[str, bool, Callable[[], object], str]] = [
-        ("privilege to load filters", True, privileges.can_load, "run as root, or with CAP_BPF, or use the broker"),
-        ("BCC", True, child.find_bcc, "run `apt install python3-bpfcc`"),
-        ("eBPF socket filters", loads, _loads(bpf.SOCKET_FILTER), "use a kernel with CONFIG_BPF_SYSCALL"),
-        ("signed knocks", loads, _loads(bpf.SOCKET_FILTER, _CALL_TAI), newer),
-        (
-            "all stock rules at once",
-            loads,
-            _all_rules_attach,
-            "fix the above, or `sysctl -w net.core.optmem_max=131072`",
-        ),
-        ("destination-port knocks", root, _loads(bpf.SK_LOOKUP), newer),
-        ("cgroup v2", True, cgroups.mount_point, "to filter whole services, mount cgroup2 on an empty folder"),
-        ("writable cgroup v2", True, cgroups.probe, "mount cgroup2 read-write; a container may need an option for it"),
-        ("cgroup filters", root, _loads(bpf.CGROUP_SKB), "use a kernel with CONFIG_CGROUP_BPF"),
-        ("XDP", root, _loads(bpf.XDP), newer),
-        ("listing sockets", True, lambda: diag.listeners() is not None, "run `modprobe -a tcp_diag udp_diag`"),
-        (
-            "telling UDP servers from clients",
-            root,
-            lambda: chosen_ports.cookies() is not None,
-            "use a kernel with CONFIG_DEBUG_INFO_BTF",
-        ),
-        ("deny --kill", root, _can_destroy, "use a kernel with CONFIG_INET_DIAG_DESTROY"),
-        ("compile cache", root, _cache_is_usable, f"make {cache.SYSTEM.folder} writable by root alone"),
-        ("systemd", True, lambda: os.path.isdir("/run/systemd/system"), "use `run --listen`, which needs no units"),
-        ("taking sockets for attach", True, _can_trace, "run `attach` as root, or filter with `run`"),
-        ("broker", True, backends.broker_listens, backends.ENABLE_BROKER),
-        (
-            "TCP rules with no privilege",
-            True,
-            _filters_unprivileged,
-            "use the broker, or a kernel with CONFIG_TCP_MD5SIG",
-        ),
+    newer, more_memory = "use Linux 6.1 or later", "fix the above, or `sysctl -w net.core.optmem_max=131072`"
+    with_btf, with_md5 = "use a kernel with CONFIG_DEBUG_INFO_BTF", "use the broker, or a kernel with CONFIG_TCP_MD5SIG"
+    return [
+        _tried("privilege to load filters", privileges.can_load, "run as root, or with CAP_BPF, or use the broker"),
+        _tried("BCC", child.find_bcc, "run `apt install python3-bpfcc`"),
+        _tried("eBPF socket filters", _loads(bpf.SOCKET_FILTER), "use a kernel with CONFIG_BPF_SYSCALL", loads),
+        _tried("signed knocks", _loads(bpf.SOCKET_FILTER, _CALL_TAI), newer, loads),
+        _tried("all stock rules at once", _all_rules_attach, more_memory, loads),
+        _tried("destination-port knocks", _loads(bpf.SK_LOOKUP), newer, root),
+        _tried("cgroup v2", cgroups.mount_point, "to filter whole services, mount cgroup2 on an empty folder"),
+        _tried("writable cgroup v2", cgroups.probe, "mount cgroup2 read-write; a container may need an option for it"),
+        _tried("cgroup filters", _loads(bpf.CGROUP_SKB), "use a kernel with CONFIG_CGROUP_BPF", root),
+        _tried("XDP", _loads(bpf.XDP), newer, root),
+        _tried("listing sockets", lambda: diag.listeners() is not None, "run `modprobe -a tcp_diag udp_diag`"),
+        _tried("telling UDP servers from clients", lambda: chosen_ports.cookies() is not None, with_btf, root),
+        _tried("deny --kill", _can_destroy, "use a kernel with CONFIG_INET_DIAG_DESTROY", root),
+        _tried("compile cache", _cache_is_usable, f"make {cache.SYSTEM.folder} writable by root alone", root),
+        _tried("systemd", lambda: os.path.isdir("/run/systemd/system"), "use `run --listen`, which needs no units"),
+        _tried("taking sockets for attach", _can_trace, "run `attach` as root, or filter with `run`"),
+        _tried("broker", backends.broker_listens, backends.ENABLE_BROKER),
+        _tried("TCP rules with no privilege", _filters_unprivileged, with_md5),
     ]
-    for what, can_try, probe, fix in probes:
-        if not can_try:
-            yield what, "unknown", "run `doctor` as root to find out"
-            continue
-        try:
-            works = bool(probe())
-        except (OSError, Error, bpf.Rejected):
-            works = False
-        yield what, "ok" if works else "lacks", "" if works else fix

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from time import monotonic
 from typing import Any, Callable
 
@@ -62,14 +63,10 @@ def _live(loaded: KernelFilter, time: int) -> list[Report]:
         }
         for prefix in sorted(target for target in standing if isinstance(target, Prefix)):
             rows.append({"action": action, "prefix": str(prefix), **standing[prefix]})
-        for first in sorted(target for target in standing if isinstance(target, int)):
-            if standing.get(first - 1) == standing[first]:
-                continue
-            last = first
-            while standing.get(last + 1) == standing[first]:
-                last += 1
-            ports = f"{first % 65536}{f'-{last % 65536}' if last > first else ''}:{'udp' if first >> 16 else 'tcp'}"
-            rows.append({"action": action, "ports": ports, **standing[first]})
+        slots = sorted(target for target in standing if isinstance(target, int))
+        for fields, alike in groupby(slots, key=standing.__getitem__):
+            for span in Ports.of(range(slot, slot + 1) for slot in alike).spans:
+                rows.append({"action": action, "ports": str(Ports((span,))), **fields})
     return rows
 
 

@@ -6,7 +6,7 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import NamedTuple
 
 from ...addresses import prefixes
@@ -151,17 +151,16 @@ class Player:
             return Result(packet, reason or ("knock" if is_knock else UNFILTERED))
 
         is_established = self._handshakes.get((source, destination)) == 2 and not transport.flags & SYN
-        with ExitStack() as stack:
-            try:
-                sock = (
-                    self._network.connection(destination, source)
-                    if is_established
-                    else self._network.listener(destination)
-                )
-            except OSError:  # No socket can have such an address.
-                return Result(packet, INVALID)
-            self._filter.attach(stack.enter_context(sock), variant)
-            is_counted = is_whole and not is_established and variant != "tokens"
+        try:
+            if is_established:
+                sock = self._network.connection(destination, source)
+            else:
+                sock = self._network.listener(destination)
+        except OSError:  # No socket can have such an address.
+            return Result(packet, INVALID)
+        is_counted = is_whole and not is_established and variant != "tokens"
+        with sock:
+            self._filter.attach(sock, variant)
             reason = self._send(packet, is_counted)
         if not reason and is_counted:
             reason = INVALID
