@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..addresses import prefixes
+from ..containers.model import PREFIX
 from ..control.updating import problems_of_waiting_sets
 from ..enforce import metadata, running
 from ..enforce.targets.base import RunningFilter
@@ -25,9 +26,10 @@ from .inventory import (
     PUBLIC,
     Coverage,
     Inventory,
+    Row,
     is_loopback,
-    is_service_manager,
     process_name,
+    unit_of,
 )
 from .problems import Checker
 from .translations import Translation
@@ -36,26 +38,17 @@ Record = dict[str, Any]
 _QUERY_SECONDS = 1  # A resolver binds a random port for each query, and closes it with the answer.
 
 
-def _address(protocol: str, host: str, port: object) -> str:
-    return f"{protocol}:[{host}]:{port}" if ":" in host else f"{protocol}:{host}:{port}"
+def _host_and_port(host: str, port: object) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _record(address: str, coverage: Coverage, pids: list[int], socket_unit: str = "") -> Record:
-    pid = min(pids, key=is_service_manager, default=None)
-    return {
-        "address": address,
-        "state": coverage.state,
-        "pid": pid,
-        "process": process_name(pid) if pid else None,
-        "unit": coverage.unit or socket_unit or (unit_audit.unit_of(pid) if pid else "") or None,
-        "filter": coverage.filter or None,
-        "note": coverage.note or None,
-        "container": None,
-        "admits_strangers": coverage.admits_strangers,
-    }
+def _held(address: str, coverage: Coverage, pid: int, socket_unit: str = "") -> Row:
+    if not pid:
+        return Row(address, coverage)
+    return Row(address, coverage, pid, process_name(pid), socket_unit or unit_of(pid))
 
 
-def _sockets(inventory: Inventory, socket_units: dict[int, str]) -> Iterator[Record]:
+def _sockets(inventory: Inventory, socket_units: dict[int, str]) -> Iterator[Row]:
     entries = sorted(inventory.listeners, key=lambda entry: (entry.port, str(entry.endpoint)))
     coverages = list(map(inventory.coverage, entries))
     if any(
@@ -65,17 +58,14 @@ def _sockets(inventory: Inventory, socket_units: dict[int, str]) -> Iterator[Rec
         time.sleep(_QUERY_SECONDS)
     lasting = {entry.cookie for entry in diag.listeners()}
     for entry, coverage in zip(entries, coverages):
-        pids = inventory.pids(entry.inode)
+        socket_unit = socket_units.get(entry.slot, "") if 1 in inventory.pids(entry.inode) else ""
         if entry.cookie in lasting:
-            yield _record(str(entry.endpoint), coverage, pids, socket_units.get(entry.slot, "") if 1 in pids else "")
+            yield _held(str(entry.endpoint), coverage, inventory.holder(entry.inode), socket_unit)
+    unjudged = Coverage(OPEN, note="only TCP and UDP are checked for a filter")
     for other in other_protocols.listeners():
         host = prefixes.parse_address(other.host)
-        coverage = (
-            Coverage(LOOPBACK)
-            if is_loopback(host)
-            else Coverage(OPEN, note="only TCP and UDP are checked for a filter")
-        )
-        yield _record(_address(other.protocol, str(host), other.port), coverage, inventory.pids(other.inode))
+        address = f"{other.protocol}:{_host_and_port(str(host), other.port)}"
+        yield _held(address, Coverage(LOOPBACK) if is_loopback(host) else unjudged, inventory.holder(other.inode))
 
 
 def _filter_behind(translation: Translation, target: prefixes.Prefix, namespaces: list[str]) -> Coverage:
@@ -92,10 +82,10 @@ def _filter_behind(translation: Translation, target: prefixes.Prefix, namespaces
                     and (not translation.to_port.isdigit() or entry.port == int(translation.to_port))
                     and (not any(entry.local) or prefixes.from_packed(entry.local) == target)
                 ] or [Coverage(OPEN)]
-    return max(found or [Coverage(OPEN)], key=lambda one: (one.state not in (FILTERED, CLOSED), one.admits_strangers))
+    return max(found or [Coverage(OPEN)], key=lambda one: (one.state not in (FILTERED, CLOSED), one.is_wide))
 
 
-def _translated(unchecked: list[str]) -> Iterator[Record]:
+def _translated(unchecked: list[str]) -> Iterator[Row]:
     namespaces = neighbours.others()
     try:
         for each in translations.every():
@@ -104,15 +94,33 @@ def _translated(unchecked: list[str]) -> Iterator[Record]:
                 target = prefixes.parse_address(each.to_host)
                 if links.is_local(target.packed) and not is_loopback(target):
                     continue  # What listens there has a row of its own.
-                note = f"translated to {_address(each.protocol, each.to_host, each.to_port).partition(':')[2]}"
+                note = f"translated to {_host_and_port(each.to_host, each.to_port)}"
                 if not is_loopback(target):
                     coverage = _filter_behind(each, target, namespaces)
             if each.host != "*" and is_loopback(prefixes.parse_address(each.host)):
                 coverage = Coverage(LOOPBACK)
             state = OPEN if coverage.state == EPHEMERAL else coverage.state
-            yield _record(_address(each.protocol, each.host, each.port), coverage._replace(state=state, note=note), [])
+            address = f"{each.protocol}:{_host_and_port(each.host, each.port)}"
+            yield Row(address, coverage._replace(state=state, note=note), to_host=each.to_host, to_port=each.to_port)
     except Error as error:
         unchecked.append(f"translated ports: {error}")
+
+
+def _listener(row: Row, public: Collection[str]) -> Record:
+    coverage = row.coverage
+    if coverage.state == OPEN and row.address in public:
+        coverage = coverage._replace(state=PUBLIC)
+    return {
+        "address": row.address,
+        "state": coverage.state,
+        "pid": row.pid or None,
+        "process": row.process if row.pid else None,
+        "unit": PREFIX + row.container if row.container else coverage.unit or row.unit or None,
+        "filter": coverage.filter or None,
+        "note": coverage.note or None,
+        "container": row.container or None,
+        "admits_strangers": coverage.admits_strangers,
+    }
 
 
 def _filter(each: RunningFilter, checker: Checker) -> Record:
@@ -131,13 +139,9 @@ def take(public: Collection[str] = ()) -> Record:
     checker, loaded, unchecked = Checker(), unit_audit.system_units(), list[str]()
     inventory = checker.inventory
     filters = [_filter(each, checker) for each in running.every()]
-    listeners = [*_sockets(inventory, unit_audit.socket_units(loaded)), *_translated(unchecked)]
-    (containers := Containers(unchecked)).amend(listeners)
-    for each in listeners:
-        if each["state"] == OPEN and each["address"] in public:
-            each["state"] = PUBLIC
-        if each["state"] != FILTERED:
-            each["admits_strangers"] = each["state"] in (OPEN, DRY_RUN, PUBLIC)
+    rows = [*_sockets(inventory, unit_audit.socket_units(loaded)), *_translated(unchecked)]
+    containers = Containers(unchecked)
+    listeners = [_listener(row, public) for row in containers.amended(rows)]
     if inventory.chosen_ports is None and any(each["state"] == EPHEMERAL for each in listeners):
         unchecked.append("UDP servers on high ports: telling them from clients needs libbpf1, and a kernel with BTF")
     if other_protocols.has_dccp_sockets():

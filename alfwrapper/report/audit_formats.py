@@ -10,23 +10,25 @@ from .inventory import DRY_RUN, EPHEMERAL, FILTERED, OPEN, PUBLIC, STATES
 from .status_formats import columns, metric, trial
 from .unit_audit import IN_FORCE, NOT_IN_FORCE
 
-_STRANGERS = "(strangers get in)"
-
 
 def _count(number: int, one: str, several: str) -> list[str]:
     return [f"{number} {one if number == 1 else several}"] if number else []
 
 
+def _is_wide(listener: Record) -> bool:
+    return bool(listener["state"] == FILTERED and listener["admits_strangers"])
+
+
 def _row(listener: Record) -> tuple[str, ...]:
     process = f"{listener['process']} ({listener['pid']})" if listener["pid"] else "-"
     note = listener["note"] and f"({listener['note']})"
-    is_wide = listener["state"] == FILTERED and listener["admits_strangers"]
-    covered_by = " ".join(filter(None, (listener["filter"], note, is_wide and _STRANGERS))) or "-"
+    strangers = "(strangers get in)" if _is_wide(listener) else ""
+    covered_by = " ".join(filter(None, (listener["filter"], note, strangers))) or "-"
     return listener["address"], listener["state"], process, listener["unit"] or "-", covered_by
 
 
 def text(audit: Record) -> str:
-    rows = list(dict.fromkeys(map(_row, audit["listeners"])))
+    rows = {_row(each): each for each in audit["listeners"]}  # Those that look the same are shown and counted once.
     lines = columns([("ADDRESS", "STATE", "PROCESS", "UNIT", "FILTER"), *rows]) if rows else ["nothing listens"]
     troubled = [each for each in audit["units"] if each["problem"]]
     units = [
@@ -39,7 +41,7 @@ def text(audit: Record) -> str:
     ]
     lines += [printable(f"TRIAL    {trial(each)}") for each in audit["trials"]]
     lines += [printable(f"NOT CHECKED  {line}") for line in audit["unchecked"]]
-    states = Counter(row[1] for row in rows)
+    states = Counter(each["state"] for each in rows.values())
     found = [
         *_count(states[OPEN], "open listener", "open listeners"),
         *_count(states[DRY_RUN], "listener in a dry run", "listeners in a dry run"),
@@ -51,7 +53,7 @@ def text(audit: Record) -> str:
         *_count(len(audit["trials"]), "trial that is not confirmed", "trials that are not confirmed"),
         *_count(len(audit["unchecked"]), "thing that was not checked", "things that were not checked"),
     ]
-    wide = sum(row[-1].endswith(_STRANGERS) for row in rows)
+    wide = sum(map(_is_wide, rows.values()))
     others = [
         *_count(wide, "filtered listener lets strangers in", "filtered listeners let strangers in"),
         *_count(states[PUBLIC], "listener is public", "listeners are public"),

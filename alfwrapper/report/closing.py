@@ -24,7 +24,7 @@ from ..kernel import diag
 from ..rules import verdict
 from ..rules.model import Policy, Setting
 from ..rules.verdict import RuleFacts
-from .inventory import CLOSED, Inventory, is_service_manager, process_name
+from .inventory import CLOSED, Inventory, process_name
 
 _DHCP_CLIENTS = (UDP + 68, UDP + 546)
 # The ports in these belong to containers.
@@ -53,12 +53,10 @@ class _Commands:
 
     def allowing(self, unit: str, slot: int, clients: Sequence[str]) -> str:
         """A service's rules, unlike the machine's, drop this machine's own programs unless they are listed."""
-        if not self.takes_rules(unit) and slot in self._published:
-            name, inner = self._published[slot]
-            words = ["--container", name, "--add", "--port", describe(inner), "--allow", " ".join(clients)]
-            return shlex.join(["alfwrapper", "protect", *words])
         if not self.takes_rules(unit):
-            words = ["--machine", "--add", "--port", describe(slot), "--allow", " ".join(clients)]
+            name, inner = self._published.get(slot, ("", slot))
+            target = ["--container", name] if name else ["--machine"]
+            words = [*target, "--add", "--port", describe(inner), "--allow", " ".join(clients)]
             return shlex.join(["alfwrapper", "protect", *words])
         words = ["--allow", " ".join(clients if "any" in clients else [*clients, "localhost"])]
         if known := self._protected.get(unit):
@@ -72,7 +70,7 @@ class _Commands:
 
 
 def _holder(entry: diag.Entry, unit: str, inventory: Inventory) -> str:
-    if not (pid := min(inventory.pids(entry.inode), key=is_service_manager, default=0)):
+    if not (pid := inventory.holder(entry.inode)):
         return "a tunnel in the kernel" if inventory.is_tunnel(entry) else "the kernel"
     return f"{process_name(pid)} ({unit})" if unit else process_name(pid)
 

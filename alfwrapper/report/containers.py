@@ -6,14 +6,13 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 from ..addresses import prefixes
 from ..addresses.ports import UDP
-from ..containers.model import HOST, PREFIX, SHARED, Inspected, Published
+from ..containers.model import HOST, PREFIX, SHARED, Container, Inspected, Published
 from ..containers.rules import IMPLIED
 from ..control.containers import filtering, gate, rules_file, runtimes, switching
-from ..enforce import metadata, running
+from ..enforce import running
 from ..enforce.judge import Judge
 from ..enforce.metadata import Metadata
 from ..errors import Error, collected_warnings, warn
@@ -21,22 +20,14 @@ from ..kernel import cgroups, diag, neighbours, privileges, processes
 from ..kernel.sockets import Endpoint
 from ..rules.table import RULES
 from ..systemd import kept_files
-from .inventory import CLOSED, DRY_RUN, EPHEMERAL, FILTERED, LOOPBACK, OPEN, Coverage, Inventory, is_loopback
+from .inventory import CLOSED, DRY_RUN, EPHEMERAL, FILTERED, LOOPBACK, OPEN, Coverage, Inventory, Row, is_loopback
 
-Record = dict[str, Any]
 _PORT_HOLDERS = ("docker-proxy", "dockerd", "conmon")
 _WORST_FIRST = (OPEN, DRY_RUN)
 
 
 def _worst(found: list[Coverage]) -> Coverage:
-    return min(found, key=lambda each: ((*_WORST_FIRST, each.state).index(each.state), not each.admits_strangers))
-
-
-def _record(address: str, coverage: Coverage, container: str | None, note: str) -> Record:
-    record = {"address": address, "state": coverage.state, "pid": None, "process": None, "container": container}
-    unit = PREFIX + container if container else coverage.unit or None
-    more = {"unit": unit, "filter": coverage.filter or None, "note": note}
-    return {**record, **more, "admits_strangers": coverage.admits_strangers}
+    return min(found, key=lambda each: ((*_WORST_FIRST, each.state).index(each.state), not each.is_wide))
 
 
 def misnamed(targets: list[str], names: list[str]) -> Iterator[str]:
@@ -54,9 +45,9 @@ class Containers:
         self._filters: dict[int, tuple[str, Metadata, list[list[int]]]] = {}  # By the id of each cgroup under them.
         for each in running.own():
             with suppress(Error):
-                if each.cgroup and (known := metadata.read(each.loaded)).unit.startswith(PREFIX):
-                    facts = each.name, known, [*map(Judge(each.loaded).open_to_strangers, range(len(known.sections)))]
-                    self._filters.update(dict.fromkeys(cgroups.ids(each.cgroup), facts))
+                if each.cgroup and (judge := Judge(each.loaded)).metadata.unit.startswith(PREFIX):
+                    open_to = [judge.open_to_strangers(number) for number in range(len(judge.metadata.sections))]
+                    self._filters.update(dict.fromkeys(cgroups.ids(each.cgroup), (each.name, judge.metadata, open_to)))
         try:
             for runtime in runtimes.present(may_start=False):
                 self._found += (found_here := list(runtime.every()))
@@ -113,7 +104,7 @@ class Containers:
         written = (each for each in known.reading.settings if each.place != IMPLIED and not RULES[each.key].is_outgoing)
         if not admits and not any(each.ports == str(section.ports or "") for each in written):
             return Coverage(CLOSED, name)
-        return Coverage(DRY_RUN if section.facts.dry_run else FILTERED, name, admits_strangers=admits)
+        return Coverage(DRY_RUN if section.facts.dry_run else FILTERED, name, is_wide=admits)
 
     def _coverage(self, entry: diag.Entry, inventory: Inventory) -> Coverage:
         """Call it in the listener's namespace, which may have filters of its own."""
@@ -128,33 +119,12 @@ class Containers:
             inventory = Inventory()
             for port in found.container.entrances:
                 heard = (each for each in inventory.listeners if each.slot == port.inner)
-                names = {self._coverage(each, inventory): self._names.get(each.cgroup) for each in heard}
+                names = {self._coverage(each, inventory): self._names.get(each.cgroup, "") for each in heard}
                 states = [each for each in names if each.state not in (LOOPBACK, EPHEMERAL)]
                 worst = _worst(states or [self._by_cgroup(self._inner(found), port.inner)])
                 yield port, worst, names.get(worst) or found.container.name
 
-    def _published(self, listeners: list[Record]) -> Iterator[Record]:
-        """One row takes the place of those for the port's translation, and for the runtime's socket on it."""
-        for found in (each for each in self._found if each.pid and each.container.network not in (HOST, SHARED)):
-            for port, coverage, name in list(self._behind(found)):
-                protocol, number = port.address.split(":")[0], port.slot % UDP
-                held = [e for e in listeners if e["address"] == port.address and e["process"] in _PORT_HOLDERS]
-                translated = [
-                    each
-                    for each in listeners
-                    if each["address"] in (port.address, f"{protocol}:*:{number}")
-                    and (each["note"] or "").startswith("translated to")
-                    and each["note"].endswith(f":{port.inner % UDP}")
-                    and any(_is_in(each["note"], subnet.prefix) for subnet in found.container.subnets)
-                ]
-                listeners[:] = [each for each in listeners if each not in (*held, *translated)]
-                proxies = [Coverage(each["state"]) for each in held if each["process"] == "docker-proxy"]
-                coverage = _worst([coverage, *proxies])
-                if is_loopback(prefixes.parse_address(port.host)):
-                    coverage = coverage._replace(state=LOOPBACK)
-                yield _record(port.address, coverage, name, f"published for port {port.inner % UDP}")
-
-    def _direct(self, translated: set[str]) -> Iterator[Record]:
+    def _direct(self, translated: set[tuple[str, str]]) -> Iterator[Row]:
         """`translated` are the addresses and ports that have a row already."""
         ways = neighbours.Ways()
         for path in neighbours.others():
@@ -165,20 +135,32 @@ class Containers:
                         inventory = Inventory()
                         rows = [(entry, self._coverage(entry, inventory)) for entry in inventory.listeners]
             for entry, coverage in (row for row in rows if row[1].state not in (LOOPBACK, EPHEMERAL)):
-                for host in (each for each in addresses if _hears(entry, each)):
-                    address = str(Endpoint(entry.endpoint.tcp, host, entry.port))
-                    if f"translated to {address.partition(':')[2]}" not in translated:
-                        yield _record(address, coverage, self._names.get(entry.cgroup), "in another network namespace")
+                shown, name = coverage._replace(note="in another network namespace"), self._names.get(entry.cgroup, "")
+                for host in addresses:
+                    if _hears(entry, host) and (host, str(entry.port)) not in translated:
+                        yield Row(str(Endpoint(entry.endpoint.tcp, host, entry.port)), shown, container=name)
 
-    def amend(self, listeners: list[Record]) -> None:
-        translated = {each["note"] for each in listeners if each["state"] != LOOPBACK}
-        published = list(self._published(listeners))
-        listeners += [*published, *self._direct(translated)]
+    def amended(self, rows: list[Row]) -> list[Row]:
+        """A published port's row takes the place of those for its translation, and for the runtime's socket on it."""
+        translated = {(row.to_host, row.to_port) for row in rows if row.coverage.state != LOOPBACK}
+        published = []
+        for found in (each for each in self._found if each.pid and each.container.network not in (HOST, SHARED)):
+            for port, coverage, name in list(self._behind(found)):
+                held = [row for row in rows if row.address == port.address and row.process in _PORT_HOLDERS]
+                rows = [row for row in rows if row not in held and not _translates(row, port, found.container)]
+                proxies = [Coverage(row.coverage.state) for row in held if row.process == "docker-proxy"]
+                coverage = _worst([coverage, *proxies])._replace(note=f"published for port {port.inner % UDP}")
+                if is_loopback(prefixes.parse_address(port.host)):
+                    coverage = coverage._replace(state=LOOPBACK)
+                published.append(Row(port.address, coverage, container=name))
+        return [*rows, *published, *self._direct(translated)]
 
 
-def _is_in(note: str, prefix: str) -> bool:
-    host = note.removeprefix("translated to ").rpartition(":")[0].strip("[]")
-    return prefixes.parse_prefixes(prefix, warn)[0].covers(prefixes.parse_address(host))
+def _translates(row: Row, port: Published, container: Container) -> bool:
+    if row.address not in (port.address, port._replace(host="*").address) or row.to_port != str(port.inner % UDP):
+        return False
+    target = prefixes.parse_address(row.to_host)
+    return any(prefixes.parse_prefixes(subnet.prefix, warn)[0].covers(target) for subnet in container.subnets)
 
 
 def _hears(entry: diag.Entry, host: str) -> bool:

@@ -25,7 +25,6 @@ from ..kernel import cgroups, chosen_ports, diag, netlink, sockets
 FILTERED, DRY_RUN, LOOPBACK, EPHEMERAL, OPEN = "filtered", "dry run", "loopback only", "ephemeral", "open"
 PUBLIC, CLOSED = "public", "closed"
 STATES = (CLOSED, FILTERED, DRY_RUN, LOOPBACK, EPHEMERAL, OPEN, PUBLIC)
-_LOOPBACK_INDEX = 1
 _V6_ONLY = 11  # INET_DIAG_SKV6ONLY
 _KNOCKS = "hears signed knocks"
 _TUNNEL = "no process holds it, and only the machine's filter sees the packets of a tunnel in the kernel"
@@ -42,22 +41,44 @@ class Coverage(NamedTuple):
     filter: str = ""  # Its name.
     unit: str = ""  # The filter's.
     note: str = ""
-    admits_strangers: bool = False  # Although it is filtered.
+    is_wide: bool = False  # The filter's rules let nearly everyone in.
+
+    @property
+    def admits_strangers(self) -> bool:
+        return self.is_wide if self.state == FILTERED else self.state in (OPEN, DRY_RUN, PUBLIC)
 
     @property
     def rank(self) -> tuple[int, bool]:
         """A packet must pass all filters on its way, so the lowest counts."""
-        return STATES.index(self.state), self.admits_strangers
+        return STATES.index(self.state), self.is_wide
 
     @property
     def hears_knocks(self) -> bool:
         return self.note == _KNOCKS
 
 
+class Row(NamedTuple):
+    """A listener, or a port that leads to one, as `audit` lists it."""
+
+    address: str
+    coverage: Coverage
+    pid: int = 0
+    process: str = ""
+    unit: str = ""  # The listener's own, for when its filter has none.
+    container: str = ""
+    to_host: str = ""  # Where the firewall hands its packets.
+    to_port: str = ""
+
+
 def process_name(pid: int) -> str:
     with suppress(OSError), open(f"/proc/{pid}/comm", errors="replace") as file:
         return file.read().removesuffix("\n")
     return ""
+
+
+def unit_of(pid: int) -> str:
+    parts = reversed(cgroups.name_of(pid).split("/"))
+    return next((part for part in parts if part.endswith((".service", ".scope"))), "")
 
 
 def is_service_manager(pid: int) -> bool:
@@ -117,6 +138,10 @@ class Inventory:
 
     def pids(self, inode: int) -> list[int]:
         return list(self._holders.get(inode, ()))
+
+    def holder(self, inode: int) -> int:
+        """The process that a socket is named after, or 0."""
+        return min(self.pids(inode), key=is_service_manager, default=0)
 
     @cached_property
     def _by_process(self) -> dict[int, list[diag.Entry]]:
@@ -192,9 +217,9 @@ class Inventory:
             if each.loaded.is_machine and not (section.facts.dry_run or section.facts.admits_some or admits):
                 yield entry, Coverage(CLOSED, each.name, note=_EXCEPTIONS.get(entry.slot, ""))
             elif each.loaded.is_machine:
-                yield entry, Coverage(state, each.name, admits_strangers=admits)
+                yield entry, Coverage(state, each.name, is_wide=admits)
             elif section.filters_incoming:
-                yield entry, Coverage(state, each.name, known.unit, admits_strangers=admits)
+                yield entry, Coverage(state, each.name, known.unit, is_wide=admits)
             else:
                 yield entry, Coverage(OPEN, each.name, known.unit, "no rule is for this port")
         if "keys" in each.loaded.label.kinds and (keeper := record.pid(each.loaded)):
@@ -250,8 +275,8 @@ class Inventory:
             return found
         if self._has_unprivileged_filter(entry):
             return Coverage(FILTERED, note="without privilege")
-        if entry.device == _LOOPBACK_INDEX or is_loopback(prefixes.from_packed(entry.local)):
+        if not entry.is_exposed:
             return found._replace(state=LOOPBACK, note="")
         if self.is_ephemeral(entry):
-            return found._replace(state=EPHEMERAL, note="", admits_strangers=False)
+            return found._replace(state=EPHEMERAL, note="", is_wide=False)
         return Coverage(OPEN, note=_TUNNEL) if self.is_tunnel(entry) and found.state == OPEN else found

@@ -41,7 +41,7 @@ class Checker:
         return {pid for pid in pids if not is_service_manager(pid)}
 
     def _attach(self, entry: diag.Entry) -> str:
-        pid = min(self.inventory.pids(entry.inode), key=is_service_manager, default="PID")
+        pid = self.inventory.holder(entry.inode) or "PID"
         return f"close it, or run `alfwrapper attach --pid {pid} --port {entry.port}` with rules for it"
 
     def _unfiltered_sockets(self, running: RunningFilter, known: Metadata) -> Iterator[str]:

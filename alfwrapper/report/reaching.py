@@ -16,9 +16,9 @@ from ..enforce.targets.container import filters_inside
 from ..enforce.targets.xdp import XdpTarget
 from ..errors import Error
 from ..kernel import cgroups, diag, links, privileges, processes
-from . import explaining, remedies, unit_audit
+from . import explaining, remedies
 from .explaining import Question
-from .inventory import FILTERED, Inventory, hears, is_loopback, is_service_manager, process_name
+from .inventory import FILTERED, Inventory, hears, is_loopback, is_service_manager, process_name, unit_of
 
 Hop = tuple[RunningFilter, Question]  # A filter, and the packet as that one sees it.
 
@@ -31,8 +31,8 @@ class Answer(NamedTuple):
 
 
 def _describe(entry: diag.Entry, inventory: Inventory) -> str:
-    pid = min(inventory.pids(entry.inode), key=is_service_manager, default=0)
-    unit = unit_audit.unit_of(pid) if pid and not is_service_manager(pid) else ""
+    pid = inventory.holder(entry.inode)
+    unit = unit_of(pid) if pid and not is_service_manager(pid) else ""
     holder = process_name(pid) if pid else "the kernel"
     return f"{holder}{f' ({unit})' if unit.endswith('.service') else ''} on {entry.endpoint}"
 

@@ -26,7 +26,7 @@ from ..systemd import checks, companion, manager, names, search, steering, tools
 from ..systemd.manager import UnitProperties
 from ..systemd.origin import RULES_FILE
 from ..systemd.units import Unit
-from .inventory import DRY_RUN, FILTERED, Inventory, is_service_manager
+from .inventory import DRY_RUN, FILTERED, Inventory, is_service_manager, unit_of
 
 IN_FORCE, STOPPED, NOT_IN_FORCE = "in force", "stopped", "not in force"
 _RULE_FLAGS = {RULES_FILE, *(rule.flag for rule in RULES.values())}
@@ -47,11 +47,6 @@ class Enforcer(NamedTuple):
     is_managers: bool  # Its owner is the user that the unit's manager runs as.
     dry_run: bool
     name: str
-
-
-def unit_of(pid: int) -> str:
-    parts = reversed(cgroups.name_of(pid).split("/"))
-    return next((part for part in parts if part.endswith((".service", ".scope"))), "")
 
 
 def _enforcers(inventory: Inventory, uid: int | None = None) -> list[Enforcer]:
