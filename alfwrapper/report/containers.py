@@ -38,6 +38,16 @@ def misnamed(targets: list[str], names: list[str]) -> Iterator[str]:
                 yield f"no container is named {wanted}, so its rules do not hold for {name}; give them to that name"
 
 
+def _rootless() -> Iterator[str]:
+    """Their ports are sockets of this machine, so its rules hold for them."""
+    found = sorted(set(runtimes.rootless()))
+    if found and not filtering.is_machine_closed():
+        fix = "run it as root, or keep its ports closed with `alfwrapper protect --machine`"
+        for user, name in found:
+            what = f"the rootless container {name}" if name else "the rootless Docker"
+            yield f"{what} of {privileges.user_name(user)} gets no rules, also not from labels; {fix}"
+
+
 class Containers:
     def __init__(self, unchecked: list[str]) -> None:
         self.problems: list[str] = []
@@ -64,10 +74,7 @@ class Containers:
             if problem := self._problem(found):
                 self.problems.append(f"the container {found.container.name}: {problem}")
         self.problems += misnamed(kept_files.targets(), [each.container.name for each in self._found])
-        for user, name in sorted(set(runtimes.rootless())):
-            what = f"the rootless container {name}" if name else "the rootless Docker"
-            fix = "run it as root, or keep its ports closed with `alfwrapper protect --machine`"
-            self.problems.append(f"{what} of {privileges.user_name(user)} gets no rules, also not from labels; {fix}")
+        self.problems += _rootless()
         self._names = {n: each.container.name for each in self._found for n in cgroups.ids(filtering.cgroup_of(each))}
 
     def _problem(self, found: Inspected) -> str:
