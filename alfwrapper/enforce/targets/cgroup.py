@@ -13,14 +13,13 @@ import os
 import socket
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
-from itertools import chain
 from typing import TYPE_CHECKING, Any, Callable
 
 from ...addresses import ports
-from ...bpf import backends, finding, layouts, peers
+from ...bpf import backends, layouts, peers
 from ...bpf.image import TableImage
 from ...bpf.kernel_filter import Attachment, KernelFilter
-from ...bpf.loader import Backend, Loader
+from ...bpf.loader import Backend
 from ...errors import Error, NeedsRestart
 from ...kernel import cgroups, diag, leaf, sockets
 from ...rules.model import Place, Policy
@@ -49,15 +48,23 @@ def _limit_to(loaded: KernelFilter, slots: Iterable[int], refuse: bool) -> None:
     loaded["exempt"].put(layouts.FIRST, bytes(exempt))
 
 
+def ports_with_clients(bound: Iterable[diag.Entry]) -> set[int]:
+    """The UDP ports that may have some. A connected socket on a high port is taken for the service's own."""
+    return {each.port for each in bound if each.is_unconnected or each.port < layouts.FIRST_EPHEMERAL_PORT}
+
+
 def _older_ports(path: str) -> set[int]:
-    """The UDP ports that may have clients. A connected socket on a high port is taken for the service's own."""
     found = diag.listeners((socket.IPPROTO_UDP,), cgroups=cgroups.ids(path)) if cgroups.is_populated(path) else []
-    return {each.port for each in found if each.is_unconnected or each.port < layouts.FIRST_EPHEMERAL_PORT}
+    return ports_with_clients(found)
 
 
-def _is_unused_leaf(path: str) -> bool:
-    """The cgroup that `run` makes, before or after its program."""
-    return os.path.basename(path).startswith(leaf.PREFIX) and not cgroups.is_populated(path)
+def keeper_does_enough(loaded: KernelFilter, old: metadata.Metadata, new: metadata.Metadata) -> bool:
+    """The rules in force tell what it does. The code does not, if a change was killed after it had added some."""
+    return new.keeper_kinds <= old.keeper_kinds and new.token_ports == old.token_ports and not keeper.is_missing(loaded)
+
+
+def new_keeper(backend: Backend, loaded: KernelFilter, known: metadata.Metadata, path: str) -> Starter | None:
+    return keeper.prepare(backend, loaded, known, cgroup=path, ports=known.token_ports)
 
 
 class CgroupTarget(Target):
@@ -80,7 +87,7 @@ class CgroupTarget(Target):
         found = [cls(each, loaded, survey) for each in here if cgroups.exists(each.path, each.id)]
         if found and survey.listeners.keys().isdisjoint(loaded.label.cookies):
             found = [each for each in found if each.listeners or not each.attachment.guard]
-        return [each for each in found if not _is_unused_leaf(each.cgroup)]
+        return [each for each in found if not leaf.is_unused(each.cgroup)]
 
     def extend(self, running: RunningFilter, job: Job) -> tuple[KernelFilter, Starter | None]:
         if self.is_locked:
@@ -98,11 +105,9 @@ class CgroupTarget(Target):
             loaded = backend.attach_cgroup(loaded, cgroups.open_folder(self.cgroup), False, lacking)
             if self.attachment.is_outdated:
                 peers.mark_older(loaded, _older_ports(self.cgroup))
-        # The rules in force tell what the keeper does. The code does not, if an earlier change was killed after this.
-        does_enough = new.keeper_kinds <= old.keeper_kinds and new.token_ports == old.token_ports
-        if does_enough and not has_moved and not self.attachment.is_outdated and not keeper.is_missing(loaded):
+        if not has_moved and not self.attachment.is_outdated and keeper_does_enough(loaded, old, new):
             return loaded, None
-        return loaded, keeper.prepare(running.backend, loaded, new, cgroup=self.cgroup, ports=new.token_ports)
+        return loaded, new_keeper(running.backend, loaded, new, self.cgroup)
 
     def detach(self, loaded: KernelFilter) -> None:
         from ...systemd import companion
@@ -122,12 +127,12 @@ class CgroupTarget(Target):
 
 def filters_on(path: str) -> Iterator[RunningFilter]:
     """This user's filters and guards on a cgroup, from any network namespace. Each has that cgroup as its target."""
-    if not os.path.isdir(path) or not (backend := backends.for_finding()):
+    if not os.path.isdir(path):
         return
-    survey, names = Survey(), finding.names_on(os.geteuid(), path) if isinstance(backend, Loader) else None
-    for loaded in backend.every() if names is None else chain.from_iterable(map(backend.every, sorted(names))):
+    survey = Survey()
+    for backend, loaded in backends.own_filters(cgroup=path):
         for attachment in loaded.attachments:
-            if loaded.owner == os.geteuid() and cgroups.exists(path, attachment.id) and not loaded.is_machine:
+            if cgroups.exists(path, attachment.id) and not loaded.is_machine:
                 yield RunningFilter(backend, loaded, [CgroupTarget(attachment._replace(path=path), loaded, survey)])
 
 
@@ -158,7 +163,7 @@ class Cgroup(Site):
     ) -> None:
         """`slots` are the ports to cover, if not all. `enter` is called once the filter is on."""
         super().__init__(name)
-        self._path, self._slots, self._enter, self._namespace = path, slots, enter, namespace
+        self._slots, self._enter, self._namespace = slots, enter, namespace
         self.cgroup, self._folder = path, cgroups.open_folder(path)
         self.variants, self.number = ["cgroup"], os.fstat(self._folder.fd).st_ino
 
@@ -170,44 +175,47 @@ class Cgroup(Site):
         self._backend = backends.for_cgroup(job.policy)
         return self._backend
 
-    def _whole_filters(self) -> list[RunningFilter]:
-        return [each for each in filters_on(self._path) if not each.loaded.label.cookies]
+    def _replaced(
+        self, present: Iterable[RunningFilter], is_replaced: Callable[[RunningFilter], bool]
+    ) -> list[RunningFilter]:
+        """Those that get the job's rules, guards aside. A new filter beside another is refused.
 
-    def _refusal_beside(self, other: RunningFilter) -> Error:
-        """A packet would have to pass both filters, and each command would show and change only one of them."""
-        fix = f"take it off first with `alfwrapper detach {other.name}`"
-        if target := _protected_as(other):
-            fix = f"change its rules with `alfwrapper protect {target} --add RULES`"
-        return Error(f"{self._path} has the filter {other.name} already; {fix}")
+        A packet would have to pass both filters, and each command would show and change only one of them.
+        """
+        whole = [each for each in present if not each.loaded.label.cookies]
+        found = list(filter(is_replaced, whole))
+        if whole and not found:
+            fix = f"take it off first with `alfwrapper detach {whole[0].name}`"
+            if target := _protected_as(whole[0]):
+                fix = f"change its rules with `alfwrapper protect {target} --add RULES`"
+            raise Error(f"{self.cgroup} has the filter {whole[0].name} already; {fix}")
+        return found
 
     def find(self, job: Job) -> list[RunningFilter]:
         """Rules from the same unit are replaced, and so are those from a command line by another's."""
-        whole = [] if _is_unused_leaf(self._path) else self._whole_filters()
-        found = [each for each in whole if _protected_as(each) == job.origin.unit]
-        for other in () if found else whole:
-            raise self._refusal_beside(other)
+        present = () if leaf.is_unused(self.cgroup) else filters_on(self.cgroup)
+        found = self._replaced(present, lambda each: _protected_as(each) == job.origin.unit)
         for last in () if found else left_behind.of_last_run(job.unit, job.origin.unit, self.name.text):
-            here = last.loaded.attachments[0]._replace(path=self._path)
+            here = last.loaded.attachments[0]._replace(path=self.cgroup)
             found = [last._replace(targets=[CgroupTarget(here, last.loaded, Survey())])]
         if found and self.name.is_chosen and self.name.text not in (each.name for each in found):
-            raise Error(f"{self._path} has the filter {found[0].name}; use that name, or `detach` it first")
+            raise Error(f"{self.cgroup} has the filter {found[0].name}; use that name, or `detach` it first")
         self.needs_filter = not found
         return found
 
     def affects(self, connection: Connection) -> bool:
-        return any(entry.port == connection.port for entry in listeners_in(self._path, Survey()))
+        return any(entry.port == connection.port for entry in listeners_in(self.cgroup, Survey()))
 
     def load(self, job: Job, backend: Backend) -> None:
         assert self.loaded
         if self._slots is not None:
             _limit_to(self.loaded, self._slots, refuse=False)
-        known = metadata.of(*job)
-        self.keeper = keeper.prepare(backend, self.loaded, known, cgroup=self._path, ports=known.token_ports)
+        self.keeper = new_keeper(backend, self.loaded, metadata.of(*job), self.cgroup)
 
     def attach(self, job: Job) -> None:
         if not self.loaded:
             return
-        if served := _older_ports(self._path):
+        if served := _older_ports(self.cgroup):
             peers.mark_older(self.loaded, served)
         self.loaded = self._backend.attach_cgroup(self.loaded, self._folder, guard=False)
 
@@ -216,6 +224,6 @@ class Cgroup(Site):
             CgroupTarget(self.loaded.attachments[0], self.loaded, Survey()).detach(self.loaded)
 
     def finish(self, job: Job) -> None:
-        if cgroups.is_populated(self._path):
+        if cgroups.is_populated(self.cgroup):
             sockets.wait_for_packets_in_flight()
         self._enter()
