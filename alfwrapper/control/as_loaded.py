@@ -32,9 +32,10 @@ class _Reader(FileReader):
         self._fetched: set[str] = set()
 
     def stamp(self, path: str) -> None:
-        super().stamp(path := os.path.abspath(path))
-        if path in self._known.stamps and path not in self._fetched:
+        if (path := os.path.abspath(path)) in self._known.stamps and path not in self._fetched:
             self.stamps[path] = self._known.stamps[path]
+        else:
+            super().stamp(path)
 
     def _require_unchanged(self, path: str) -> None:
         self.stamp(path)
