@@ -52,5 +52,5 @@ def across_restart(unit: str) -> Iterator[None]:
                 kept.write(store, owner, rows)
                 with suppress(running.NoSuchFilter):
                     for new in running.find_all(unit):
-                        ledger.Ledger(store, new.loaded, True, claims)  # It records their tags.
+                        ledger.Ledger(store, new.loaded, claims)  # It records their tags.
                 store.commit()

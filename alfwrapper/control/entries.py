@@ -82,17 +82,17 @@ class _Change(Step):
             self._edit = Add(self._edit.claim._replace(is_kept=False))
             self.warnings.append(f"the ban is in force, but cannot be kept through a restart: {cause}")
 
-    def _plan(self, store: Database, is_on_disk: bool) -> None:
+    def _plan(self, store: Database) -> None:
         self._store, self._kept_before = store, dict[kept.Identity, Claims]()
         if self._is_for_all:
-            found = [read_claims(each.loaded, store if is_on_disk else None) for each in self.filters]
+            found = [read_claims(each.loaded, store) for each in self.filters]
             found += [kept.read(store, owner) for owner in self.owners]
             self._subjects = {
                 each for some in found for each in some if self._edit.apply(each, some[each]) != some[each]
             }
-        self._ledgers = [Ledger(store, each.loaded, is_on_disk) for each in self.filters]
+        self._ledgers = [Ledger(store, each.loaded) for each in self.filters]
         self.altered = {each for ledger in self._ledgers for each in ledger.plan(self._subjects, self._edit)}
-        for owner in self.owners if is_on_disk and (self.is_kept or isinstance(self._edit, Release)) else ():
+        for owner in self.owners if store.is_on_disk and (self.is_kept or isinstance(self._edit, Release)) else ():
             stored = kept.read(store, owner, self._subjects)
             before = {each: stored.get(each, []) for each in self._subjects}
             after = {each: self._edit.apply(each, before[each]) for each in before}
@@ -120,11 +120,11 @@ class _Change(Step):
             if self.is_kept and not each.is_own:
                 self._go_on_without_keeping(f"{each.name} starts with its owner's entries only; run this as that user")
         try:
-            self._plan(self._resources.enter_context(database.on_disk(writing=True)), is_on_disk=True)
+            self._plan(self._resources.enter_context(database.on_disk(writing=True)))
         except database.Unusable as error:
             self._resources.close()
             self._go_on_without_disk(error)
-            self._plan(self._resources.enter_context(database.in_memory()), is_on_disk=False)
+            self._plan(self._resources.enter_context(database.in_memory()))
 
         listing = self._edit.claim.listing if isinstance(self._edit, Add) else NOT_LISTED
         if caution is Caution.FORCED or listing == ALLOW or not (session := lockout.session()):

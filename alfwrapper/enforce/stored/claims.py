@@ -44,10 +44,6 @@ def entry_of(claims: Iterable[Claim]) -> Entry:
     return Entry(allow_until, deny_until)
 
 
-def unexpired(claims: Iterable[Claim], time: int) -> list[Claim]:
-    return [claim for claim in claims if time < claim.until]
-
-
 class Add(NamedTuple):
     claim: Claim
 

@@ -60,8 +60,8 @@ def damaged(path: str, cause: str) -> Error:
 class Database:
     """A transaction. Its methods raise Unusable."""
 
-    def __init__(self, path: str, connection: Connection) -> None:
-        self.path, self._connection = path, connection
+    def __init__(self, path: str, connection: Connection, is_on_disk: bool = True) -> None:
+        self.path, self._connection, self.is_on_disk = path, connection, is_on_disk
 
     def rows(self, statement: str, *values: object) -> list[Any]:
         with _as_errors(self.path):
@@ -137,7 +137,7 @@ def in_memory() -> Iterator[Database]:
     lock, connection = _memory(os.getpid())
     with lock:
         try:
-            database = Database("memory", connection)
+            database = Database("memory", connection, is_on_disk=False)
             database._begin(writing=True)
             yield database
         finally:

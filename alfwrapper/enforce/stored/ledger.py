@@ -24,7 +24,7 @@ from ...rules.model import ALLOW, DENY
 from .. import live
 from ..live import Entries, Entry, Subject
 from . import database, kept
-from .claims import PERMANENT, Add, Claim, Claims, Edit, entry_of, pack, unexpired, unpack
+from .claims import PERMANENT, Add, Claim, Claims, Edit, entry_of, pack, unpack
 from .database import Database
 
 _WRITING = 1 << 57
@@ -65,10 +65,8 @@ def _of_version_1(loaded: KernelFilter) -> Claims:
     found: Claims = {}
     with suppress(Error, ValueError, TypeError, LookupError):
         if os.path.exists(path := storage.runtime_path(f"{name_of(loaded)}.ledger")):
+            query = "SELECT claims.* FROM claims, summary, pragma_user_version WHERE filter = ? AND user_version = 1"
             with closing(database.connect(path)) as connection:
-                query = (
-                    "SELECT claims.* FROM claims, summary, pragma_user_version WHERE filter = ? AND user_version = 1"
-                )
                 for subject, *claim in Database(path, connection).rows(query, _filter_of(loaded)):
                     found.setdefault(unpack(subject), []).append(_claim(*claim))
     return found
@@ -99,7 +97,8 @@ def read(loaded: KernelFilter, store: Database | None = None, inherited: Claims 
     if stamp == live.EMPTY:
         return {}
     entries = live.read(loaded)
-    with suppress(Error), nullcontext(store) if store else database.on_disk() as store:  # `status` reports a failure.
+    on_disk = nullcontext(store) if store and store.is_on_disk else database.on_disk()
+    with suppress(Error), on_disk as store:  # `status` reports a failure.
         recorded = inherited or _select(store, _OF_FILTER, name_of(loaded), _filter_of(loaded)) or _of_version_1(loaded)
         if loaded.owner == os.geteuid() and not entries.keys() <= recorded.keys():
             stored = kept.read(store, kept.identity(loaded))
@@ -126,9 +125,7 @@ def finish_interrupted(loaded: KernelFilter) -> None:
 class Ledger:
     """For one change, under the lock: plan(), begin_writing(), store_summary(), a commit, and then write()."""
 
-    def __init__(
-        self, store: Database, loaded: KernelFilter, is_on_disk: bool, inherited: Claims | None = None
-    ) -> None:
+    def __init__(self, store: Database, loaded: KernelFilter, inherited: Claims | None = None) -> None:
         self._store, self.loaded, self._stamp = store, loaded, live.stamp(loaded)
         self.changes: Entries = {}
         key = name_of(loaded), _filter_of(loaded)
@@ -136,7 +133,7 @@ class Ledger:
         if valid := store.rows(f"{query} AND prefixes IS NOT NULL", *key, self._stamp):
             self._id, self._prefixes = valid[0]
             return
-        claims = read(loaded, store if is_on_disk else None, inherited)
+        claims = read(loaded, store, inherited)
         outdated, values = "FROM ledgers WHERE name = ? OR filter NOT LIKE ?", (key[0], f"{database.boot_id()}%")
         store.rows(f"DELETE FROM entries WHERE ledger IN (SELECT id {outdated})", *values)
         store.rows(f"DELETE {outdated}", *values)
@@ -159,10 +156,8 @@ class Ledger:
         self._prefixes -= sum(isinstance(each, Prefix) for each in before)
 
     def _subjects(self, condition: str, *values: object) -> list[Subject]:
-        found = []
-        for (subject,) in self._store.rows(
-            f"SELECT target FROM entries WHERE ledger = ? AND {condition}", self._id, *values
-        ):
+        found, query = [], f"SELECT target FROM entries WHERE ledger = ? AND {condition}"
+        for (subject,) in self._store.rows(query, self._id, *values):
             with suppress(ValueError, TypeError, LookupError):
                 found.append(unpack(subject))
         return found
@@ -200,7 +195,7 @@ class Ledger:
         for each in subjects:
             if (entry := kernel.get(each)) and any(entry):
                 recorded = _select(self._store, "ledger = ? AND target = ?", self._id, pack(each))
-                before[each] = unexpired(_explain(entry, recorded.get(each, [])), time)
+                before[each] = [claim for claim in _explain(entry, recorded.get(each, [])) if time < claim.until]
         after = {each: edit.apply(each, before.get(each, [])) for each in subjects}
         self._replace(before, after)
         self._after = after
@@ -232,10 +227,8 @@ class Ledger:
         So it outlasts that one by a moment, and the next ledger takes it for a ban without a tag. Nothing outlasts a
         permanent ban, but every time above PERMANENT means the same to the filter, so there its end is added to that.
         """
-        kernel, ban = (
-            live.View(self.loaded),
-            edit.claim if isinstance(edit, Add) and edit.claim.listing == DENY else None,
-        )
+        kernel = live.View(self.loaded)
+        ban = edit.claim if isinstance(edit, Add) and edit.claim.listing == DENY else None
         for each, claims in self._after.items():
             entry, untagged = self.changes[each], [c for c in claims if c[:3] == (DENY, "", False)]
             if entry.deny_until > PERMANENT:
@@ -268,5 +261,5 @@ def inherit(loaded: KernelFilter, sibling: KernelFilter) -> None:
     live.set_stamp(loaded, live.UNRECORDED)
     live.put(loaded, {subject: entry_of(each) for subject, each in claims.items()})
     with suppress(Error), database.on_disk(writing=True) as store:
-        Ledger(store, loaded, True, claims)  # It has no stamp, so its first use checks it against the kernel.
+        Ledger(store, loaded, claims)  # It has no stamp, so its first use checks it against the kernel.
         store.commit()
