@@ -30,14 +30,16 @@ class Guard(Step):
         site: Site | None = None,
         addresses: Sequence[sockets.Endpoint] = (),
         enter: Callable[[], None] = lambda: None,
+        is_optional: bool = False,
     ) -> None:
-        """`failure` starts the warning if no guard can be had. Without one, that is an error.
+        """`failure` starts the warning if no guard can be had. Without one, that is an error unless it `is_optional`.
 
         `site` may have a new filter for the sockets. `addresses` are for sockets that are not bound yet.
         """
         self._listeners, self._path, self._failure, self._site, self._enter = listeners, path, failure, site, enter
         self._ports = dict(zip(map(sockets.cookie, listeners), addresses or map(sockets.endpoint, listeners)))
         self.guarded: set[int] = set()  # The ids of the filters.
+        self._is_optional, self.is_on = is_optional or bool(failure), False
 
     def _are_all_behind(self, filters: list[KernelFilter]) -> bool:
         return self._ports.keys() <= {cookie for loaded in filters for cookie in loaded.label.cookies}
@@ -55,16 +57,18 @@ class Guard(Step):
                 cgroup.guard(loaded, path, (self._ports[c].slot for c in loaded.label.cookies if c in self._ports))
             self.guarded.add(loaded.id)
         self._enter()
+        self.is_on = True
 
     @contextmanager
     def swap(self) -> Iterator[None]:
         try:
             self._attach()
         except (Error, OSError) as error:
-            if not self._failure or isinstance(error, CompileError):
+            if not self._is_optional or isinstance(error, CompileError):
                 raise
-            cause = str(error).partition(";")[0] if isinstance(error, Error) else os.strerror(error.errno or 0)
-            warn(f"{self._failure} by itself, that socket will have no filter: {cause}")
+            if self._failure:
+                cause = str(error).partition(";")[0] if isinstance(error, Error) else os.strerror(error.errno or 0)
+                warn(f"{self._failure} by itself, that socket will have no filter: {cause}")
         yield
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import closing
 from functools import cached_property
 from typing import NamedTuple, NoReturn
 
@@ -17,7 +17,7 @@ from ...enforce.stored import last_good
 from ...enforce.targets import cgroup, left_behind, marks
 from ...enforce.targets.base import Job, Name, Site
 from ...enforce.targets.socket_filter import Sockets
-from ...errors import CompileError, Error, say, warn
+from ...errors import Error, say, warn
 from ...kernel import listening, privileges, sockets
 from ...kernel.leaf import Leaf
 from ...rules.table import RULES
@@ -64,20 +64,6 @@ class _NewSockets(Sockets):
         super().finish(job)
         for twin in self.twins:
             twin.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
-
-
-class _GuardIfPossible(Guard):
-    @contextmanager
-    def swap(self) -> Iterator[None]:
-        self.is_on = False
-        try:
-            with super().swap():
-                self.is_on = True
-        except CompileError:
-            raise
-        except (Error, OSError):
-            pass
-        yield
 
 
 def _is_shared(sock: socket.socket) -> bool:
@@ -132,12 +118,12 @@ class _Filtering:
 
     def _guard(self, on: list[socket.socket], site: Site | None, addresses: Sequence[sockets.Endpoint] = ()) -> Guard:
         """Outgoing rules need it. Otherwise _hold() can stand in for it."""
-        kind = Guard if site and self.job.policy.outgoing else _GuardIfPossible
-        return kind(on, lambda: self._own_cgroup().path, "", site, addresses, lambda: self._own_cgroup().enter())
+        is_optional, leaf = not (site and self.job.policy.outgoing), self._own_cgroup
+        return Guard(on, lambda: leaf().path, "", site, addresses, lambda: leaf().enter(), is_optional)
 
     def _hold(self, guard: Guard, held: list[socket.socket], are_passed: bool) -> None:
         """Without a guard, the addresses are kept taken. systemd does that for those that it passes."""
-        if not isinstance(guard, _GuardIfPossible) or guard.is_on or self._request.inetd:
+        if guard.is_on or self._request.inetd:
             return
         for sock in filter(_is_shared, held):
             from ...systemd import companion
