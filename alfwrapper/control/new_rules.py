@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from socket import socket
 from typing import TYPE_CHECKING
 
 from ..bpf import backends, layouts
 from ..bpf.kernel_filter import KernelFilter
 from ..bpf.loader import Backend, Loader
-from ..enforce import keeper, live, metadata, openings, running
+from ..enforce import live, metadata, openings, running
 from ..enforce.stored import kept, last_good, ledger
 from ..enforce.targets.base import Job, RunningFilter, Site
 from ..errors import Error, say, warn
@@ -44,17 +45,6 @@ def _review_interfaces(policy: Policy) -> None:
             warn(f"{name} is part of {master.name}, so its packets count as arriving there; name {master.name} instead")
         elif name not in link.names[: 1 + layouts.ALTNAMES]:
             warn(f"this filter cannot match the alternative name {name}; write {link.name} instead")
-
-
-@contextmanager
-def _sparing_the_start(job: Job, caution: Caution) -> Iterator[None]:
-    """For want of a log, no unit must stay down and no machine open. `status` then reports that there is none."""
-    try:
-        yield
-    except Error as error:
-        if not (job.unit and caution is Caution.STARTING):
-            raise
-        warn(str(error))
 
 
 class NewRules(Step):
@@ -108,6 +98,26 @@ class NewRules(Step):
             self._table = table
         return loaded
 
+    def next_logger(
+        self, loaded: KernelFilter, table: bpf.Map, cgroup: str, slots: list[int], on: Sequence[socket] = ()
+    ) -> Successor | None:
+        """None for rules without Log=. Successor explains the arguments."""
+        if not any(part.log for part in self.job.policy.parts):
+            return None
+        from ..enforce.keeper.logger import Successor
+
+        try:
+            return Successor(self.job.policy, loaded, table, cgroup, slots, on)
+        except Error as error:
+            if not self._starts_unit:
+                raise
+            # For want of a log, no unit must stay down and no machine open. `status` then reports that there is none.
+            warn(str(error))
+            return None
+
+    def check(self, caution: Caution) -> None:
+        self._starts_unit = bool(self.job.unit) and caution is Caution.STARTING
+
     def record(self) -> None:
         if self._remember and not self.job.origin.container:  # See containers/rules_file.py.
             last_good.remember(self.job.policy, self.job.unit)
@@ -129,7 +139,6 @@ class _Attach(Step):
         return self._site.entered()
 
     def check(self, caution: Caution) -> None:
-        self._caution = caution
         if self._site.needs_filter:
             safety.check_new_filter(self._job.policy, self._site.affects, caution)
             if caution is Caution.TYPED and not self._job.unit:
@@ -137,16 +146,13 @@ class _Attach(Step):
 
     def load(self) -> None:
         if self._backend:
-            self._site.loaded = self._rules.create(self._backend, self._name, self._site)
-            kept.restore(self._site.loaded)
+            site = self._site
+            loaded = site.loaded = self._rules.create(self._backend, self._name, site)
+            kept.restore(loaded)
             if self._sibling:
-                ledger.inherit(self._site.loaded, self._sibling.loaded)
-            self._site.load(self._job, self._backend)
-            loaded, site = self._site.loaded, self._site
-            with _sparing_the_start(self._job, self._caution):
-                self._logger = keeper.prepare_logger(
-                    self._job.policy, loaded, loaded["table"], site.cgroup, (), site.sockets
-                )
+                ledger.inherit(loaded, self._sibling.loaded)
+            site.load(self._job, self._backend)
+            self._logger = self._rules.next_logger(loaded, loaded["table"], site.cgroup, [], site.sockets)
 
     @contextmanager
     def swap(self) -> Iterator[None]:
@@ -184,21 +190,19 @@ class _Replace(Step):
         return self._site.entered() if self._site else nullcontext()
 
     def check(self, caution: Caution) -> None:
-        self._caution = caution
         safety.check_new_table(self._rules.job.policy, self._current, caution)
 
     def load(self) -> None:
-        current, policy = self._current, self._rules.job.policy
-        self._loaded, self._keeper = current.target.extend(current, self._rules.job)
+        current, job = self._current, self._rules.job
+        self._loaded, self._keeper = current.target.extend(current, job)
         self._own_maps_changed: AbstractContextManager[None] = nullcontext()
-        if policy.filter or self._loaded.label.own_filter:
+        if job.policy.filter or self._loaded.label.own_filter:
             from ..bpf.own_filter import reloading
 
-            self._own_maps_changed = reloading(self._loaded, policy)
+            self._own_maps_changed = reloading(self._loaded, job.policy)
         self._table = self._rules.table(current.backend)
         slots = [entry.slot for entry in current.listeners]
-        with _sparing_the_start(self._rules.job, self._caution):
-            self._logger = keeper.prepare_logger(policy, self._loaded, self._table, current.cgroup, slots)
+        self._logger = self._rules.next_logger(self._loaded, self._table, current.cgroup, slots)
 
     @contextmanager
     def swap(self) -> Iterator[None]:

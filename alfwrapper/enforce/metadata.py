@@ -51,30 +51,38 @@ class Metadata(NamedTuple):
     outgoing_dry_run: bool
 
     @property
+    def plain(self) -> RuleFacts:
+        """The facts of the plain section."""
+        return self.sections[0].facts
+
+    @property
+    def rule_keys(self) -> set[str]:
+        """Those that any section uses."""
+        return {key for each in self.sections for key in each.facts.quoted}
+
+    @property
     def keeper_kinds(self) -> set[str]:
-        return KEEPER_KINDS & {RULES[key].kind for each in self.sections for key in each.facts.quoted if key in RULES}
+        return KEEPER_KINDS & {RULES[key].kind for key in self.rule_keys if key in RULES}
 
     @property
     def token_ports(self) -> Ports:
         """The TCP ports whose rules have keys."""
-        edges = sorted(
-            {1, UDP, *(at for each in self.sections if each.ports for span in each.ports.spans for at in span)}
-        )
+        named = (span for each in self.sections if each.ports for span in each.ports.spans)
+        edges = sorted({1, UDP}.union(*named))
         spans = (range(start, stop) for start, stop in zip(edges, edges[1:]) if stop <= UDP)
         return Ports.of(span for span in spans if self.section(span.start).has_keys)
 
     @property
     def dry_run(self) -> bool:
         """Whether any section is one, or the outgoing rules are."""
-        return (self.outgoing_dry_run and bool(self.outgoing_rules)) or any(
-            section.facts.dry_run for section in self.sections
-        )
+        is_outgoing_one = self.outgoing_dry_run and bool(self.outgoing_rules)
+        return is_outgoing_one or any(each.facts.dry_run for each in self.sections)
 
     def section_number(self, slot: int | None) -> int:
-        named = (
-            n for n, each in enumerate(self.sections) if slot is not None and each.ports and each.ports.covers(slot)
-        )
-        return next(named, 0)
+        for number, each in enumerate(self.sections):
+            if slot is not None and each.ports and each.ports.covers(slot):
+                return number
+        return 0
 
     def section(self, slot: int | None) -> Section:
         return self.sections[self.section_number(slot)]

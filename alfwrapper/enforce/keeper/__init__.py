@@ -12,11 +12,8 @@ if TYPE_CHECKING:
     from ...addresses.ports import Ports
     from ...bpf.kernel_filter import KernelFilter
     from ...bpf.loader import Backend
-    from ...kernel.bpf import Map
     from ...kernel.sockets import Endpoint
-    from ...rules.model import Policy
     from ..metadata import Metadata
-    from .logger import Successor
     from .starter import Starter
 
 
@@ -43,19 +40,3 @@ def prepare(
     from .starter import Starter
 
     return Starter(backend, loaded, known, served, on, cgroup, ports)
-
-
-def prepare_logger(
-    policy: Policy,
-    loaded: KernelFilter,
-    table: Map,
-    cgroup: str,
-    slots: Sequence[int],
-    on: Sequence[socket.socket] = (),
-) -> Successor | None:
-    """None for rules without Log=. Successor explains the arguments."""
-    if not any(part.log for part in policy.parts):
-        return None
-    from .logger import Successor
-
-    return Successor(policy, loaded, table, cgroup, slots, on)

@@ -6,12 +6,13 @@ It knows no rule, holds no socket of the service, and ends when those have close
 
 from __future__ import annotations
 
-import json
 import os
 import select
-import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from socket import socket
 
 from ...bpf import layouts
 from ...errors import Error
@@ -35,27 +36,25 @@ def _follow_clock(clock_map: Map) -> None:
 
 class _Keeper:
     def __init__(self, fds: dict[str, int], token_ports: TokenPorts | None) -> None:
-        self._token_ports = token_ports
         self._record_map = Map(fds["keeper"])
-        self._interfaces = interfaces.Follower(fds) if "links" in fds else None
-        self._machine = machine.Follower(fds) if "bridges" in fds else None
-        self._clock = Map(fds["clock"]) if "clock" in fds else None
-        self._ring = Ring(Map(fds["spent"])) if "spent" in fds else None
-        self._journal = spent.Journal(fds["journal"]) if "journal" in fds else None
-        self._rejecter = Rejecter(fds) if "rejections" in fds else None
         self._record = Record(os.getpid(), Record.read(self._record_map).trouble, processes.birth(os.getpid()))
-        self._started, self._is_saved = time.monotonic(), False
-        self._poller = select.poll()
-        if self._ring:
-            self._poller.register(self._ring, select.POLLIN)
-        if self._rejecter:
-            self._poller.register(self._rejecter.ring, select.POLLIN)
+        self._journal = spent.Journal(fds["journal"]) if "journal" in fds else None
+        self._started, self._journal_trouble = time.monotonic(), record.UNWRITTEN
+        self.duties: dict[socket | Ring, Callable[[], None]] = {}  # By what wakes the keeper for them.
+        if "bridges" in fds:
+            bridges = machine.Follower(fds)
+            self.duties[bridges.changes] = bridges.catch_up
         if token_ports and token_ports.claims:
-            self._poller.register(token_ports.claims, select.POLLIN)
-        if self._interfaces:
-            self._poller.register(self._interfaces.changes, select.POLLIN)
-        if self._machine:
-            self._poller.register(self._machine.changes, select.POLLIN)
+            self.duties[token_ports.claims] = token_ports.give_way
+        if "spent" in fds:
+            ring = Ring(Map(fds["spent"]))
+            self.duties[ring] = partial(self._follow_knocks, ring, Map(fds["clock"]))
+        if "links" in fds:
+            names = interfaces.Follower(fds)
+            self.duties[names.changes] = names.catch_up
+        if "rejections" in fds:
+            rejecter = Rejecter(fds)
+            self.duties[rejecter.ring] = rejecter.work
 
     def take_office(self) -> None:
         self._record.write(self._record_map)
@@ -64,16 +63,12 @@ class _Keeper:
         """False once it has been retired, or another keeper has taken its place."""
         return Record.read(self._record_map).pid == self._record.pid
 
-    def wait(self) -> None:
-        self._poller.poll(NAP * 1000)
-
-    def _save_tokens(self, ring: Ring) -> None:
+    def _follow_knocks(self, ring: Ring, clock_map: Map) -> None:
+        _follow_clock(clock_map)
         tokens = list(ring.read())
-        if self._journal and (tokens or not self._is_saved):
-            self._is_saved = self._journal.save(tokens)
-        trouble = (
-            0 if self._is_saved else record.LATER if self._journal and self._journal.is_later else record.UNWRITTEN
-        )
+        if self._journal and (tokens or self._journal_trouble):
+            self._journal_trouble = self._journal.save(tokens)
+        trouble = self._journal_trouble
         if time.monotonic() < self._started + _DAMAGE_IS_REPORTED_FOR:
             trouble |= self._record.trouble & record.DAMAGED
         if trouble != self._record.trouble and self.is_in_office():
@@ -81,22 +76,12 @@ class _Keeper:
             self._record.write(self._record_map)
 
     def work(self) -> None:
-        if self._machine:
-            self._machine.catch_up()
-        if self._token_ports:
-            self._token_ports.give_way()
-        if self._clock and self._ring:
-            _follow_clock(self._clock)
-            self._save_tokens(self._ring)
-        if self._interfaces:
-            self._interfaces.catch_up()
-        if self._rejecter:
-            self._rejecter.work()
+        for duty in self.duties.values():
+            duty()
 
 
 def main() -> int:
-    process.leave_parent()
-    orders = json.loads(sys.argv[1])
+    orders = process.begin()
     service = lifetime.Service(orders)
     keeper = _Keeper(orders["fds"], service.token_ports)
     privileges.hide_memory()
@@ -106,9 +91,11 @@ def main() -> int:
     keeper.take_office()
     process.say_ready()
 
-    check_at = 0.0
+    poller, check_at = select.poll(), 0.0
+    for source in keeper.duties:
+        poller.register(source, select.POLLIN)
     while True:
-        keeper.wait()
+        poller.poll(NAP * 1000)
         with suppress(OSError, Error):  # A passing failure, such as a lack of memory, must not end the knocking.
             keeper.work()
         if time.monotonic() >= check_at:

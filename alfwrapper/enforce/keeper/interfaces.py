@@ -22,7 +22,7 @@ def _entries(role: str, known: Map, ifindex: int, link: links.Link | None) -> It
 
 
 def copy_all(maps: Mapping[str, Map]) -> None:
-    every = list(links.every())
+    every = links.every()
     for role in ROLES:
         known, present = maps[role], maps[role].items()
         wanted = {key: name for link in every for key, name in _entries(role, known, link.ifindex, link) if name}

@@ -12,7 +12,7 @@ from typing import Any
 from ...addresses.ports import UDP, Ports
 from ...bpf import membership
 from ...bpf.opened import Opened
-from ...kernel import cgroups, diag
+from ...kernel import cgroups, diag, sockets
 from ...kernel.bpf import Descriptor, Map
 from .token_ports import TokenPorts
 
@@ -21,7 +21,7 @@ _REST_PER_WORK = 200  # The keeper spends at most this fraction of its time on l
 _MAX_REST = 3  # Less than a new keeper waits for the token port.
 
 
-def watch(served: Sequence[socket.socket]) -> Descriptor:
+def _watch(served: Sequence[socket.socket]) -> Descriptor:
     """An epoll instance lists a socket until its last holder closes it, and does not keep it open."""
     with select.epoll() as epoll:
         for sock in served:
@@ -29,10 +29,14 @@ def watch(served: Sequence[socket.socket]) -> Descriptor:
         return Descriptor(os.dup(epoll.fileno()))
 
 
-def orders(cgroup: str, slots: Iterable[int], watched: list[int]) -> dict[str, Any]:
-    """For a Service. `watched` are the cookies of the sockets that were given to watch()."""
+def orders(
+    cgroup: str, slots: Iterable[int], cookies: list[int], on: Sequence[socket.socket]
+) -> tuple[dict[str, Any], dict[str, Descriptor]]:
+    """For a Service, with the descriptors that go with them. `on` are the sockets to watch."""
     place = {"path": cgroup, "id": os.stat(cgroup).st_ino} if cgroup else None
-    return {"cgroup": place, "slots": sorted(set(slots)), "watched": watched, "token_ports": []}
+    watched = list(map(sockets.cookie, on))
+    found = {"cgroup": place, "slots": sorted(set(slots)), "cookies": cookies, "watched": watched, "token_ports": []}
+    return found, {"epoll": _watch(on)} if on else {}
 
 
 class Service:

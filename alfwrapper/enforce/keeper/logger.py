@@ -5,10 +5,8 @@ It names the rules of one table, which it could not find again without privilege
 
 from __future__ import annotations
 
-import json
 import os
 import select
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,7 +15,7 @@ from typing import Any
 
 from ...bpf.kernel_filter import KernelFilter, now
 from ...errors import Error
-from ...kernel import bpf, links, processes, sockets
+from ...kernel import bpf, links, processes
 from ...rules.model import Policy
 from ...systemd import journal
 from .. import metadata
@@ -33,13 +31,7 @@ class Successor:
     """The next logger. It is running, and waits to take office. If this is dropped before that, the logger ends."""
 
     def __init__(
-        self,
-        policy: Policy,
-        loaded: KernelFilter,
-        table: bpf.Map,
-        cgroup: str,
-        slots: Sequence[int],
-        on: Sequence[socket] = (),
+        self, policy: Policy, loaded: KernelFilter, table: bpf.Map, cgroup: str, slots: list[int], on: Sequence[socket]
     ) -> None:
         """It lives as long as the cgroup, the sockets `on`, the filter's sockets on these slots, or its XDP program."""
         try:
@@ -49,15 +41,10 @@ class Successor:
             policy.refuse(lambda rule: rule.key == "Log", f"{cause}; start systemd-journald, or remove this rule")
         self._loaded, self._table_id = loaded, table.id
         waiting, self._release = map(bpf.Descriptor, os.pipe())
-        descriptors = {role: loaded[role] for role in _ROLES if role in loaded} | {"table": table, "release": waiting}
-        if on:
-            descriptors["epoll"] = lifetime.watch(on)
-        orders = {
-            **lifetime.orders(cgroup, slots, list(map(sockets.cookie, on))),
-            "cookies": loaded.label.cookies,
-            "xdp": loaded.programs["xdp"].id if "xdp" in loaded.programs else 0,
-            "sections": list(map(policy.logs, policy.parts)),
-        }
+        orders, descriptors = lifetime.orders(cgroup, slots, loaded.label.cookies, on)
+        orders["xdp"] = loaded.programs["xdp"].id if "xdp" in loaded.programs else 0
+        orders["sections"] = list(map(policy.logs, policy.parts))
+        descriptors.update({role: loaded[role] for role in _ROLES if role in loaded}, table=table, release=waiting)
         self._pid = process.start("logger", orders, descriptors, f"the drop log of {loaded.label.name}")
 
     def take_office(self, is_first: bool) -> None:
@@ -116,8 +103,7 @@ class _Logger:
 
 
 def main() -> int:
-    process.leave_parent()
-    orders = json.loads(sys.argv[1])
+    orders = process.begin()
     logger = _Logger(orders)
     process.drop_privileges()
     process.say_ready()

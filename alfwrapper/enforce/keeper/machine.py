@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from ...addresses.values import SECOND
 from ...bpf import layouts
@@ -17,16 +17,14 @@ _REST = 2  # Seconds.
 _BLOCK = 1024
 
 
-def local_bridges(every: Iterable[links.Link]) -> set[int]:
+def local_bridges(known: list[links.Link]) -> set[int]:
     """Those whose ports all lead to virtual machines or containers."""
-    known = list(every)
     guests = {each.ifindex for each in known if each.kind == "tun" or (each.kind == "veth" and each.leads_elsewhere)}
     bridges = {each.ifindex for each in known if each.kind == "bridge"}
     with_guests = {each.master for each in known if each.ifindex in guests}
     # libvirt used to give each bridge a dummy port.
-    return (bridges & with_guests) - {
-        each.master for each in known if each.ifindex not in guests and each.kind != "dummy"
-    }
+    with_others = {each.master for each in known if each.ifindex not in guests and each.kind != "dummy"}
+    return (bridges & with_guests) - with_others
 
 
 class TunnelPorts:

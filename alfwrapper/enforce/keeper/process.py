@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -35,10 +36,12 @@ def start(module: str, orders: dict[str, Any], descriptors: Mapping[str, Descrip
     raise Error(f"the {title} process did not start; allow this service to fork, and to use AF_NETLINK")
 
 
-def leave_parent() -> None:
+def begin() -> Any:
+    """Leave the parent. Returns the orders that it gave."""
     if os.fork():
         os._exit(0)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # The thread that started it may have blocked some.
+    return json.loads(sys.argv[1])
 
 
 def drop_privileges(kept: int = 0) -> None:

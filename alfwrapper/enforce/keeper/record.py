@@ -65,9 +65,8 @@ def pid(loaded: KernelFilter) -> int | None:
 def logger_pid(loaded: KernelFilter) -> int | None:
     """None unless a logger is at work that knows the rules in force."""
     state = watch_state(loaded)
-    return (
-        _living(Record(state.logger_pid, 0, state.logger_birth)) if state.logger_table == loaded["table"].id else None
-    )
+    is_current = state.logger_table == loaded["table"].id
+    return _living(Record(state.logger_pid, 0, state.logger_birth)) if is_current else None
 
 
 def _living(known: Record) -> int | None:
@@ -84,15 +83,11 @@ def describe(trouble: int) -> list[str]:
 
 def problems(loaded: KernelFilter, known: Metadata) -> list[str]:
     """For `status`."""
-    found = (
-        [_NO_LOGGER] if any("Log" in each.facts.quoted for each in known.sections) and not logger_pid(loaded) else []
-    )
+    found = [_NO_LOGGER] if "Log" in known.rule_keys and not logger_pid(loaded) else []
     if KEEPER_KINDS.isdisjoint(loaded.label.kinds):
         return found
     found += describe(Record.read(loaded["keeper"]).trouble)
-    if pid(loaded) is None:
-        found.insert(0, GONE)
-    return found
+    return found if pid(loaded) else [GONE, *found]
 
 
 def retire_logger(loaded: KernelFilter) -> None:

@@ -16,6 +16,7 @@ from contextlib import suppress
 from ...bpf import layouts
 from ...files import locks
 from ...kernel.libc import syscall
+from .record import LATER, UNWRITTEN
 
 NAME = "spent-tokens"
 _HEADER = b"alfwrapper-spent-1\n"
@@ -44,13 +45,13 @@ class Journal:
         """`fd` is open for appending."""
         self._fd = fd
         self._unsaved: list[bytes] = []
-        self.was_damaged = self.is_later = False
+        self.was_damaged = self._is_later = False
 
     def _tidy(self) -> list[bytes]:
         """Returns the file's records that still matter, and leaves it ready for appending."""
         data = os.pread(self._fd, os.fstat(self._fd).st_size, 0)
-        self.is_later = bool(re.match(rb"alfwrapper-spent-([2-9]|[1-9][0-9]+)\n", data))
-        if self.is_later:
+        self._is_later = bool(re.match(rb"alfwrapper-spent-([2-9]|[1-9][0-9]+)\n", data))
+        if self._is_later:
             return []
         records = _records(data, len(_HEADER), _SIZE)
         if not _HEADER.startswith(data[: len(_HEADER)]) or not all(0 < _time_ms(each) < _LATEST_MS for each in records):
@@ -70,25 +71,25 @@ class Journal:
         with locks.on(self._fd):
             return self._tidy() + self._unsaved
 
-    def save(self, new: Iterable[bytes] = ()) -> bool:
-        """Whether all records are on the disk, and there is room for another. If not, a later call tries again."""
+    def save(self, new: Iterable[bytes] = ()) -> int:
+        """Returns the trouble, or 0 if all records are on the disk and another would fit. A later call tries again."""
         self._unsaved += new
         with suppress(OSError), locks.on(self._fd):
             self._tidy()
             self._unsaved = _ahead(self._unsaved)
-            if self.is_later:
-                return False
+            if self._is_later:
+                return LATER
             size = os.fstat(self._fd).st_size
             with suppress(OSError):  # Reserved space keeps the file writable on a full disk.
                 syscall("fallocate", self._fd, _KEEP_SIZE, 0, size + _RESERVED)
             if self._unsaved:
                 data = b"".join(self._unsaved if size else [_HEADER, *self._unsaved])
                 if os.write(self._fd, data) < len(data):
-                    return False
+                    return UNWRITTEN
                 os.fsync(self._fd)
                 self._unsaved = []
-            return self._has_room()
-        return False
+            return 0 if self._has_room() else UNWRITTEN
+        return LATER if self._is_later else UNWRITTEN
 
     def _has_room(self) -> bool:
         file, disk = os.fstat(self._fd), os.fstatvfs(self._fd)

@@ -14,7 +14,7 @@ from ...bpf.kernel_filter import KernelFilter, now
 from ...bpf.loader import Backend, hearing_marks
 from ...errors import Error, warn
 from ...files import storage
-from ...kernel import bpf, clock, privileges, sockets
+from ...kernel import bpf, clock, privileges
 from ...kernel.sockets import Endpoint
 from ..metadata import Metadata
 from . import interfaces, lifetime, process, record, rejecting, spent, token_ports
@@ -35,8 +35,7 @@ def _recall_spent_tokens(loaded: KernelFilter) -> None:
             for token in journal.read():
                 tag = bytes(layouts.Spent.from_buffer_copy(token).tag)
                 loaded["seen"].put(tag, bytes(loaded["seen"].shape.value_size))
-            trouble = 0 if journal.save() else record.LATER if journal.is_later else record.UNWRITTEN
-            trouble |= record.DAMAGED if journal.was_damaged else 0
+            trouble = journal.save() | (record.DAMAGED if journal.was_damaged else 0)
     record.Record.read(loaded["keeper"])._replace(trouble=trouble).write(loaded["keeper"])
     for problem in record.describe(trouble):
         warn(problem)
@@ -89,20 +88,20 @@ class Starter:
         """
         prime(loaded)
         self._loaded, self._unit = loaded, known.unit if known.origin.is_kept else known.origin.unit
-        self._orders = lifetime.orders(cgroup, (each.slot for each in served), list(map(sockets.cookie, on)))
-        self._descriptors: dict[str, bpf.Descriptor] = {
-            role: loaded[role] for role in (*interfaces.ROLES, "clock", "spent", "keeper", "sockets") if role in loaded
-        }
+        slots = [each.slot for each in served]
+        self._orders, self._descriptors = lifetime.orders(cgroup, slots, loaded.label.cookies, on)
+        self._share(*interfaces.ROLES, "clock", "spent", "keeper", "sockets", "rejections")
         if loaded.is_machine:
-            self._descriptors.update({role: loaded[role] for role in ("bridges", "tunnels", "openings", "open_slots")})
-        if on:
-            self._descriptors["epoll"] = lifetime.watch(on)
+            self._share("bridges", "tunnels", "openings", "open_slots")
         if "sequence" in loaded.label.kinds:
             self._descriptors["watcher"] = backend.program(loaded, "sequence").watch_lookups()
         if "rejections" in loaded:
-            self._descriptors.update(rejecting.open_sockets(), rejections=loaded["rejections"])
+            self._descriptors.update(rejecting.open_sockets())
         if "keys" in loaded.label.kinds:
             self._prepare_tokens(backend, known, served, ports)
+
+    def _share(self, *roles: str) -> None:
+        self._descriptors.update({role: self._loaded[role] for role in roles if role in self._loaded})
 
     def _prepare_tokens(
         self, backend: Backend, known: Metadata, served: Sequence[Endpoint], ports: Ports | None
@@ -116,7 +115,7 @@ class Starter:
         ports = ports or Ports.of(range(each.port, each.port + 1) for each in wanted)
         if ports.spans:
             self._orders["token_ports"] = ports.spans
-            self._descriptors.update({role: self._loaded[role] for role in ("held", "wanted") if role in self._loaded})
+            self._share("held", "wanted")
             if self._loaded.owner == 0 and privileges.has(privileges.SYS_ADMIN):
                 self._descriptors["hearing"] = hearing_marks()
             self._descriptors["tokens"] = program = backend.program(self._loaded, "tokens")
@@ -125,8 +124,6 @@ class Starter:
 
     def start(self) -> None:
         try:
-            process.start(
-                "daemon", {**self._orders, "cookies": self._loaded.label.cookies}, self._descriptors, self._unit
-            )
+            process.start("daemon", self._orders, self._descriptors, self._unit)
         finally:
             self._descriptors.clear()
