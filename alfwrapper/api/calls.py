@@ -40,13 +40,10 @@ def texts(name: str, given: object) -> list[str]:
     for each in given if is_several and isinstance(given, Iterable) else [given]:
         if isinstance(each, bool) or not isinstance(each, _SINGLE_VALUES):
             raise Error(f"{name}: a value of type {type(each).__name__} cannot be used; give text, or a list of texts")
-        text = (
-            os.fsdecode(each)
-            if isinstance(each, os.PathLike)
-            else f"{each:f}"
-            if isinstance(each, float)
-            else str(each)
-        )
+        if isinstance(each, os.PathLike):
+            text = os.fsdecode(each)
+        else:
+            text = f"{each:f}" if isinstance(each, float) else str(each)
         if not text.strip():
             raise Error(f"{name}: a value is empty; remove it")
         found.append(text)

@@ -49,10 +49,8 @@ class LateKeeper:
         try:
             with quietly(), locked():
                 if keeper.is_missing(self._loaded):  # A reload also starts one.
-                    served = [sockets.endpoint(sock)]
-                    if starter := keeper.prepare(
-                        self._backend, self._loaded, metadata.read(self._loaded), served, [sock]
-                    ):
+                    known, served = metadata.read(self._loaded), [sockets.endpoint(sock)]
+                    if starter := keeper.prepare(self._backend, self._loaded, known, served, [sock]):
                         starter.start()
         except Error as error:
             self.failure = str(error)

@@ -104,10 +104,10 @@ def check_rules(current: Connection, policy: Policy, loaded: KernelFilter | None
             fix = f"add Trust={current.client}" if key != "Filter" else "try --dry-run"
             raise Error(f"{section.quoted[key]}: this may lock out your SSH connection; {fix}, or add --force")
 
-    before = _best_verdict(current, old_rules) if old_rules else Verdict(True, "")
     if loaded:
         require_passage(current, partial(judge.under, policy, live.View(loaded)))
-    if before.passes or before.may_knock:  # A live allow may end, so it does not replace a rule that is removed.
+    # A live allow may end, so it does not replace a rule that is removed.
+    if not old_rules or gets_in(current, old_rules):
         must_knock = require_passage(current, partial(judge.under, policy, {})).may_knock
         if must_knock and not (old_rules and old_rules.metadata.section(current.port).facts.knocks):
             _remind_to_knock(current.client)

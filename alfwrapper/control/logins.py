@@ -73,9 +73,8 @@ def check_machine(policy: Policy, loaded: KernelFilter | None, opened: Opened) -
             raise Error(f"this would lock out your SSH connection, whose tunnel may need port {port}; {fix}")
     for entry, unit in _servers(opened):
         if not opened.by(entry) and is_newly_closed(entry.slot):
-            fix = (
-                f"first run `alfwrapper protect {unit} --allow {session.client if session else 'any'}`, or use --force"
-            )
+            client = session.client if session else "any"
+            fix = f"first run `alfwrapper protect {unit} --allow {client}`, or use --force"
             raise Error(f"this would lock out every SSH login on port {entry.port}; {fix}")
     if session and not opened.on_slot(session.port):
         lockout.check_rules(session, policy, loaded)
@@ -110,9 +109,8 @@ def check_opening_kept(loaded: KernelFilter, slots: int) -> None:
     if session and not lockout.gets_in(session, rules.by_own_rules):
         lost.add(session.port)
     tunnels = {each.slot for each in (_carriers(session) if session else ()) if not _admits(rules.metadata, each.slot)}
-    for slot in (
-        each for each in sorted(lost | tunnels) if not slots >> each & 1 and loaded.id in opened.on_slot(each)
-    ):
+    given_up = (slot for slot in sorted(lost | tunnels) if not slots >> slot & 1)
+    for slot in (each for each in given_up if loaded.id in opened.on_slot(each)):
         client = session.client if session and slot not in tunnels else "any"
         command = f"alfwrapper protect --machine --add --port {describe(slot)} --allow {client}"
         cause = f"this would lock out SSH logins, since the machine would then close port {describe(slot)}"

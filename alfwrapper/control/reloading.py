@@ -127,9 +127,8 @@ def reload_together(filters: list[RunningFilter], caution: Caution) -> Policy:
     policy, origin, unit = applied[0]
     policy.warnings += [*policy.files.problems, *review.surprises(policy), *review.at_start(policy)]
     for part in (part for part in policy.parts if part.dry_run):
-        policy.warnings.append(
-            f"this is a dry run, so nothing is dropped{f' on port {part.ports}' if part.ports else ''}"
-        )
+        where = f" on port {part.ports}" if part.ports else ""
+        policy.warnings.append(f"this is a dry run, so nothing is dropped{where}")
     if policy.outgoing and policy.outgoing_dry_run and not policy.dry_run:
         policy.warnings.append("the outgoing rules are a dry run, so no destination is refused")
     for path in policy.files.stamps.get(RULES_STAMP) or ():

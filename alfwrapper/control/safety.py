@@ -40,7 +40,7 @@ def check_against_machine(policy: Policy, earlier: Metadata | None) -> None:
     """On a closed machine, a service's first rules for a port open it. So those that only deny or limit must say so."""
     if policy.machine or policy.xdp or os.geteuid() != 0 or not (machine := finding.machine()):
         return
-    if metadata.read(machine).sections[0].facts.dry_run:
+    if metadata.read(machine).plain.dry_run:
         return
     known = metadata.of(policy, Origin([]), "")
     gained = openings.enforced_slots(known) & ~(openings.enforced_slots(earlier) if earlier else 0)

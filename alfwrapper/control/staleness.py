@@ -54,10 +54,9 @@ def _failed_reloads(loaded: KernelFilter) -> list[str]:
     query = "SELECT strftime('%Y-%m-%d %H:%M', time, 'unixepoch', 'localtime'), cause FROM failures"
     with suppress(Error):
         if database.exists():
+            key = ledger.name_of(loaded), _rules_in_force(loaded)
             with database.on_disk() as store:
-                rows = store.rows(
-                    f"{query} WHERE name = ? AND rules = ?", ledger.name_of(loaded), _rules_in_force(loaded)
-                )
+                rows = store.rows(f"{query} WHERE name = ? AND rules = ?", *key)
             return [f"the reload at {when} failed: {cause}" for when, cause in rows]
     return []
 

@@ -94,8 +94,8 @@ class Judge:
 
     def outgoing(self, destination: Prefix, slot: int) -> Verdict:
         found = _finding(self._table.outgoing_tag(verdict.reached(destination), slot), self.metadata.outgoing_rules)
-        facts = self.metadata.sections[0].facts
-        return verdict.decide_outgoing(found, "ConnectAllow" in facts.quoted, self.metadata.outgoing_dry_run)
+        is_closed = "ConnectAllow" in self.metadata.plain.quoted
+        return verdict.decide_outgoing(found, is_closed, self.metadata.outgoing_dry_run)
 
 
 def under(

@@ -9,20 +9,17 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
 
 from ..addresses.ports import SLOTS
 from ..bpf import finding, layouts, membership
 from ..bpf.kernel_filter import KernelFilter
 from ..bpf.opened import EVERY_SLOT, Opened, Opening, key_of
 from ..errors import Error
-from ..kernel import bpf, diag
+from ..kernel import bpf
 from ..systemd.origin import OPENS_NOTHING
 from . import metadata
 from .metadata import Metadata
-
-if TYPE_CHECKING:
-    from .targets.base import Job
+from .targets.base import Job, Survey
 
 # What runs in these units belongs to the users, not to the service. A login leaves its unit only with logind's help.
 _RUN_JOBS = ("cron", "crond", "cronie", "anacron", "atd", "user", "getty", "serial-getty")
@@ -50,13 +47,13 @@ def enforced_slots(known: Metadata) -> int:
     return slots
 
 
-def _filtered_cookies(loaded: KernelFilter, listeners: dict[int, diag.Entry]) -> set[int]:
+def _filtered_cookies(loaded: KernelFilter, survey: Survey) -> set[int]:
     """A filter lists a socket before it is on it, and `attach` may have been killed in between."""
     cookies = {*loaded.label.cookies, *(membership.read(loaded["sockets"]) if "sockets" in loaded else ())}
-    return {each for each in cookies if each not in listeners or loaded.fits(listeners[each])}
+    return {each for each in cookies if each not in survey.listeners or loaded.fits(survey.listeners[each])}
 
 
-def _of_filter(loaded: KernelFilter, listeners: dict[int, diag.Entry]) -> dict[int, Opening]:
+def _of_filter(loaded: KernelFilter, survey: Survey) -> dict[int, Opening]:
     if loaded.owner or loaded.is_machine or not (loaded.attachments or loaded.label.cookies):
         return {}
     try:
@@ -64,22 +61,18 @@ def _of_filter(loaded: KernelFilter, listeners: dict[int, diag.Entry]) -> dict[i
     except Error:
         return {}
     opening = Opening(loaded.id, enforced_slots(known))
-    found = {cookie | layouts.BY_COOKIE: opening for cookie in _filtered_cookies(loaded, listeners)}
+    found = {cookie | layouts.BY_COOKIE: opening for cookie in _filtered_cookies(loaded, survey)}
     for attachment in (each for each in loaded.attachments if each.is_whole and not each.guard):
         exempt = int.from_bytes(bytes(loaded.first("exempt", layouts.Exempt).word), "little")
         found[attachment.id] = Opening(loaded.id, opening.slots & ~exempt, stem(known.unit) in LOGIN_SERVERS)
     return found
 
 
-def _listeners(is_needed: bool = True) -> dict[int, diag.Entry]:
-    return {entry.cookie: entry for entry in diag.listeners()} if is_needed else {}
-
-
 def planned() -> Opened:
     """What the machine's filter opens, or would open."""
-    listeners, found = _listeners(), dict[int, Opening]()
+    survey, found = Survey(), dict[int, Opening]()
     for loaded in finding.every(0):
-        found.update({key: each for key, each in _of_filter(loaded, listeners).items() if _wins(each, found.get(key))})
+        found.update({key: each for key, each in _of_filter(loaded, survey).items() if _wins(each, found.get(key))})
     return Opened(found)
 
 
@@ -105,9 +98,8 @@ def _put(machine: KernelFilter, number: int, opening: Opening) -> None:
 
 def _set_trust(machine: KernelFilter, number: int, loaded: KernelFilter | None) -> None:
     """Each write waits for the kernel, so only those filters are listed that trust anyone."""
-    sections = metadata.read(loaded).sections if loaded else []
     present = machine["trusting"].get(key := key_of(number))
-    if loaded and any({"Trust", "TrustInterface"} & each.facts.quoted.keys() for each in sections):
+    if loaded and {"Trust", "TrustInterface"} & metadata.read(loaded).rule_keys:
         if present != loaded["table"].id.to_bytes(4, "little"):
             machine["trusting"].put(key, loaded["table"].fd.to_bytes(4, "little"))
     elif present:
@@ -130,7 +122,7 @@ def _is_loaded(filter_id: int) -> bool:
 def _publish(machine: KernelFilter, loaded: KernelFilter) -> None:
     """The kernel never uses the id of a cgroup or a cookie again, so an opening that is left over only takes room."""
     present = Opened.read(machine.maps).openings
-    wanted = _of_filter(loaded, _listeners(bool(loaded.label.cookies)))
+    wanted = _of_filter(loaded, Survey())
     gone = [key for key, each in present.items() if key not in wanted and each.filter == loaded.id]
     _remove(machine, [*gone, *(key for key, each in present.items() if not _is_loaded(each.filter))])
     for key, opening in wanted.items():

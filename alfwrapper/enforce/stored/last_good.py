@@ -90,8 +90,8 @@ class _Start:
         policy = self._origin.read(self._reader(distrust), self._slots, earlier)
         if self._last:
             self._last.reading.require_nothing_lost(policy)
-        for cause in opening.unsaid(self._last.outline, policy, policy.slots) if self._last else ():
-            raise Error(cause)
+            for cause in opening.unsaid(self._last.outline, policy, policy.slots):
+                raise Error(cause)
         return policy
 
     def _fallbacks(self) -> list[tuple[list[Setting], bool]]:
