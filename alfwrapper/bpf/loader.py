@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from ..errors import Error
 from ..kernel import bpf, privileges, sockets
-from ..rules.table import KEEPER_KINDS
+from ..rules.table import BUILT_IN_KINDS, KEEPER_KINDS
 from . import cgroup_hooks, finding, layouts, peers, stock
 from .compiler import Compiled, cache
 from .kernel_filter import Attachment, KernelFilter, Label, frozen, kernel_name, role_of
@@ -41,8 +41,11 @@ class Backend(Protocol):
 
     def detach_cgroup(self, loaded: KernelFilter, cgroup: bpf.Descriptor) -> None: ...
 
-    def every(self, name: str | None = None) -> Iterator[KernelFilter]:
-        """The filters that this user may see, or those with this name: in all network namespaces, closed ones too."""
+    def every(self, name: str | None = None, cgroup: str = "") -> Iterator[KernelFilter]:
+        """The filters that this user may see, or those with this name: in all network namespaces, closed ones too.
+
+        With `cgroup`, those that have no program on it may be left out.
+        """
 
     def again(self, loaded: KernelFilter) -> KernelFilter | None:
         """The same filter as it is now, unless it is gone."""
@@ -113,7 +116,8 @@ class Loader:
     def create(
         self, name: str, kinds: list[str], variants: list[str], on: Sequence[socket.socket], pages: int
     ) -> KernelFilter:
-        label = Label.of(name, kinds, on, self._own.digest if self._own else "")
+        cookies = list(map(sockets.cookie, on))
+        label = Label(name, sorted({*kinds, *BUILT_IN_KINDS}), cookies, self._own.digest if self._own else "")
         loaded = KernelFilter([self.table(pages), frozen(self._owner, "label", label._asdict())], [])
         self._add_maps(loaded, variants)
         loaded.maps["label"] = loaded.maps.pop("label")  # It is bound last, which is where a search looks first.
@@ -187,8 +191,8 @@ class Loader:
     def detach_cgroup(self, loaded: KernelFilter, cgroup: bpf.Descriptor) -> None:
         cgroup_hooks.detach(cgroup, loaded)
 
-    def every(self, name: str | None = None) -> Iterator[KernelFilter]:
-        return finding.every(self._owner, name)
+    def every(self, name: str | None = None, cgroup: str = "") -> Iterator[KernelFilter]:
+        return finding.every(self._owner, name, cgroup)
 
     def again(self, loaded: KernelFilter) -> KernelFilter | None:
         return finding.again(self._owner, loaded)
