@@ -175,6 +175,7 @@ def test_purge_removes_our_folders_but_not_the_admins_keys_and_lists(machine):
     assert "kept /etc/alfwrapper" in machine.run("apt-get --yes purge alfwrapper").stdout
     assert [path for path in ours + lists + keys if machine.has(path)] == lists + keys
 
+    sh(f"cp -a /var/cache/alfwrapper {machine.root}/var/cache")  # It saves compiling.
     machine.run(f"cd /; rm {' '.join(lists + keys)}; dpkg -i /run/alfwrapper.deb; dpkg --purge alfwrapper")
     search = "find /etc /run /var/cache /var/lib /usr/lib/python3 /usr/lib/systemd -xdev -name '*alfwrapper*'"
     assert machine.run(search).stdout == "/run/alfwrapper.deb\n"
