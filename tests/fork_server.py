@@ -42,13 +42,24 @@ def take_place(order: dict, fds: list[int]) -> None:
             file.write("0")
     os.chdir(order["cwd"])
     os.environ.update(order["env"])
-    sys.argv[1:] = order["words"]
     for number, (fd, name) in enumerate(zip(standard, ("stdin", "stdout", "stderr"))):
         os.dup2(fd, number)
         old, mode, buffering = getattr(sys, name), "w" if number else "r", 1 if name == "stderr" else -1
         setattr(sys, name, open(number, mode, buffering, old.encoding, old.errors, "\n", closefd=False))  # noqa: SIM115
     for fd in fds:
         os.close(fd)
+
+
+def run(order: dict) -> int:
+    if not order["wrapper"]:
+        sys.argv[1:] = order["words"]
+        return cli.main()
+    script, *sys.argv[1:] = order["wrapper"]
+    try:
+        exec(script, {"__name__": "__main__"})
+    except SystemExit as leaving:
+        return leaving.code
+    return 0
 
 
 def end(status: int) -> NoReturn:
@@ -71,5 +82,5 @@ if __name__ == "__main__":
         job = serve(channel)
     if job:
         take_place(*job)
-        vars(cli).update({verb: verbs[verb] for verb in sys.argv[1:2] if verb in verbs})
-        end(cli.main())
+        vars(cli).update({verb: verbs[verb] for verb in job[0]["words"][:1] if verb in verbs})
+        end(run(job[0]))

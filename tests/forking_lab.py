@@ -2,7 +2,7 @@
 
 They are forked from a process that has imported it. Each is still a process of its own, with real arguments, streams
 and exit status. The first use of each verb starts a new Python, as does any command with another user, environment,
-wrapper or passed socket.
+passed socket, or wrapper that forkable() did not make.
 """
 
 import contextlib
@@ -19,6 +19,16 @@ from lab import PYTHON, ROOT, Lab, environment, inside
 
 _COMMAND = [PYTHON, "-m", "alfwrapper"]
 _MAX_WORDS = 10_000  # In characters, so that an order fits one message.
+_forkable_scripts = set()
+
+
+def forkable(script: str) -> list[str]:
+    """A command prefix for a script that replaces attributes of alfwrapper's modules, and then calls cli.main().
+
+    Those modules may have been imported already, so it must replace what is looked up at each call.
+    """
+    _forkable_scripts.add(script)
+    return [PYTHON, "-c", script]
 
 
 class ForkServer(contextlib.ExitStack):
@@ -40,8 +50,8 @@ class ForkServer(contextlib.ExitStack):
 class Forked(subprocess.Popen):
     """Popen makes the pipes, and the server makes the process."""
 
-    def __init__(self, server: ForkServer, words: list[str], cgroup: Optional[str], **how: object) -> None:
-        self._server, self._cgroup = server, cgroup
+    def __init__(self, server: ForkServer, words: list[str], order: dict, **how: object) -> None:
+        self._server, self._order = server, order
         super().__init__(words, **how)
 
     def _execute_child(self, words, _executable, _preexec, _close, _passed, cwd, env, _info, _flags, _shell, *rest):
@@ -49,7 +59,7 @@ class Forked(subprocess.Popen):
         standard = [number if fd == -1 else fd for number, fd in enumerate((pipes[0], pipes[3], pipes[5]))]
         with open("/proc/thread-self/ns/net") as network:
             fds = (network.fileno(), *standard)
-            self.pid = self._server.ask(fds, words=words, cgroup=self._cgroup, cwd=str(cwd), env=env)
+            self.pid = self._server.ask(fds, words=words, cwd=str(cwd), env=env, **self._order)
         self._close_pipe_fds(*pipes)
 
     def wait(self, timeout: Optional[float] = None) -> int:
@@ -75,6 +85,9 @@ class ForkingLab(Lab):
     def _process(self, command: list[str], **how: object) -> subprocess.Popen:
         cgroup = command[3] if command[:3] == inside(None)[:3] else None
         rest = command[4:] if cgroup else command
+        wrapper = []
+        if rest[:2] == [PYTHON, "-c"] and rest[2] in _forkable_scripts:
+            wrapper, rest = rest[2:], rest[rest.index(PYTHON, 1) :]
         words, env = rest[3:], {name: str(value) for name, value in how["env"].items()}
         is_plain = (
             rest[:3] == _COMMAND
@@ -83,7 +96,7 @@ class ForkingLab(Lab):
             and {name for name, value in how.items() if value} <= {"cwd", "env", "text", "stdin", "stdout", "stderr"}
         )
         if is_plain and words[0] in self._server.verbs_seen:
-            return Forked(self._server, words, cgroup, **{**how, "env": env})
+            return Forked(self._server, words, {"cgroup": cgroup, "wrapper": wrapper}, **{**how, "env": env})
         if is_plain:
             self._server.verbs_seen.add(words[0])
         return super()._process(command, **how)

@@ -37,6 +37,10 @@ def sh(script):
     return subprocess.run(["sh", "-ec", script], check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+def ip(*commands):
+    subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), check=True, text=True)
+
+
 @contextlib.contextmanager
 def private_files():
     """Hides the machine's own state, and gives a copy of the product that any user can read."""
@@ -79,10 +83,10 @@ class Namespace:
 
 
 def eventually(condition, timeout=15):
-    deadline = time.monotonic() + timeout
+    deadline, pause = time.monotonic() + timeout, 0.002
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        time.sleep(pause := min(2 * pause, 0.02))
     return result
 
 
@@ -281,13 +285,15 @@ class Lab(contextlib.ExitStack):
     def neighbour(self, name="veth0", number=1):
         """Another host behind a veth: it is 10.N.0.2, 10.N.0.3, fd0N::2 and fd0N::3, and we are .1 and ::1."""
         other = self.namespace()
-        sh(f"ip link add {name} address 02:00:00:00:0{number}:01 type veth peer eth0 netns {other.path}")
-        sh(f"ip addr add 10.{number}.0.1/24 dev {name}; ip addr add fd0{number}::1/64 dev {name}")
-        sh(f"ip link set {name} up")
+        ip(
+            f"link add {name} address 02:00:00:00:0{number}:01 type veth peer eth0 netns {other.path}",
+            f"addr add 10.{number}.0.1/24 dev {name}",
+            f"addr add fd0{number}::1/64 dev {name}",
+            f"link set {name} up",
+        )
+        addresses = [each for host in (2, 3) for each in (f"10.{number}.0.{host}/24", f"fd0{number}::{host}/64")]
         with other.entered():
-            sh(f"ip link set eth0 address 02:00:00:00:0{number}:02 up")
-            for host in (2, 3):
-                sh(f"ip addr add 10.{number}.0.{host}/24 dev eth0; ip addr add fd0{number}::{host}/64 dev eth0")
+            ip(f"link set eth0 address 02:00:00:00:0{number}:02 up", *(f"addr add {a} dev eth0" for a in addresses))
             eventually(lambda: "state UP" in sh("ip link show eth0"))
         eventually(lambda: "state UP" in sh(f"ip link show {name}"))
         return other

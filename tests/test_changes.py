@@ -8,7 +8,8 @@ import subprocess
 from collections import Counter
 
 import pytest
-from lab import PORT, PYTHON, as_user, dropped, inside, passing, served, sh
+from forking_lab import forkable
+from lab import PORT, PYTHON, as_user, dropped, inside, ip, passing, served, sh
 from own_ports import Program
 from test_without_root import ALICE, Broker
 
@@ -64,7 +65,7 @@ set_rules(Job(origin.read(), origin, "web.service"), [Cgroup(sys.argv[2], Name("
 
 
 def stopped_at(count, number=signal.SIGKILL):
-    return [PYTHON, "-c", STOPPED_AT, count, int(number)]
+    return [*forkable(STOPPED_AT), count, int(number)]
 
 
 def host(number):
@@ -78,7 +79,7 @@ class Scene:
         self.lab, self.target, self.ports, self.how = lab, target, [PORT], {}
         self.neighbour, self.cgroup, self.version = lab.neighbour(), None, VERSIONS[0]
         with self.neighbour.entered():
-            sh("; ".join(f"ip address add {host(number)}/24 dev eth0" for number in (*VERSIONS, *BANS)))
+            ip(*(f"address add {host(number)}/24 dev eth0" for number in (*VERSIONS, *BANS)))
         # A locked filter cannot gain code, so it starts with all kinds. One on a cgroup starts with none.
         self.kinds = {"xdp": (), "socket": KINDS[:3], "service": KINDS[:3]}.get(target, KINDS)
         self.write(self.version, () if "cgroup" in target else self.kinds)

@@ -2,8 +2,8 @@ import os
 import shlex
 import subprocess
 import sys
+import zipfile
 
-import pytest
 import wheels
 from lab import NOBODY, PORT, PYTHON, ROOT, as_user, sh
 from planted import assert_ignores_what_is_planted
@@ -22,9 +22,17 @@ def test_demo_passes_with_a_cold_cache_on_one_busy_processor(lab):
     assert verdicts == ["ANSWERED", "DROPPED", "ANSWERED"]
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_install_into_a_plain_venv_works_outside_the_checkout(lab, wheel, route):
-    venv = wheels.install(wheels.build(lab.folder, from_git=True) if route == "git" else wheel, lab.folder / "venv")
+def test_install_from_git_gets_the_same_wheel(tmp_path, wheel):
+    def contents(path):
+        with zipfile.ZipFile(path) as archive:
+            files = (each for each in archive.infolist() if not each.filename.endswith("/RECORD"))
+            return path.name, {each.filename: (each.external_attr, archive.read(each)) for each in files}
+
+    assert contents(wheels.build(tmp_path, from_git=True)) == contents(wheel)
+
+
+def test_install_into_a_plain_venv_works_outside_the_checkout(lab, wheel):
+    venv = wheels.install(wheel, lab.folder / "venv")
 
     command, env = venv / "bin/alfwrapper", {"PYTHONPATH": ""}
     for words in (

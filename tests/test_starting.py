@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from forking_lab import forkable
 from lab import PORT, PYTHON, dropped, served, sh
 
 UNIT = "web.service"
@@ -19,7 +20,7 @@ own_unit.name = lambda: {UNIT!r}
 sys.argv = ["alfwrapper", *sys.argv[4:]]
 sys.exit(cli.main())
 """
-AS_UNIT = {"before": [PYTHON, "-c", IN_A_UNIT]}
+AS_UNIT = {"before": forkable(IN_A_UNIT)}
 
 
 @pytest.fixture(autouse=True)

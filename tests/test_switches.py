@@ -1,5 +1,6 @@
 """One compiled image serves every combination of stock rules."""
 
+import functools
 import itertools
 
 import pytest
@@ -26,8 +27,16 @@ MAPS = {
 ALWAYS = {"rules", "live", "any_live", "counters", "watch", "events", "exempt", "flows", "peers", "histories"}
 
 
+@functools.cache
+def switches_in(code):
+    return frozenset(switches.NAMES[row[3]] for row in INSTRUCTION.iter_unpack(code) if row[:2] == (0x15, 10))
+
+
 @pytest.mark.parametrize("hardened", [False, True])
-def test_every_combination_has_the_maps_of_its_kinds_and_no_switch_left(lab, hardened):
+def test_every_combination_has_the_maps_of_its_kinds_and_no_switch_left(lab, monkeypatch, hardened):
+    # Most programs have only a few of the switches, so many combinations ask the same of them.
+    once = functools.cache(switches.set_to)
+    monkeypatch.setattr(switches, "set_to", lambda code, on: once(code, switches_in(code).intersection(on)))
     loader = Loader(0, hardened=hardened)
     for kinds in (list(each) for size in range(len(KINDS) + 1) for each in itertools.combinations(KINDS, size)):
         assert loader.shapes(kinds, ["tcp", "udp", "cgroup"]).keys() == ALWAYS.union(*map(MAPS.get, kinds))
