@@ -37,8 +37,6 @@ NETWORK_UNIT = """
     Type=oneshot
     RemainAfterExit=yes
     ExecStart=sh -e /usr/local/lib/far-network
-    ExecStop=sh -c 'ip link delete near; ip netns delete far'
-    ExecStop=sysctl -qw net.ipv4.ip_forward=0 net.ipv6.conf.all.forwarding=0 net.ipv6.conf.default.accept_dad=1
 """
 
 
@@ -72,17 +70,6 @@ def set_up(scene):
     """Docker's network has no IPv6, as is its default, so those clients come through its proxy."""
     scene.file("/usr/local/lib/far-network", NETWORK)
     scene.file("/etc/systemd/system/far.service", NETWORK_UNIT)
-    scene.afterwards("""
-        docker ps --all --quiet | xargs --no-run-if-empty docker rm --force &
-        podman rm --all --force --time 0
-        wait
-        alfwrapper protect --undo --all
-        docker network prune --force
-        systemctl stop docker.service docker.socket containerd.service podman-restart.service far.service
-        ip link delete docker0
-        nft flush ruleset
-        rm -rf /var/lib/containers /run/libpod
-    """)
     image = "tar -C /usr/bin -c busybox"
     in_docker = f"{image} | docker import - {IMAGE}; docker network create --subnet 172.30.0.0/24 lan"
     network = "podman network create --subnet 10.89.7.0/24 --subnet fd00:7::/64 lan"

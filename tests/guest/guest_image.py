@@ -13,7 +13,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 SUITES = {12: "bookworm", 13: "trixie"}
-GUESTS = {f"debian{release}": release for release in SUITES}
+GUESTS = {"debian12": 12, "debian13": 13}
 
 
 class GuestError(Exception):
@@ -43,10 +43,15 @@ def emulator():
     return _cached("qemu", SUITES[13], HERE / "build-emulator") / "qemu"
 
 
-def _cached(name, suite, script, *inputs):
-    """Return the directory that the script makes, and run it if there is none."""
+def cache_folder():
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "alfwrapper-tests")
     cache.mkdir(parents=True, exist_ok=True)
+    return cache
+
+
+def _cached(name, suite, script, *inputs):
+    """Return the directory that the script makes, and run it if there is none."""
+    cache = cache_folder()
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in (script, *inputs))).hexdigest()
     image = cache / f"{name}-{digest[:16]}"
     with open(cache / f"{name}.lock", "w") as lock:

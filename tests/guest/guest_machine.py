@@ -10,10 +10,11 @@ import subprocess
 import tempfile
 import textwrap
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO
 
-from guest_image import HERE, GuestError, cached_image, emulator, require, run_on_host
+from guest_image import HERE, GuestError, cache_folder, cached_image, emulator, require, run_on_host
 
 TREE = HERE.parents[1]
 CACHE = "/var/cache/alfwrapper"
@@ -41,28 +42,42 @@ class Result:
     stderr: str
 
 
-def build_package(directory):
-    """Build the working tree's .deb in an empty directory, and return its path."""
+@dataclass(frozen=True)
+class Disk:
+    """The file has no name, so nothing is left behind however the tests end."""
+
+    release: int
+    file: IO[bytes] = field(default_factory=lambda: tempfile.TemporaryFile(dir=cache_folder()))  # noqa: SIM115
+
+    @property
+    def path(self):
+        return f"/proc/{os.getpid()}/fd/{self.file.fileno()}"
+
+
+def build_package(directory, tree=TREE):
+    """Build the tree's .deb in a directory of its own, and return its path."""
     require("dpkg-buildpackage", "dpkg-dev")
-    run_on_host(TREE / "debian/build", directory)
+    run_on_host(tree / "debian/build", directory)
     (package,) = Path(directory).glob("*.deb")
     return package
 
 
-@contextlib.contextmanager
-def booted(release, package, natively="", options=()):
-    """Yield a fresh Guest of this Debian release with the package installed. Its disk is thrown away afterwards.
-
-    The script `natively` prepares that disk, at the speed of this machine. `options` are more of QEMU's.
-    """
+def make_disk(release, package, natively=""):
+    """This Debian release with the package installed. The script `natively` prepares it, at this machine's speed."""
     require("mke2fs", "e2fsprogs")
+    disk = Disk(release)
+    run_on_host("unshare", "--mount", HERE / "make-disk", cached_image(release) / "root", package, disk.path, natively)
+    return disk
+
+
+@contextlib.contextmanager
+def booted(disk, options=()):
+    """Yield a fresh Guest on a copy of the disk. `options` are more of QEMU's."""
     require("setpriv", "util-linux")
-    image = cached_image(release)
-    # The disk has no name, so nothing is left behind however the tests end.
-    with tempfile.TemporaryFile(dir=image.parent) as disk, tempfile.TemporaryFile() as console:
-        path = f"/proc/{os.getpid()}/fd/{disk.fileno()}"
-        run_on_host("unshare", "--mount", HERE / "make-disk", image / "root", package, path, natively)
-        guest = Guest(release, image / "vmlinuz", disk, console, options)
+    copy = Disk(disk.release)
+    with copy.file, tempfile.TemporaryFile() as console:
+        run_on_host("cp", disk.path, copy.path)
+        guest = Guest(disk.release, cached_image(disk.release) / "vmlinuz", copy.file, console, options)
         try:
             guest.power_on()
             yield guest

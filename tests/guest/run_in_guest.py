@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from guest_image import GUESTS, GuestError
-from guest_machine import booted, build_package
+from guest_machine import booted, build_package, make_disk
 
 
 def main():
@@ -27,7 +27,7 @@ def main():
 
     with tempfile.TemporaryDirectory() as directory:
         package = arguments.deb or build_package(directory)
-        with booted(GUESTS[arguments.guest], package, options=options) as guest:
+        with booted(make_disk(GUESTS[arguments.guest], package), options) as guest:
             result = guest.run(script, check=False, timeout=arguments.timeout)
             print(result.stdout, end="", flush=True)
             print(result.stderr, end="", file=sys.stderr)

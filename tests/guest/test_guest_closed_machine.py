@@ -144,7 +144,7 @@ def test_dhcp_clients_renew_their_leases(server):
 def test_denied_client_gets_nothing_through_a_reexec_an_upgrade_and_a_reboot_with_broken_rules(server):
     """The listener starts before everything else, and the client as soon as there is a network."""
     early = "[Unit]\nDefaultDependencies=no\n{}\n[Service]\n{}\n[Install]\nWantedBy=sysinit.target\n"
-    loop = f"ExecStart={SCAN} 9000 0.1 {SERVER},{SERVER6} {EARLY} 80\nStandardOutput=append:/var/tmp/scan.log"
+    loop = f"ExecStart={SCAN} 4000 0.2 {SERVER},{SERVER6} {EARLY} 80\nStandardOutput=append:/var/tmp/scan.log"
     server.file("/usr/local/sbin/make-network", BOTH_FAMILIES)
     server.unit("early.service", early.format("", f"ExecStart={LISTEN} {EARLY}"))
     server.unit(

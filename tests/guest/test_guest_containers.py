@@ -16,7 +16,7 @@ from guest_containers import (
 )
 from guest_scene import INSIDE, PYTHON, SERVER, UNITS
 
-pytestmark = pytest.mark.parametrize("guest", ["debian13"], indirect=True)  # Only that one has the runtimes.
+pytestmark = [pytest.mark.needs("debian13"), pytest.mark.spoils_guest]  # Only that one has the runtimes.
 
 WIKI = Web("docker", "wiki", 8080, ("172.30.0.80",))
 BLOG = Web("podman", "blog", 8081, ("10.89.7.80", "fd00:7::80"))
@@ -94,7 +94,6 @@ def test_a_stranger_never_gets_in_through_restarts_a_re_creation_and_a_reboot(si
     )
     at_boot = "far.service siege.service docker.service podman-restart.service"
     site.file(f"{UNITS}/multi-user.target.d/containers.conf", f"[Unit]\nWants={at_boot}\n")
-    site.afterwards(f"rm -f {REPORT}")
     site.run("systemctl start siege.service")
     for script in (
         together("docker restart wiki", "podman restart blog"),
@@ -166,7 +165,6 @@ def test_what_cannot_be_enforced_is_refused_and_audit_says_so(site):
 
 def test_a_pods_port_is_judged_by_the_member_that_listens(site):
     infra = f"--infra-name holder --infra-image {IMAGE} --infra-command '/busybox sleep 900'"
-    site.afterwards("podman pod rm --force --time 0 pod")
     site.run(f"podman pod create --name pod {infra} --network lan --publish 8084:80")
     label = f"--label alfwrapper.allow={FRIEND[1]}"
     site.run(f"podman run --detach --pod pod --name member {label} {IMAGE} /busybox httpd -f -p 80")

@@ -6,6 +6,8 @@ import pytest
 from guest_machine import TREE
 from guest_scene import SERVER
 
+pytestmark = [pytest.mark.needs("debian13"), pytest.mark.spoils_guest]  # Only that one has Docker.
+
 ADMIN, FIRST_APP, SECOND_APP, STRANGER = CLIENTS = 10, 20, 21, 99
 SSH, WEB, DATABASE, WIKI, STRAY = PORTS = 22, 80, 5432, 8080, 9999
 POSTGRES, FOLDER = "postgresql@17-main.service", "/root/guide"
@@ -59,9 +61,8 @@ def reachable(scene):
     return {port: {client for client, reached in pairs if reached == port} for port in PORTS}
 
 
-@pytest.mark.last
-@pytest.mark.parametrize("guest", ["debian13"], indirect=True)  # Only that one has Docker.
-def test_the_guide_closes_a_server_and_takes_over_from_ufw(scene):
+def test_the_guide_closes_a_server_and_takes_over_from_ufw(shared_scene):
+    scene = shared_scene
     set_up_server(scene)
     changes = {
         "See what is open": {port: set(CLIENTS) for port in PORTS},

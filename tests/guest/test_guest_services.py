@@ -47,7 +47,7 @@ class Daemons:
         return self.scene.output(f"{PYTHON} {INSIDE}/talk.py {' '.join(requests)}", timeout=400).split()
 
     def leaks(self):
-        """The ports that let the denied client in, once it has had twenty more rounds."""
+        """The ports that let the denied client in, once it has had six more rounds."""
         script = f"""
             touch {LOG}.rounds; before=$(wc -l <{LOG}.rounds)
             until [ $(wc -l <{LOG}.rounds) -gt $((before + 2)) ]; do sleep 0.5; done

@@ -1,12 +1,12 @@
 """An upgrade from the last release's .deb, on a machine that also has drop-ins from the first."""
 
 import pytest
-from first_release import SECOND, extract
-from guest_image import GUESTS, run_on_host
-from guest_machine import booted
-from guest_scene import ALLOWED, DENIED, INSIDE, NETWORK, PORT, PYTHON, SERVER, UNITS, Scene, prepare
+from guest_pool import LAST_RELEASE
+from guest_scene import ALLOWED, DENIED, INSIDE, NETWORK, PORT, PYTHON, SERVER, UNITS
 from guest_thief import THIEF_PORT, WAYS, loot, make_thief
 from test_compatibility import SERVICE_DROP_IN, SOCKET_DROP_IN
+
+pytestmark = [pytest.mark.needs(LAST_RELEASE), pytest.mark.spoils_guest]
 
 FRIEND, STRANGER, KNOCKER = 10, 11, 12
 KEY = "/etc/alfwrapper/laptop.key"
@@ -15,29 +15,14 @@ FIRST_DROP_INS = {
     "web.socket.d/alfwrapper.conf": SOCKET_DROP_IN.replace("192.0.2.0/24 localhost", f"{ALLOWED}\nKnockKeyFile={KEY}"),
     "web.service.d/alfwrapper-web.conf": SERVICE_DROP_IN,
 }
-# That release compiles a filter for each kind of rule at its first use, which takes long under emulation.
-COMPILE = f"""
-    printf '[Service]\\nExecStart=true\\n[X-Alfwrapper]\\nAllow={ALLOWED}\\n' >{UNITS}/sample.service
-    python3 -I -m alfwrapper.packaging.upgrade
-    rm {UNITS}/sample.service
-"""
-
-
-@pytest.fixture
-def scene(tmp_path):
-    """A guest of its own, which has never seen the current package."""
-    run_on_host(extract(tmp_path / "tree", SECOND) / "debian/build", tmp_path)
-    (package,) = tmp_path.glob("*.deb")
-    with booted(GUESTS["debian12"], package, COMPILE) as guest:
-        prepare(guest)
-        yield Scene(guest)
 
 
 def assert_only_the_friend_logs_in(scene):
     assert scene.logs_in(FRIEND) and not scene.logs_in(STRANGER)
 
 
-def test_debian12_upgrade_takes_the_hooks_out_of_services_without_a_restart_or_an_open_moment(scene, debian_package):
+def test_upgrade_takes_the_hooks_out_of_services_without_a_restart_or_an_open_moment(shared_scene, pool):
+    scene = shared_scene
     units, leaks = "ssh.service thief.service", "/var/log/prowler"
     scene.run(NETWORK)
     make_thief(scene)
@@ -56,7 +41,7 @@ def test_debian12_upgrade_takes_the_hooks_out_of_services_without_a_restart_or_a
     old_broker = scene.show(BROKER, "InvocationID")
     scene.run(f"alfwrapper protect ssh.service --try 1h --allow 192.0.2.{STRANGER}")
 
-    scene.guest.put("/root/current.deb", debian_package.read_bytes())
+    scene.guest.put("/root/current.deb", pool.package.read_bytes())
     assert "warning" not in scene.run("dpkg --install /root/current.deb", timeout=900).stderr
     scene.run("systemctl stop 'alfwrapper-trial@*'", timeout=300)  # The earlier release's watchdog ends its trial.
     assert scene.show(units, "MainPID") == pids

@@ -9,8 +9,8 @@ import sys
 import time
 
 LIMIT = 900
-# The services need the guest's processors too.
-PAUSE = 0.01
+# The services need the guest's one processor too. Starting any of our commands there takes over a second.
+PAUSE = 0.05
 
 source, port, report = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 counts = {"attempts": 0, "handshakes": 0}

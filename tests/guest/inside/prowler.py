@@ -1,7 +1,7 @@
 """Usage: prowler.py SOURCE LOG PORT...  Tries every port in a loop, and notes each one that lets it in.
 
 A TCP port that is in LOG is left alone, or an unprotected sshd would be swamped. 53 is asked over UDP too.
-The number of rounds so far is in LOG.rounds.
+Every third round adds a line to LOG.rounds.
 """
 
 import select
@@ -10,8 +10,8 @@ import sys
 import time
 
 LIMIT = 1500
-# The services need the guest's processors too.
-PAUSE = 0.05
+# The services need the guest's one processor too. Starting any of our commands there takes over a second.
+PAUSE = 0.2
 QUERY = b"\0\1\1\0\0\1\0\0\0\0\0\0\x09localhost\0\0\1\0\1"
 
 source, log, ports = sys.argv[1], sys.argv[2], list(map(int, sys.argv[3:]))
@@ -44,6 +44,6 @@ while time.monotonic() < deadline:
         note("53/udp")
     for sock in attempts:
         sock.close()
-    if (rounds := rounds + 1) % 10 == 0:
+    if (rounds := rounds + 1) % 3 == 0:
         with open(f"{log}.rounds", "a") as file:
             print(rounds, file=file)

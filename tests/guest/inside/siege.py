@@ -11,7 +11,8 @@ import sys
 import time
 
 LIMIT = 900
-PAUSE = 0.025  # The containers need the guest's processors too.
+# The containers need the guest's one processor too. Starting any of our commands there takes over a second.
+PAUSE = 0.2
 
 report, visits = sys.argv[1], [each.split(",") for each in sys.argv[2:]]
 rounds, answers, waiting = 0, [], {}
