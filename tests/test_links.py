@@ -134,6 +134,12 @@ def test_keeper_has_no_privilege_and_ends_with_the_socket(lab):
     eventually(lambda: not sh(f"cat /proc/{pid}/cmdline 2>/dev/null || true"))
 
 
+def test_shutdown_ends_the_keeper_although_protect_ignores_its_signal(lab):
+    lab.serve("--interface", "lo", before=["env", "--ignore-signal=TERM"])
+    os.kill(pid := lab.status()["keeper_pid"], signal.SIGTERM)
+    eventually(lambda: not sh(f"cat /proc/{pid}/cmdline 2>/dev/null || true"))
+
+
 def test_dead_keeper_opens_nothing_and_reload_replaces_it(lab):
     lab.serve("--interface", "lo,vpn0")
     os.kill(lab.status()["keeper_pid"], signal.SIGKILL)

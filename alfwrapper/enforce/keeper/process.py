@@ -40,7 +40,9 @@ def begin() -> Any:
     """Leave the parent. Returns the orders that it gave."""
     if os.fork():
         os._exit(0)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # The thread that started it may have blocked some.
+    # Whoever started it may have blocked or ignored signals. A shutdown would then wait for it until its timeout.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
     return json.loads(sys.argv[1])
 
 
