@@ -198,9 +198,7 @@ def test_user_keeps_entries_and_tags_beside_roots_changes(lab):
     lab.ok("deny", "1234/web", BANNED, "--for", "5h")
     lab.ok("forget", "web", BANNED, "--tag", "mine", **user)
     assert hours_left(lab, **user) == {BANNED: 5, OTHER: 1}
-    service.stop()
-    eventually(lambda: not sh("ss -Hltun"))  # A process of that user holds the address for a moment longer.
-    lab.serve("--allow", "any", **user, env={"STATE_DIRECTORY": str(lab.folder / "state/service")})
+    restart(lab, service, **user, env={"STATE_DIRECTORY": str(lab.folder / "state/service")})
     assert served(BANNED) and dropped(OTHER)
 
 

@@ -7,6 +7,9 @@ import pytest
 from lab import PORT, PYTHON, dropped, eventually, served
 from own_ports import Program
 
+from alfwrapper.kernel import listening
+from alfwrapper.kernel.sockets import Endpoint
+
 WAYS = {"CAP_BPF": {"user": 1234, "caps": ["bpf"]}, "no privilege": {"user": 1234}}
 RUN = ("run", "--listen", PORT, "--listen", f"udp:{PORT}", "--allow", "127.0.0.2")
 IN_USE = "OSError"
@@ -60,3 +63,15 @@ def test_address_stays_taken_for_a_program_that_goes_into_the_background(lab):
 def test_program_is_not_started_if_nothing_can_hold_its_address(lab):
     done = lab.run(*RUN, "--", "echo", "started", user=4321, before=["prlimit", "--nproc=1"])
     assert (done.returncode, done.stdout) == (2, "") and "TasksMax=" in done.stderr
+
+
+@pytest.mark.parametrize("is_tcp", [True, False], ids=["tcp", "udp"])
+def test_restart_waits_for_the_address_that_the_last_run_still_holds(lab, monkeypatch, is_tcp):
+    where = [Endpoint(is_tcp, "127.0.0.1", PORT)]
+    held = lab.enter_context(socket.socket(type=socket.SOCK_STREAM if is_tcp else socket.SOCK_DGRAM))
+    held.bind(("127.0.0.1", PORT))
+    monkeypatch.setattr(listening.time, "sleep", lambda _: held.close())
+    created = [lab.enter_context(listening.create(where[0], where))]
+    listening.reserve(created, where)
+    listening.open_all(created, where)
+    assert created[0].getsockname() == ("127.0.0.1", PORT) and held.fileno() == -1

@@ -5,13 +5,17 @@ from __future__ import annotations
 import errno
 import os
 import socket
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from typing import Callable, TypeVar
 
 from ..errors import Error
 from . import sockets
 from .sockets import Endpoint
 
+T = TypeVar("T")
 FIRST_FD = 3
 
 
@@ -40,12 +44,24 @@ def bind_address(sock: socket.socket, where: Endpoint) -> None:
     sock.bind((host.encode(), where.port, *scope))  # As text, the host would load the IDNA codec.
 
 
+def when_free(bind: Callable[[], T], seconds: float = 1) -> T:
+    """Call it again while its address is in use. Our processes hold a program's for a moment after that has ended."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return bind()
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
+                raise
+        time.sleep(0.02)
+
+
 def reserve(created: Sequence[socket.socket], addresses: Sequence[Endpoint]) -> None:
     """Bind the TCP ports, to learn early that one is taken. That does not open them."""
     for sock, where in zip(created, addresses):
         with _explained(where):
             if where.tcp:
-                bind_address(sock, where)
+                when_free(partial(bind_address, sock, where))
 
 
 def open_all(created: Sequence[socket.socket], addresses: Sequence[Endpoint]) -> None:
@@ -54,7 +70,7 @@ def open_all(created: Sequence[socket.socket], addresses: Sequence[Endpoint]) ->
             if where.tcp:
                 sock.listen(65535)  # The kernel cuts this to somaxconn.
             else:
-                bind_address(sock, where)
+                when_free(partial(bind_address, sock, where))
 
 
 @contextmanager

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import errno
 import socket
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -14,7 +12,7 @@ from ...bpf.kernel_filter import KernelFilter, now
 from ...bpf.loader import Backend, hearing_marks
 from ...errors import Error, warn
 from ...files import storage
-from ...kernel import bpf, clock, privileges
+from ...kernel import bpf, clock, listening, privileges
 from ...kernel.sockets import Endpoint
 from ..metadata import Metadata
 from . import interfaces, lifetime, process, record, rejecting, spent, token_ports
@@ -51,16 +49,11 @@ def prime(loaded: KernelFilter) -> None:
 
 
 def _token_socket(where: Endpoint, served: list[Endpoint], program: bpf.Program) -> socket.socket:
-    # After a restart, the last keeper holds the port until it next wakes.
-    deadline = time.monotonic() + 10 * process.NAP
-    while True:
-        try:
-            return token_ports.open_socket(where, served, program.fd)
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
-                fix = "free it, or filter that socket with the same rules"
-                raise Error(f"signed knocks also arrive on {where}: {error.strerror or error}; {fix}") from None
-        time.sleep(0.02)
+    try:  # After a restart, the last keeper holds the port until it next wakes.
+        return listening.when_free(lambda: token_ports.open_socket(where, served, program.fd), 10 * process.NAP)
+    except OSError as error:
+        fix = "free it, or filter that socket with the same rules"
+        raise Error(f"signed knocks also arrive on {where}: {error.strerror or error}; {fix}") from None
 
 
 def _overlap(one: Endpoint, other: Endpoint) -> bool:
