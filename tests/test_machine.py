@@ -240,6 +240,14 @@ def test_guests_of_a_local_bridge_reach_dns_until_it_has_a_physical_port(machine
     assert not machine.reaches(53)
 
 
+def test_dns_for_the_guests_of_a_local_bridge_is_not_listed_as_closing(machine):
+    sh("ip link add br0 up type bridge; ip link set veth0 master br0; ip addr add 10.7.0.1/24 dev br0")
+    for address in (("10.7.0.1", 53), ("10.7.0.1", 80), (V4[1], 53)):
+        machine.lab.enter_context(socket.create_server(address))
+    listed = " ".join(closing.listing(Origin([("Deny", "any")]).read(), openings.planned()))
+    assert "tcp:10.7.0.1:80" in listed and f"tcp:{V4[1]}:53" in listed and "10.7.0.1:53" not in listed
+
+
 def test_discovery_admits_the_local_link_only_when_it_is_asked_for(machine):
     program = machine.agent()
     program("sock = socket.socket(type=socket.SOCK_DGRAM); sock.bind(('', 5353))")

@@ -28,7 +28,7 @@ def others() -> list[str]:
     return list(paths.values())
 
 
-def _global_addresses() -> Iterator[tuple[int, int, str]]:
+def global_addresses() -> Iterator[tuple[int, int, str]]:
     """Each one's interface, family and text."""
     for reply in netlink.request(netlink.ROUTE, _GET_ADDRESS, bytes(_ADDRESS_HEAD.size), dump=True):
         family, scope, ifindex = _ADDRESS_HEAD.unpack_from(reply)
@@ -56,7 +56,7 @@ class Ways:
             theirs = links.every()  # This makes the kernel give our namespace a number there.
             question = bytes(4) + netlink.attribute(_NAMESPACE_FD, struct.pack("=i", self._home.fd))
             ours = netlink.attributes(netlink.request(netlink.ROUTE, _GET_NAMESPACE_ID, question)[0][4:])[_NAMESPACE_ID]
-            addresses = list(_global_addresses())
+            addresses = list(global_addresses())
         is_on_link = {
             each.ifindex: each.kind != "veth" or each.parent in self._bridged
             for each in theirs

@@ -18,15 +18,17 @@ from ..containers.model import SHARED
 from ..control.containers import runtimes
 from ..enforce import metadata, openings
 from ..enforce.judge import Judge
+from ..enforce.keeper.machine import local_bridges
 from ..enforce.metadata import Metadata
 from ..errors import Error
-from ..kernel import diag
+from ..kernel import diag, links, neighbours
 from ..rules import verdict
 from ..rules.model import Policy, Setting
 from ..rules.verdict import RuleFacts
 from .inventory import CLOSED, Inventory, process_name
 
 _DHCP_CLIENTS = (UDP + 68, UDP + 546)
+_FOR_GUESTS = (53, UDP + 53, UDP + 67, UDP + 547)  # Guests on a local bridge keep DNS and DHCP.
 # The ports in these belong to containers.
 _RUNTIMES = ("docker", "containerd", "podman")
 
@@ -77,10 +79,13 @@ def _holder(entry: diag.Entry, unit: str, inventory: Inventory) -> str:
 
 def listing(policy: Policy, opened: Opened) -> list[str]:
     """For people: the listeners that others can reach now, and that these rules of the machine let nobody reach."""
-    inventory, commands = Inventory(), _Commands()
+    inventory, commands, bridges = Inventory(), _Commands(), local_bridges(links.every())
+    on_bridges = {host for ifindex, _, host in neighbours.global_addresses() if ifindex in bridges}
     found: dict[str, dict[str, dict[str, None]]] = {}
     for entry in sorted(inventory.listeners, key=lambda entry: (entry.port, str(entry.endpoint))):
         if not entry.is_exposed or entry.slot in _DHCP_CLIENTS or opened.by(entry) or inventory.is_ephemeral(entry):
+            continue
+        if entry.slot in _FOR_GUESTS and entry.endpoint.host in on_bridges:
             continue
         coverage = inventory.coverage(entry)
         if coverage.state == CLOSED or coverage.hears_knocks or RuleFacts.of(policy.section(entry.slot)).admits_some:
