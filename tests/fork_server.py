@@ -75,12 +75,9 @@ def end(status: int) -> NoReturn:
 if __name__ == "__main__":
     for verb in ("", *cli.VERBS):
         cli.parser_for(verb)
-    # Importing a verb gives the package a global of that name, which may hide a builtin. A command has only its own.
-    verbs = {verb: vars(cli).pop(verb) for verb in cli.VERBS}
     gc.freeze()
     with socket.socket(fileno=int(sys.argv[1])) as channel:
         job = serve(channel)
     if job:
         take_place(*job)
-        vars(cli).update({verb: verbs[verb] for verb in job[0]["words"][:1] if verb in verbs})
         end(run(job[0]))

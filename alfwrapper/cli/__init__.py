@@ -157,7 +157,8 @@ def main() -> int:
     try:
         return _dispatch(sys.argv[1:])
     except CompileError as error:
-        print("\n".join(map(printable, f"alfwrapper: {error}".splitlines())), file=sys.stderr)
+        for line in f"alfwrapper: {error}".splitlines():  # Once that verb is imported, `map` is its module here.
+            print(printable(line), file=sys.stderr)
     except Error as error:
         say(str(error))
     except BrokenPipeError:
