@@ -40,8 +40,8 @@ class Files(base.Protected):
     def read_unit(self):
         return Unit(str(self._unit), user=False)
 
-    def protect(self, origin, force):
-        self.text = self.rule_sections(origin, self.read_unit())
+    def judged(self):
+        self.text = self.rule_sections(self.read_unit())
         return base.judge(base.with_drop_in(self.read_unit(), self.paths[0], self.text))
 
     def activate(self, texts):
@@ -50,7 +50,7 @@ class Files(base.Protected):
     def after(self, words):
         [self.edit] = protect._edits(cli.parser_for("protect").parse_args(["--machine", *shlex.split(words)])).values()
         earlier = set(items.of(self.written_rules()))
-        self.policy = self.protect(None, False)
+        self.policy = self.judged()
         edit_checks.require_effect(self.edit, earlier, self.policy)
         return self.text.replace("\n\n", "\n").lstrip()
 
@@ -184,9 +184,9 @@ class MachineFile(Files):
     def read_unit(self):
         return None
 
-    def protect(self, origin, force):
+    def judged(self):
         self.name = "machine"
-        self.text = self.rule_sections(origin)
+        self.text = self.rule_sections()
         return building.build(kept_files.settings_in(self.text or PLAIN, self.paths[0]), False, "", machine=True)
 
 

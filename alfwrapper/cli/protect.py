@@ -133,7 +133,7 @@ def _apply(
         )
     seconds = values.duration(options.trial) / values.SECOND if options.trial else None
     force = options.force or is_too_early
-    return protected, changes.protect(protected, shared.origin(options), force, seconds, only_looks)
+    return protected, changes.protect(protected, force, seconds, only_looks)
 
 
 def _as_meant(name: str, edit: Edit, options: argparse.Namespace) -> Edit:

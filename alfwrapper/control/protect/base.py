@@ -136,7 +136,7 @@ class Protected:
         self.name, self.paths = name, tuple(paths)
         self.permanent, self.in_force = self.read_texts()
         self.is_trial = False
-        self.edit: Edit | None = None  # Without one, the origin's rules replace the sections that they have.
+        self.edit = Edit(How.REPLACE, [])  # What was asked for.
         self._rewrites_rules = True
         self.caution = Caution.FORCED  # Only new rules are checked. A way back must always be open.
         self.policy: Policy | None = None  # The new rules, once they are checked.
@@ -156,7 +156,7 @@ class Protected:
     def is_forced(self) -> bool:
         return self.caution is Caution.FORCED
 
-    def plan(self, origin: Origin) -> Texts:
+    def plan(self) -> Texts:
         """Check the rules, compile them, and set `policy`. Returns the files for change(), and changes nothing."""
         raise NotImplementedError
 
@@ -221,9 +221,9 @@ class Protected:
         filters = in_force.filters(self.name)
         return all(map(in_force.is_up_to_date, filters)) and self.has_all_filters(filters)
 
-    def rule_sections(self, origin: Origin, unit: Unit | None = None) -> str:
+    def rule_sections(self, unit: Unit | None = None) -> str:
         """The text of the new rules, with the earlier ones that stay. Without a `unit`, it is for a rules file."""
-        path, edit = self.paths[0], self.edit or Edit(How.REPLACE, origin.settings())
+        path, edit = self.paths[0], self.edit
         is_closed, builds_on_trial = self.name == target_names.MACHINE, edit.how in (How.ADD, How.REMOVE)
         if builds_on_trial and self.is_on_trial and not self.is_trial:
             typed = target_names.as_typed(self.name)

@@ -15,7 +15,6 @@ from ...rules import items
 from ...rules.items import Item
 from ...systemd import kept_files
 from ...systemd.manager import systemctl
-from ...systemd.origin import Origin
 from .. import logins
 from ..apply import Caution
 from ..containers import switching
@@ -48,7 +47,7 @@ def _end_idle_trial(name: str) -> bool:
 
 def _outcome(protected: Protected, texts: Texts, earlier: list[Item]) -> Outcome:
     later = list(items.of(protected.policy.settings if protected.policy else ()))
-    if protected.edit and protected.policy:
+    if protected.policy:
         edit_checks.require_effect(protected.edit, set(earlier), protected.policy, protected.is_forced)
     added, removed = items.missing_from(earlier, later), items.missing_from(later, earlier)
     return Outcome(protected.name, bool(added or removed) or not protected.is_up_to_date(texts), added, removed)
@@ -69,9 +68,7 @@ def _finish(protected: Protected) -> None:
             warn(f"the sets will not be refreshed: {error}")
 
 
-def protect(
-    protected: Protected, origin: Origin, force: bool, trial_seconds: float | None, only_looks: bool = False
-) -> Outcome:
+def protect(protected: Protected, force: bool, trial_seconds: float | None, only_looks: bool) -> Outcome:
     """With `only_looks`, it stops after the checks, as it does when there is nothing to change."""
     trials.require_no_other(protected)
     protected.caution = Caution.FORCED if force else Caution.TYPED
@@ -79,7 +76,7 @@ def protect(
     earlier = list(items.of(protected.rules_in_force()))
     if not only_looks:
         _end_idle_trial(protected.name)
-    texts = protected.plan(origin)
+    texts = protected.plan()
     outcome = _outcome(protected, texts, earlier)
     if outcome.is_changed and protected.policy:
         protected.announce(protected.policy)

@@ -15,7 +15,6 @@ from ...kernel import cgroups, privileges
 from ...rules import building
 from ...rules.model import Setting
 from ...systemd import kept_files
-from ...systemd.origin import Origin
 from ..containers import filtering, runtimes, switching
 from ..hooks import boot
 from ..new_rules import precompile
@@ -91,11 +90,11 @@ class ProtectedContainer(ProtectedFile):
             raise Error(f"{self._short} is a rootless container of {privileges.user_name(user)}; {fix}")
         _require_a_runtime(self._left_out)
 
-    def plan(self, origin: Origin) -> Texts:
+    def plan(self) -> Texts:
         # Podman is slow to tell its settings, and each of its containers tells those that it has.
         unasked = ["podman"] if self._found and switching.is_on("podman") else []
         self._left_out = switching.obstacles(may_start=True, unasked=unasked)
-        text, settings = self.new_file(origin)
+        text, settings = self.new_file()
         # An error is to quote the flag that was typed, and not a line that is not written yet.
         typed = {each[:2]: each.place for each in self.edit.settings} if self.edit else {}
         for found in self._found:
@@ -155,7 +154,7 @@ class ProtectedContainers(Protected):
     def is_up_to_date(self, planned: Texts) -> bool:
         return switching.is_in_line(self._left_out)
 
-    def plan(self, origin: Origin) -> Texts:
+    def plan(self) -> Texts:
         self._left_out = switching.obstacles(may_start=True)
         _require_a_runtime(self._left_out)
         if self.is_trial and not switching.is_in_line(self._left_out):

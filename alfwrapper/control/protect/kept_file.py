@@ -5,7 +5,6 @@ from __future__ import annotations
 from ...errors import Error
 from ...rules.model import Setting
 from ...systemd import kept_files, unit_syntax
-from ...systemd.origin import Origin
 from . import target_names
 from .base import Protected
 
@@ -16,13 +15,13 @@ class ProtectedFile(Protected):
     def __init__(self, name: str) -> None:
         super().__init__(name, [kept_files.path_of(name)])
 
-    def new_file(self, origin: Origin) -> tuple[str, list[Setting]]:
+    def new_file(self) -> tuple[str, list[Setting]]:
         """The file's new text, and its settings."""
         typed = target_names.as_typed(self.name)
         header = (
             f"# Written by `alfwrapper protect {typed}`. You may edit it, and then run `alfwrapper reload --all`.\n"
         )
-        rules = self.rule_sections(origin) or f"\n[{unit_syntax.SECTION}]\n"
+        rules = self.rule_sections() or f"\n[{unit_syntax.SECTION}]\n"
         text = f"{header}# Format {kept_files.FORMAT}\n{rules}"
         return text, kept_files.settings_in(text, self.paths[0])
 

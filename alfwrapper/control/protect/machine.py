@@ -16,7 +16,6 @@ from ...rules import building
 from ...rules.model import Policy
 from ...systemd import machine_unit
 from ...systemd.manager import systemctl
-from ...systemd.origin import Origin
 from .. import logins, safety
 from ..containers import switching
 from ..guard_and_detach import detach
@@ -64,12 +63,12 @@ class ProtectedMachine(ProtectedFile):
         if not self.is_trial:
             logins.require_lasting(policy, opened)
 
-    def plan(self, origin: Origin) -> base.Texts:
+    def plan(self) -> base.Texts:
         cgroups.mount_point()  # It refuses a machine without cgroup v2.
         machine_unit.require_unmasked()
         if not sockets.is_in_first_namespace():
             raise Error("this shell has a network namespace of its own; close the machine from the host's")
-        text, settings = self.new_file(origin)
+        text, settings = self.new_file()
         policy = self.policy = base.judged(lambda: building.build(settings, False, "", machine=True), self.name)
         self._check(policy)
         precompile(policy, ["cgroup"])

@@ -14,7 +14,6 @@ from ...kernel import cgroups, diag, links
 from ...rules.model import Policy
 from ...systemd import checks, companion, manager, own_command, search, steering
 from ...systemd.manager import UnitProperties, systemctl
-from ...systemd.origin import Origin
 from ...systemd.units import Unit
 from .. import carried_bans, safety
 from ..guard_and_detach import detach
@@ -105,9 +104,9 @@ class ProtectedService(base.Protected):
                 f"these connected clients stay connected, but the rules turn their next connection away: {names}{more}"
             )
 
-    def plan(self, origin: Origin) -> base.Texts:
+    def plan(self) -> base.Texts:
         """The new rules add to the unit's own."""
-        rules, command = self.rule_sections(origin, self.read_unit()), own_command.for_units()
+        rules, command = self.rule_sections(self.read_unit()), own_command.for_units()
         text = f"{drop_ins.HEADER}{drop_ins.companion_section(self.name)}{rules}"
         texts: base.Texts = {self.paths[0]: text}
         unit, policy = self.check_drop_in(self.read_unit(), text)

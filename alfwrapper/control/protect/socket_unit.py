@@ -19,7 +19,6 @@ from ...kernel import diag, sockets
 from ...rules.model import Policy
 from ...systemd import manager, own_command, steering
 from ...systemd.manager import UnitProperties, systemctl
-from ...systemd.origin import Origin
 from ...systemd.units import Unit
 from .. import carried_bans, new_rules, safety
 from ..guard_and_detach import detach
@@ -182,9 +181,9 @@ class ProtectedSocket(base.Protected):
                 f"{instead}, narrow ListenStream= with `systemctl edit {self.name}`, or add --force"
             )
 
-    def plan(self, origin: Origin) -> base.Texts:
+    def plan(self) -> base.Texts:
         """The new rules add to the unit's own."""
-        rules, command = self.rule_sections(origin, unit := self._socket.read()), own_command.for_units()
+        rules, command = self.rule_sections(unit := self._socket.read()), own_command.for_units()
         if lent := [path for path in unit.paths if os.path.basename(path) == f"alfwrapper-{self._service_name}.conf"]:
             fix = f"change them with `alfwrapper protect {self._service_name}`, or undo that first"
             raise Error(f"{lent[0]}: {self.name} has the rules of its service; {fix}")
