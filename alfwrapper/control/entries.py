@@ -21,7 +21,7 @@ from ..enforce.stored.ledger import read as read_claims
 from ..enforce.targets.base import RunningFilter
 from ..errors import Error
 from ..rules.model import ALLOW, DENY, NOT_LISTED, TRUST
-from . import lockout
+from . import left_out, lockout
 from .apply import Caution, Step, apply
 from .kill import end_connections, require_possible
 from .repair import repair
@@ -236,6 +236,9 @@ def change_entries(
     with ExitStack() as resources:
         change = _Change(None if subjects is None else dict.fromkeys(subjects), edit, bool(keep), resources)
         apply(find, Caution.FORCED if force else Caution.TYPED, _PATIENCE)
+    if isinstance(filters, str) and (unfiltered := left_out.units(change.filters)):
+        left_out.catch_up(unfiltered, change.filters)
+        change.filters = running.find_all(filters)
     for each in change.filters if listing == DENY else ():
         change.warnings += _first_few(_trusted(each, change.addresses))
     ended = end_connections(change.filters, change.addresses) if must_kill() else None

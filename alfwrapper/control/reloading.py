@@ -15,7 +15,7 @@ from ..rules.files import FileReader
 from ..rules.model import Policy
 from ..systemd import checks
 from ..systemd.origin import RULES_STAMP, TRIAL_FOLDER, Origin
-from . import as_loaded, staleness
+from . import as_loaded, left_out, staleness
 from .apply import Caution, Step, apply
 from .new_rules import NewRules
 from .repair import repair
@@ -118,12 +118,15 @@ def reload_together(filters: list[RunningFilter], caution: Caution) -> Policy:
             raise Error(f"{each.name}: root does not read files that another user names; reload it as that user")
     applied: list[Job] = []
     try:
+        unfiltered = left_out.units(filters)  # The new table will not name them.
         _reload(filters, caution, applied)
     except (Error, OSError) as error:
         message = f"{error}; {'the last good' if applied else 'the old'} rules stay in force"
         for each in filters:
             staleness.record_failure(each, message)
         raise Error(message) from None
+    if unfiltered:
+        left_out.catch_up(unfiltered, filters)
     policy, origin, unit = applied[0]
     policy.warnings += [*policy.files.problems, *review.surprises(policy), *review.at_start(policy)]
     for part in (part for part in policy.parts if part.dry_run):

@@ -46,6 +46,7 @@ class Metadata(NamedTuple):
     stamps: dict[str, Any]  # See rules.files.FileReader, as for `problems`.
     problems: list[str]
     replaced: dict[str, int]  # For each filter that was to get this table, by name: the id of its table until then.
+    newly_filtered: list[str]  # The units of those among them that had no table until then.
     reading: Reading  # Holds secrets too. It is empty if version 1 of the details is all there is.
     lists: dict[str, dict[str, list[int]]]  # See _short_lists().
     outgoing_dry_run: bool
@@ -124,6 +125,7 @@ def of(policy: Policy, origin: Origin, unit: str) -> Metadata:
         stamps=policy.files.stamps,
         problems=policy.files.problems,
         replaced={},
+        newly_filtered=[],
         reading=Reading.of(policy),
         lists=_short_lists(policy),
         outgoing_dry_run=policy.outgoing_dry_run,
@@ -202,6 +204,7 @@ def read(loaded: KernelFilter) -> Metadata:
             stamps=dict(details["stamps"]),
             problems=_texts(details["problems"]),
             replaced={name: int(table) for name, (_, table) in filters.items()},
+            newly_filtered=[str(unit) for unit, table in filters.values() if not table],
             reading=Reading.from_json(*details.get("reading", ())),
             lists=dict(details.get("lists", {})),
             outgoing_dry_run=bool(details.get("outgoing_dry_run", first["outline"][2])),

@@ -37,6 +37,6 @@ def states(loaded: list[UnitProperties]) -> Iterator[UnitState]:
     if os.path.exists(kept_files.MACHINE_FILE) and not machine_unit.is_enabled():
         problem = f"the machine will be open after a reboot; run `systemctl enable {name}`"
     with suppress(Error):  # That is among the filter's own problems.
-        if metadata.read(running).sections[0].facts.dry_run:
+        if metadata.read(running).plain.dry_run:
             problem = "this is a dry run; to enforce the rules, run `alfwrapper protect --machine`"
     yield UnitState(name, NOT_IN_FORCE if problem else IN_FORCE, problem)

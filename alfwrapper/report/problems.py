@@ -40,7 +40,10 @@ class Checker:
         pids.update(pid for target in running.targets for pid in self.inventory.processes_in(target.cgroup))
         return {pid for pid in pids if not is_service_manager(pid)}
 
-    def _attach(self, entry: diag.Entry) -> str:
+    def _attach(self, entry: diag.Entry, unit: str = "") -> str:
+        """`unit` is the one whose rules the socket's program has."""
+        if unit.endswith(".service") and any(map(is_service_manager, self.inventory.pids(entry.inode))):
+            return f"run `alfwrapper attach --unit {unit}`"
         pid = self.inventory.holder(entry.inode) or "PID"
         return f"close it, or run `alfwrapper attach --pid {pid} --port {entry.port}` with rules for it"
 
@@ -68,7 +71,8 @@ class Checker:
                 # A whole service's rules may leave a port open, wherever its socket was created.
                 if not is_whole or known.section(entry.slot).filters_incoming:
                     cause = "was created outside the cgroup, and has no filter" if is_whole else "has no filter"
-                    yield f"{process_name(pid)} also listens on {entry.endpoint}, which {cause}; {self._attach(entry)}"
+                    fix = self._attach(entry, known.origin.unit)
+                    yield f"{process_name(pid)} also listens on {entry.endpoint}, which {cause}; {fix}"
 
     def problems(self, running: RunningFilter, known: Metadata) -> list[str]:
         found = [*known.problems, *kept.problems(running.loaded), *record.problems(running.loaded, known)]

@@ -103,7 +103,7 @@ def _blocked_everywhere(rules: list[str]) -> Ports:
 
 def _destinations(loaded: KernelFilter, known: Metadata) -> dict[str, Any]:
     """The fields of `status --json`. What the rules have come to allow since is left out."""
-    table, is_closed = TableReader(loaded["table"]), "ConnectAllow" in known.sections[0].facts.quoted
+    table, is_closed = TableReader(loaded["table"]), "ConnectAllow" in known.plain.quoted
     rows, blocked = [], _blocked_everywhere(known.outgoing_rules)
     wanted: dict[Prefix, set[int]] = {}
     for (given, slot), count in sorted(_refused(loaded)):

@@ -36,7 +36,7 @@ def is_machine_closed() -> bool:
     """A dry run closes nothing. If the machine's filter failed to start, its containers are closed all the same."""
     if loaded := finding.machine():
         with suppress(Error):
-            return not metadata.read(loaded).sections[0].facts.dry_run
+            return not metadata.read(loaded).plain.dry_run
         return True
     return machine_unit.is_enabled() and not machine_unit.is_turned_off()
 

@@ -56,7 +56,7 @@ def require_covered(job: Job, path: str, beside: Sequence[OpenSockets] = ()) -> 
         raise Error(f"{cause}; restart the program inside the cgroup, or filter that socket with `attach --pid`")
 
 
-def _is_filtered(unit: UnitProperties) -> bool:
+def is_filtered(unit: UnitProperties) -> bool:
     return all(map(sockets.is_filtered, manager.unit_sockets(unit, anywhere=True)))
 
 
@@ -66,13 +66,13 @@ def _borrowers(job: Job, units: list[UnitProperties]) -> dict[UnitProperties, bo
     for unit in units:
         if unit.value("Accept") == "yes":
             checks.require_rules_before_connection(job.origin.read_unit(), unit.read())
-        is_filtered = _is_filtered(unit)
-        if is_filtered and unit.read().has_our_section:
+        has_filter = is_filtered(unit)
+        if has_filter and unit.read().has_our_section:
             continue
         if job.policy.outgoing and not all(address.tcp for address in unit.addresses()):
             warn(f"outgoing rules do not cover what the service sends through the UDP sockets of {unit.name}")
-        if is_filtered or any(part.filters_incoming for part in job.policy.parts):
-            found[unit] = is_filtered
+        if has_filter or any(part.filters_incoming for part in job.policy.parts):
+            found[unit] = has_filter
     return found
 
 
@@ -109,8 +109,8 @@ def filter_service(
         # A socket that cannot take the new rules is still filtered, so it must not keep its service from starting.
         if caution is not Caution.STARTING or not path or not any(borrowers.values()):
             raise
-        put_on([unit for unit, is_filtered in borrowers.items() if not is_filtered])
-        for unit in (unit for unit, is_filtered in borrowers.items() if is_filtered):
+        put_on([unit for unit, has_filter in borrowers.items() if not has_filter])
+        for unit in (unit for unit, has_filter in borrowers.items() if has_filter):
             warn(f"{unit.name} keeps its earlier rules: {error}")
 
 

@@ -69,10 +69,6 @@ def _note_older_tunnels(loaded: KernelFilter) -> None:
         known.add(entry)
 
 
-def _keys(known: metadata.Metadata) -> set[str]:
-    return {key for section in known.sections for key in section.facts.quoted}
-
-
 class MachineTarget(Target):
     """Its listeners are all those of the namespace, since its bans hold for all."""
 
@@ -103,7 +99,7 @@ class MachineTarget(Target):
         if not watches_tunnels() and os.access(os.path.dirname(PIN), os.W_OK):
             _note_older_tunnels(loaded)
         # Not always, because the sandbox in which sets are updated cannot pin.
-        if lacking or _keys(new) - _keys(old) or not watches_tunnels():
+        if lacking or new.rule_keys - old.rule_keys or not watches_tunnels():
             _watch_tunnels(running.backend, loaded)
         openings.publish_all(loaded)
         if not lacking and cgroup.keeper_does_enough(loaded, old, new):
