@@ -144,14 +144,15 @@ class Scene:
         move = f"ip -n far -4 address flush dev far; ip -n far address add 192.0.2.{host}/24 dev far"
         return self.run(f"{move}\nip netns exec far bash -ec {shlex.quote(textwrap.dedent(script))}", **how)
 
-    def logs_in(self, host, options=""):
+    def reach(self, host, *ports):
+        """From that address of the far namespace: connected, refused or dropped, for each port."""
+        return self.far(host, f"{PYTHON} {INSIDE}/reach.py {SERVER} {' '.join(map(str, ports))}").stdout.strip()
+
+    def logs_in(self, host):
         """Whether ssh logs in from there. The only other outcome that it accepts is silence."""
-        if (
-            self.far(host, f"timeout 1 bash -c ': </dev/tcp/{SERVER}/22'", check=False).returncode == 124
-            and not options
-        ):
+        if self.reach(host, 22) == "dropped":
             return False
-        assert self.far(host, f"ssh {options} {SERVER} 'echo $SSH_CLIENT'").stdout.startswith(f"192.0.2.{host} ")
+        assert self.output(f"ip netns exec far ssh {SERVER} 'echo $SSH_CLIENT'").startswith(f"192.0.2.{host} ")
         return True
 
     def as_alice(self, script, **how):
@@ -163,6 +164,14 @@ class Scene:
     def broker(self):
         self.stop_afterwards("alfwrapper-broker.socket", "alfwrapper-broker.service")
         self.run("systemctl start alfwrapper-broker.socket")
+
+    def forget_rules_afterwards(self):
+        """For this scene's own units, which are stopped by then. It takes much less time than `protect --undo`."""
+        self.afterwards(f"""
+            systemctl stop 'alfwrapper-trial@*'
+            rm -f {UNITS}/*.d/alfwrapper*.conf /var/lib/alfwrapper/kept-entries.sqlite
+            rmdir {UNITS}/*.service.d {UNITS}/*.socket.d
+        """)
 
     def protect_ssh(self, rules, unit="ssh.socket"):
         self.afterwards(f"alfwrapper protect --undo {unit}")

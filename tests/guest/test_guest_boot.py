@@ -54,16 +54,14 @@ def test_kept_entry_returns_after_a_reboot_with_less_time(booted):
 
 def test_knocks_are_heard_after_a_reboot(booted):
     read = f"cat </dev/tcp/{SERVER}/{PORT}"
-    assert booted.far(20, f"timeout 1 bash -c '{read}'", check=False).returncode == 124
+    assert booted.reach(20, PORT) == "dropped"
     assert booted.far(20, f"knock {SERVER} {SEQUENCE.replace(',', ' ')}; {read}").stdout == "hello, 192.0.2.20\n"
 
 
 def assert_blocks(scene, mode):
     """Nothing listens on the port, so a frame that passes is answered with a reset."""
     assert scene.status()["near"]["mode"] == mode
-    probe = f"timeout 2 bash -c ': </dev/tcp/{SERVER}/9'"
-    assert "refused" in scene.far(BLOCKED + 1, probe, check=False).stderr
-    assert scene.far(BLOCKED, probe, check=False).returncode == 124
+    assert (scene.reach(BLOCKED + 1, 9), scene.reach(BLOCKED, 9)) == ("refused", "dropped")
 
 
 def test_xdp_attaches_at_boot_to_an_interface_that_comes_late_and_works_in_both_modes(booted):

@@ -76,7 +76,7 @@ def play(scene, folder, *options):
 
 def test_a_services_clients_are_added_removed_saved_and_restored(scene, tmp_path):
     scene.web(rules="", hook="", wrapper="")
-    scene.afterwards("alfwrapper protect --undo --all")
+    scene.forget_rules_afterwards()
     scene.run("systemctl start web.socket web.service")
     drop_in = f"{UNITS}/web.service.d/alfwrapper.conf"
     assert changes(scene, f"web --diff --allow {ALLOWED}") == (True, [f"Allow={ALLOWED}"], [])
@@ -114,7 +114,7 @@ def test_a_services_clients_are_added_removed_saved_and_restored(scene, tmp_path
 def test_a_socket_is_restarted_only_if_something_changes(scene):
     scene.web(rules="", hook="", wrapper="")
     scene.file("/etc/clients.txt", f"{ALLOWED}\n")
-    scene.afterwards("alfwrapper protect --undo web.socket")
+    scene.forget_rules_afterwards()
     words = "web.socket --allow-file /etc/clients.txt"
     assert changes(scene, words) == (True, ["AllowFile=/etc/clients.txt"], [])
     started = scene.show("web.socket", "InvocationID")
@@ -126,7 +126,7 @@ def test_a_socket_is_restarted_only_if_something_changes(scene):
 
 def test_what_show_printed_closes_an_open_server_over_ssh_and_explain_opens_a_port_of_the_machine(scene):
     def gets_in(host):
-        return scene.far(host, f"timeout 2 bash -c ': </dev/tcp/{SERVER}/{PORT}'", check=False).returncode == 0
+        return scene.reach(host, PORT) == "connected"
 
     scene.network()
     scene.unit("stray.service", f"[Service]\nType=notify\nExecStart={PYTHON} {INSIDE}/greeter.py {PORT}\n")

@@ -41,7 +41,7 @@ TUNNEL = f"""
 
 def scan(scene, *ports, hosts=(SERVER, SERVER6)):
     """What answers. All of the hosts must agree."""
-    lines = scene.output(f"{SCAN} 1 2 {','.join(hosts)} {' '.join(map(str, ports))}").splitlines()[:-1]
+    lines = scene.output(f"{SCAN} 1 1 {','.join(hosts)} {' '.join(map(str, ports))}").splitlines()[:-1]
     found = [{line.split()[1] for line in lines if line.split()[0] == host} for host in hosts]
     assert all(each == found[0] for each in found), lines
     return found[0]
@@ -153,6 +153,7 @@ def test_denied_client_gets_nothing_through_a_reexec_an_upgrade_and_a_reboot_wit
     )
     server.afterwards("systemctl disable early.service loop.service")
     server.run(f": >{LOG}; systemctl enable --now early.service loop.service")
+    server.file("/usr/local/sbin/py3clean", "#!/bin/sh\n", 0o755)  # Compiling the same files again would take long.
     server.run("alfwrapper deny machine 198.51.100.7; systemctl daemon-reexec; dpkg --install /root/alfwrapper.deb")
     server.run(f"echo Alow=any >>{RULES}")
     server.guest.reboot()

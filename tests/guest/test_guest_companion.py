@@ -11,7 +11,8 @@ CGROUP = "/sys/fs/cgroup/system.slice/app.service"
 
 @pytest.mark.only_on("debian12")
 def test_small_quick_service_in_a_root_of_its_own_starts_protected(scene):
-    scene.afterwards("alfwrapper protect --undo jail.service; rm -rf --one-file-system /srv/jail")
+    scene.forget_rules_afterwards()
+    scene.afterwards("rm -rf --one-file-system /srv/jail")
     scene.run("mkdir -p /srv/jail/usr; ln -s usr/lib usr/lib64 /srv/jail")
     scene.unit(
         "jail.service",
@@ -103,7 +104,7 @@ def test_companion_waits_for_what_the_service_waits_for(scene):
 def test_service_never_starts_without_its_filter_and_a_second_start_changes_nothing(scene):
     scene.unit("app.service", f"{UNLIMITED}[Service]\nType=notify\nExecStart={GREETER} {PORT}\n")
     drop_in = f"{UNITS}/app.service.d/alfwrapper.conf"
-    scene.afterwards("alfwrapper protect --undo app.service")
+    scene.forget_rules_afterwards()
     scene.run(f"alfwrapper protect app.service --allow {ALLOWED}; systemctl start app.service")
     pid = scene.show("app.service", "MainPID")
     scene.run(f"sed -i s/^Allow=/#Allow=/ {drop_in}; systemctl daemon-reload; systemctl start app.service")

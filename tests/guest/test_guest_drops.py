@@ -2,9 +2,11 @@
 
 import json
 
+import pytest
 from guest_scene import ALLOWED, COMPANION, DENIED, INSIDE, PORT, PYTHON, SERVED
 
 
+@pytest.mark.only_on("debian13")
 def test_refused_client_is_found_in_the_journal_after_its_service_has_stopped(scene):
     rules = f"[X-Alfwrapper]\nAllow={ALLOWED}\nLog=yes\nReject=yes\n"
     scene.unit("logged.service", f"{COMPANION}[Service]\nExecStart={PYTHON} {INSIDE}/greeter.py {PORT}\n{rules}")

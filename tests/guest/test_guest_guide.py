@@ -19,7 +19,7 @@ SCAN = f"""
 import concurrent.futures, contextlib, itertools, socket
 def attempt(client, port):
     with contextlib.suppress(TimeoutError):
-        socket.create_connection(("{SERVER}", port), 5, (f"192.0.2.{{client}}", 0)).close()
+        socket.create_connection(("{SERVER}", port), 2, (f"192.0.2.{{client}}", 0)).close()
         return f"{{client}} {{port}}"
 pairs = list(itertools.product({CLIENTS}, {PORTS}))
 with concurrent.futures.ThreadPoolExecutor(len(pairs)) as pool:

@@ -7,7 +7,7 @@ from guest_scene import ALLOWED, DENIED, INSIDE, PORT, PYTHON, SERVED
 @pytest.mark.only_on("debian12")
 def test_kept_entries_do_not_return_with_the_protect_after_an_undo(scene):
     scene.unit("app.service", f"[Service]\nType=notify\nExecStart={PYTHON} {INSIDE}/greeter.py {PORT}\n")
-    scene.afterwards("alfwrapper protect --undo app.service")
+    scene.forget_rules_afterwards()
     protect = f"alfwrapper protect app.service --allow {ALLOWED}"
     scene.start("app.service")
     scene.run(f"{protect}; alfwrapper deny app {ALLOWED}; alfwrapper allow app {DENIED} --keep", timeout=400)

@@ -38,7 +38,7 @@ def test_client_gets_in_through_packet_loss(scene):
 
 
 def test_keeper_survives_the_hook_and_ends_with_the_socket(scene):
-    scene.afterwards("systemctl start ssh.socket ssh.service")
+    """No later test needs sshd, and the undo starts it again."""
     keeper = scene.status()["ssh"]["keeper_pid"]
     assert scene.output(f"ps -o user= {keeper}") == "nobody"
     scene.run("systemctl daemon-reexec; systemctl restart ssh.service")
@@ -65,11 +65,11 @@ def test_all_stock_rules_attach_together(scene, user):
     scene.run(
         """
         systemctl start web.service
-        until ss -Hlnt sport = :8090 | grep -q .; do systemctl is-active web.service; sleep 3; done
+        until ss -Hlnt sport = :8090 | grep -q .; do systemctl is-active web.service; sleep 1; done
     """,
         timeout=400,
     )
     read = f"cat </dev/tcp/{SERVER}/8090"
     assert scene.far(50, read).stdout == "hello, 192.0.2.50\n"
-    assert scene.far(51, f"timeout 1 bash -c '{read}'", check=False).returncode == 124
+    assert scene.reach(51, 8090) == "dropped"
     assert scene.far(51, f"alfwrapper knock {SERVER} 8090 --key {KEY} --connect").stdout == "hello, 192.0.2.51\n"

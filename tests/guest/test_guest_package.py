@@ -9,7 +9,9 @@ from guest_scene import EXAMPLES
 def faults_in(scene, paths):
     # The instance of a companion or its clean-up must be a unit's name, and what systemd-analyze makes up is none.
     units = re.sub(r"(alfwrapper(-cleanup)?@)\.", r"\1ssh.service.", " ".join(paths))
-    return scene.output(f"systemd-analyze verify {units} 2>&1")
+    pages = f"grep -ho 'man:[^ ]*' {' '.join(paths)} | sort -u | cut -c5- | xargs man --where >/dev/null"
+    # systemd-analyze would render each page again for each unit.
+    return scene.output(f"{pages}; systemd-analyze verify --man=no {units} 2>&1")
 
 
 def test_systemd_finds_no_fault_in_any_unit(scene):

@@ -130,7 +130,8 @@ def test_a_service_that_cannot_start_is_rolled_back_and_dependent_units_keep_run
     # The sleep stands for a long list or a compile, which outlasts the unit's own timeout.
     slow = "TimeoutSec=2\nExecStartPost=sh -c 'test ! -e /run/web-may-start || sleep 2.5'"
     scene.web(rules="", hook=slow, wrapper="", service="ExecStartPre=ls /run/web-may-start")
-    scene.afterwards("rm -f /run/web-may-start; alfwrapper protect --undo web.socket; systemctl stop web.socket")
+    scene.forget_rules_afterwards()
+    scene.afterwards("rm -f /run/web-may-start")
     scene.run("systemctl start needier.service")
     states = "systemctl is-active web.socket needy.service needier.service web.service || true"
     protect = f"alfwrapper protect web.socket --allow {ALLOWED}"
@@ -179,7 +180,8 @@ def test_sections_add_up_and_a_trial_that_is_not_confirmed_leaves_nothing(scene)
     scene.unit("web.socket.d/port.conf", f"[Socket]\nListenStream={other_port}\n")
     scene.web(rules="", hook="", wrapper="")
     scene.file("/etc/alfwrapper/sets/near.set", "[Set]\nHost=localhost\n")
-    scene.afterwards("alfwrapper protect --undo --all; rm -r /var/lib/alfwrapper/sets")
+    scene.forget_rules_afterwards()
+    scene.afterwards("rm -r /var/lib/alfwrapper/sets")
     permanent = f"cat {UNITS}/web.socket.d/alfwrapper.conf"
 
     def protect(words):

@@ -48,7 +48,7 @@ def test_run_in_a_unit_covers_the_whole_program_and_leaves_no_cgroup(scene):
 def test_second_thoughts_and_typos_neither_open_a_service_nor_stop_it_in_silence(scene):
     scene.unit("app.service", f"[Service]\nType=notify\nRestart=always\nRestartSec=1h\nExecStart={GREETER} {PORT}\n")
     scene.file("/run/allowed.txt", ALLOWED)
-    scene.afterwards("systemctl stop app.service; alfwrapper protect --undo --all")
+    scene.forget_rules_afterwards()
     protect, drop_in = "alfwrapper protect app.service", f"{UNITS}/app.service.d/alfwrapper.conf"
     scene.start("app.service")
     assert "gone after a reboot" in scene.run(f"{protect} --allow-file /run/allowed.txt", timeout=400).stderr
@@ -72,7 +72,7 @@ def test_second_thoughts_and_typos_neither_open_a_service_nor_stop_it_in_silence
 def test_protect_covers_a_service_s_socket_unit_and_a_socket_s_port_cannot_be_retaken(scene):
     scene.unit("app.socket", f"[Socket]\nListenStream=127.0.0.1:{PORT}\n")
     scene.unit("app.service", f"[Service]\nType=notify\nExecStart={GREETER} 8081 127.0.0.4:{PORT}\n")
-    scene.afterwards("alfwrapper protect --undo --all")
+    scene.forget_rules_afterwards()
     scene.start("app.socket app.service")
     pid = scene.show("app.service", "MainPID")
     assert f"tcp:127.0.0.1:{PORT}" in scene.output(f"alfwrapper protect app --allow {ALLOWED}", timeout=400)

@@ -153,7 +153,7 @@ def test_all_holds_after_a_reboot(daemons):
 def test_signed_knock_opens_sshd_also_after_a_restart_with_a_session_open(daemons, scene):
     scene.network()
     login = f"ssh -p 2222 {PROXY} {SERVER}"
-    assert scene.far(20, f"timeout 1 bash -c ': </dev/tcp/{SERVER}/2222'", check=False).returncode == 124
+    assert scene.reach(20, 2222) == "dropped"
     # Without PAM the session stays in sshd's cgroup, which therefore outlives the restart.
     scene.file("/etc/ssh/sshd_config.d/no-pam.conf", "UsePAM no\n")
     scene.run("systemctl reload ssh.service")
@@ -165,7 +165,7 @@ def test_signed_knock_opens_sshd_also_after_a_restart_with_a_session_open(daemon
         wait $!; rm /run/one /run/two
     """
     assert scene.far(21, script, timeout=400).stdout == "in\n"
-    assert scene.far(22, f"timeout 1 bash -c ': </dev/tcp/{SERVER}/2222'", check=False).returncode == 124
+    assert scene.reach(22, 2222) == "dropped"
     filters = [each for each in scene.status().values() if each["unit"] == "ssh.service"]
     assert [(each["name"], each["problems"]) for each in filters] == [("ssh", [])]
     assert scene.output("ss -Hlnu sport = :2222") != "", "the keeper hears tokens in datagrams too"

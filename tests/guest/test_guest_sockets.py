@@ -1,7 +1,7 @@
 """Sockets as only systemd, or only the guests' kernels, make them."""
 
 import pytest
-from guest_scene import ALLOWED, COMPANION, DENIED, HOOK, INSIDE, PORT, SERVED, SERVER, UNITS, WITNESS
+from guest_scene import ALLOWED, COMPANION, DENIED, HOOK, INSIDE, PORT, SERVED, UNITS, WITNESS
 
 pytestmark = pytest.mark.only_on("debian12")
 
@@ -49,7 +49,7 @@ def test_listener_from_the_descriptor_store_gets_the_current_rules(scene):
 
 def test_protect_lets_run_take_its_dry_run_and_loses_no_ban(scene):
     scene.web(rules="", hook="", service="DynamicUser=yes", log="/dev/null")
-    scene.afterwards("alfwrapper protect --undo web.socket")
+    scene.forget_rules_afterwards()
     scene.run(f"alfwrapper protect web.socket --allow {ALLOWED} --dry-run", timeout=300)
     assert scene.ask(DENIED) == [f"hello, {DENIED}"]
     scene.run(f"alfwrapper deny web {DENIED} --no-keep; alfwrapper protect web.socket --allow localhost", timeout=300)
@@ -69,5 +69,4 @@ def test_packets_through_a_vrf_count_as_arriving_on_the_vrf(scene):
     scene.unit("web.service", f"[Service]\nExecStart={WITNESS}\n")
     scene.run("systemctl daemon-reload; systemctl start web.socket")
     assert "near is part of blue" in scene.said()
-    probe = f'for port in 81 82 83 84; do timeout 3 bash -c ": </dev/tcp/{SERVER}/$port" && echo 0 || echo $?; done'
-    assert scene.far(20, probe).stdout.split() == ["124", "0", "124", "0"]
+    assert scene.reach(20, 81, 82, 83, 84) == "dropped connected dropped connected"
