@@ -1,4 +1,4 @@
-"""The machine's filter, on a leaf cgroup. tests/guest/test_guest_machine.py has it on the root cgroup."""
+"""The machine's filter, on a leaf cgroup. tests/guest/test_guest_closed_machine.py has it on the root cgroup."""
 
 import json
 import os
