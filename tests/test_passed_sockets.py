@@ -226,6 +226,13 @@ def test_second_attach_puts_a_new_worker_behind_the_same_filter(lab, last_releas
     assert list(filters(lab)) == ["web"] and not lab.status()["problems"]
 
 
+def test_second_attach_with_other_rules_says_that_they_replace_the_first(lab):
+    words = ("attach", "--pid", worker(lab), "--port", PORT, "--name", "web", "--allow")
+    lab.ok(*words, "127.0.0.2")
+    assert "replace the earlier ones of web" in lab.run(*words, "127.0.0.3").stderr
+    assert dropped("127.0.0.2") and served("127.0.0.3")
+
+
 def test_keeper_stays_for_a_worker_that_joined(lab):
     first = worker(lab)
     words = ("attach", "--pid", first, "--port", PORT, "--name", "web", "--knock-key", lab.key())

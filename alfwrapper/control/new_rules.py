@@ -229,7 +229,9 @@ class _Replace(Step):
         live.drop_void_grants(self._loaded, metadata.read(self._loaded))
         if self._keeper and not self._current.target.is_locked:
             _review_interfaces(policy)
-        if self._site and self._site.is_final and self._old.summary != policy.summary:
+        unit = self._rules.job.origin.unit
+        is_same_unit = bool(unit) and unit == self._old.origin.unit  # Then they may only have been added to.
+        if self._site and self._site.is_final and not is_same_unit and self._old.summary != policy.summary:
             say(f"these rules replace the earlier ones of {self._current.name}")
 
 

@@ -84,7 +84,7 @@ def test_a_services_clients_are_added_removed_saved_and_restored(scene, tmp_path
 
     said = scene.run(f"alfwrapper explain {DENIED} --port {PORT}", check=False)
     assert said.returncode == 1 and said.stdout.endswith(f"  alfwrapper protect web.service --add --allow {DENIED}\n")
-    scene.run(said.stdout.splitlines()[-1])
+    assert scene.run(said.stdout.splitlines()[-1]).stderr == ""
     assert admitted(scene) == [ALLOWED, DENIED]
 
     scene.run(f"alfwrapper show >/run/saved.rules; touch -d @1 {drop_in}")
