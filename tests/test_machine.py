@@ -189,6 +189,8 @@ def test_kernels_tunnels_are_closed_whenever_they_come_up_and_open_by_port(machi
     assert not machine.reaches(80, earlier) and not machine.reaches(80, later)
     assert machine.audit()["udp:0.0.0.0:4790"] == "closed"
     machine.reload(f"{inner}[X-Alfwrapper 4789:udp]\nAllow={V4[0]}")
+    with machine.far.entered():  # Or its unanswered ARP requests from above could run out during the next connection.
+        sh("ip neighbour flush dev vx7; ip neighbour flush dev vx8")
     assert machine.answers(80, earlier) and not machine.reaches(80, later)
 
     sh("ip link delete vx8")  # A program that gets the port next is judged as any other.
