@@ -229,9 +229,9 @@ class _Replace(Step):
         live.drop_void_grants(self._loaded, metadata.read(self._loaded))
         if self._keeper and not self._current.target.is_locked:
             _review_interfaces(policy)
-        unit = self._rules.job.origin.unit
-        is_same_unit = bool(unit) and unit == self._old.origin.unit  # Then they may only have been added to.
-        if self._site and self._site.is_final and not is_same_unit and self._old.summary != policy.summary:
+        origin = self._rules.job.origin  # A unit's or a container's rules may only have been added to.
+        is_same_owner = origin.container or (origin.unit and origin.unit == self._old.origin.unit)
+        if self._site and self._site.is_final and not is_same_owner and self._old.summary != policy.summary:
             say(f"these rules replace the earlier ones of {self._current.name}")
 
 
