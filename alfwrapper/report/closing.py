@@ -14,7 +14,7 @@ from ..addresses.prefixes import Prefix
 from ..bpf import finding, layouts
 from ..bpf.kernel_filter import KernelFilter
 from ..bpf.opened import Opened
-from ..containers.model import SHARED
+from ..containers.model import SHARED, Container
 from ..control.containers import runtimes
 from ..enforce import metadata, openings
 from ..enforce.judge import Judge
@@ -47,17 +47,21 @@ class _Commands:
         return unit.endswith((".service", ".socket")) and is_own_program
 
     @cached_property
-    def _published(self) -> dict[int, tuple[str, int]]:
+    def _published(self) -> dict[int, tuple[Container, int]]:
         """By the host's slot: the container, and its own slot. A pod's members all list its ports."""
         found = (each.container for each in runtimes.running_containers())
         by_rank = sorted(found, key=lambda each: each.network == SHARED)
-        return {port.slot: (each.name, port.inner) for each in by_rank for port in each.ports or ()}
+        return {port.slot: (each, port.inner) for each in by_rank for port in each.ports or ()}
+
+    def is_for_a_container(self, slot: int, pid: int) -> bool:
+        """Podman's conmon holds a published port, and stays in the service that started it, unlike the container."""
+        return process_name(pid) == "conmon" and slot in self._published and not self._published[slot][0].obstacle
 
     def allowing(self, unit: str, slot: int, clients: Sequence[str]) -> str:
         """A service's rules, unlike the machine's, drop this machine's own programs unless they are listed."""
         if not self.takes_rules(unit):
-            name, inner = self._published.get(slot, ("", slot))
-            target = ["--container", name] if name else ["--machine"]
+            container, inner = self._published.get(slot, (None, slot))
+            target = ["--container", container.name] if container else ["--machine"]
             words = [*target, "--add", "--port", describe(inner), "--allow", " ".join(clients)]
             return shlex.join(["alfwrapper", "protect", *words])
         words = ["--allow", " ".join(clients if "any" in clients else [*clients, "localhost"])]
@@ -90,7 +94,8 @@ def listing(policy: Policy, opened: Opened) -> list[str]:
         coverage = inventory.coverage(entry)
         if coverage.state == CLOSED or coverage.hears_knocks or RuleFacts.of(policy.section(entry.slot)).admits_some:
             continue
-        unit = opened.unit_of(entry) if inventory.pids(entry.inode) else ""
+        pid = inventory.holder(entry.inode)
+        unit = opened.unit_of(entry) if pid and not commands.is_for_a_container(entry.slot, pid) else ""
         holders = found.setdefault(commands.allowing(unit, entry.slot, ["any"]), {})
         holders.setdefault(_holder(entry, unit, inventory), {})[str(entry.endpoint)] = None
     if not found:

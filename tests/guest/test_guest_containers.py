@@ -133,12 +133,16 @@ def test_a_closed_machine_closes_containers_without_rules(site):
     bare = Web("docker", "bare", 8060, ("172.30.0.60",))
     on_host = f"podman run --detach --name on-host --network host {IMAGE} /busybox httpd -f -p 8050"
     site.unit("outside.service", f"[Service]\nExecStart={FAR} busybox httpd -f -p 7000 -h /usr/share/misc\n")
-    site.run(f"systemctl start outside.service; {together(bare.command(), on_host)}")
+    # As when a service starts it, whose cgroup then has the process that holds the published port.
+    from_service = f"INVOCATION_ID=1 {Web('podman', 'plain', 8061, ('10.89.7.61', 'fd00:7::61')).command()}"
+    site.run(f"systemctl start outside.service; {together(bare.command(), on_host, from_service)}")
     closed = bare.ways(FRIEND) + published(FRIEND, 8050)
     assert_visits(site, served=closed)
 
     said = site.output(f"alfwrapper protect --machine --force; alfwrapper deny machine {' '.join(STRANGER)}")
-    assert "--container bare --add --port 80:tcp --allow any" in said
+    assert all(f"--container {name} --add --port 80:tcp --allow any" in said for name in ("bare", "plain"))
+    with_rules = said.partition("and for those of:")[2].splitlines()[0].split()
+    assert "wiki" in with_rules and not [name for name in with_rules if name.startswith(("bare", "plain"))]
     served = WIKI.ways(FRIEND) + BLOG.ways(FRIEND) + published(FRIEND, 8090)
     assert_visits(site, served, dropped=closed + published(STRANGER, 8090))
     outside = fetches(bare, f"http://{FRIEND[0]}:7000/")
@@ -155,9 +159,9 @@ def test_what_cannot_be_enforced_is_refused_and_audit_says_so(site):
     (problem,) = found["containers"]
     assert "loose: its rules cannot be enforced" in problem
     states = {(each["address"], each["container"]): each["state"] for each in found["listeners"] if each["container"]}
-    names = {8080: "wiki", 8081: "blog", 8090: "shop-web-1", 5432: "shop-db-1", 8060: "bare"}
+    names = {8080: "wiki", 8081: "blog", 8090: "shop-web-1", 5432: "shop-db-1", 8060: "bare", 8061: "plain"}
     assert states == {
-        (f"tcp:{host}:{port}", name): "closed" if name == "bare" else "filtered"
+        (f"tcp:{host}:{port}", name): "closed" if name in ("bare", "plain") else "filtered"
         for host in ("0.0.0.0", "[::]")
         for port, name in names.items()
     }

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ...containers.rules import IMPLIED
 from ...enforce import metadata, openings
 from ...enforce.stored import last_good
 from ...enforce.targets import machine
@@ -23,6 +24,11 @@ from ..hooks.boot import ORIGIN
 from ..new_rules import precompile, set_rules
 from . import base, companion_unit
 from .kept_file import ProtectedFile
+
+
+def _is_only_closed(known: metadata.Metadata) -> bool:
+    """A container without rules gets a filter from the closed machine."""
+    return bool(known.origin.container) and all(each.place == IMPLIED for each in known.reading.settings)
 
 
 def _start_at_boot(is_unit_new: bool = True) -> None:
@@ -106,7 +112,8 @@ class ProtectedMachine(ProtectedFile):
     def report(self) -> list[str]:
         if self.policy and self.policy.dry_run:
             return ["This is a dry run. `alfwrapper status machine` shows what would have been dropped."]
-        names = sorted({each.label.name for each in openings.openers(openings.planned())})
+        openers = openings.openers(openings.planned())
+        names = sorted({each.label.name for each in openers if not _is_only_closed(metadata.read(each))})
         return [f"Ports are closed but for these rules, and for those of: {' '.join(names)}"] if names else []
 
     def undo(self) -> None:
