@@ -187,7 +187,7 @@ def _undo_or_confirm(options: argparse.Namespace, outcomes: list[Outcome]) -> in
     if not options.all:
         outcomes.append(step(_name(options), options))
         return status
-    for name in changes.protected_units() if options.undo else changes.tried_targets():
+    for name in changes.undoable_targets() if options.undo else changes.tried_targets():
         try:
             outcomes.append(step(name, options))
         except Error as error:

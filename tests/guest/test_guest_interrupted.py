@@ -1,4 +1,4 @@
-"""What a first `protect` leaves when it is killed halfway, and the commands that finish it."""
+"""What `protect` leaves when it is killed halfway, and what finishes it."""
 
 import pytest
 from guest_scene import ALLOWED, DENIED, UNITS
@@ -15,6 +15,29 @@ KILLED_BEFORE_THE_SOCKET = """
     OpenSockets.attach = lambda *_: os.kill(os.getpid(), 9)
     main()
 """
+KILLED_AFTER_SYSTEMCTL = """
+    import os, subprocess, sys
+    from alfwrapper.cli import main
+    os.setsid()
+    verb, first, run = sys.argv.pop(1), os.getpid(), subprocess.run
+    def run_and_die(command, **how):
+        done = run(command, **how)
+        if verb in command and os.getpid() == first:
+            os.killpg(first, 9)
+        return done
+    subprocess.run = run_and_die
+    main()
+"""
+
+
+def killed_after(scene, verb, words):
+    """Kills the process group of `protect` once it has run that verb of systemctl, and waits for its lock."""
+    scene.file("/run/killed.py", KILLED_AFTER_SYSTEMCTL)
+    scene.run(f"""
+        python3 -I /run/killed.py {verb} protect {words} || status=$?
+        test $status = 137
+        flock /run/alfwrapper/protect.lock true
+    """)
 
 
 @pytest.fixture
@@ -60,3 +83,23 @@ def test_the_same_protect_again_makes_systemd_load_the_drop_in(scene):
     scene.guest.put(drop_ins.rules_path("app.service"), text)
     assert "unchanged" not in scene.output(f"alfwrapper protect app.service --allow {ALLOWED}")
     assert "alfwrapper@app.service.service" in scene.show("app.service", "Requires")
+
+
+def test_units_that_a_killed_protect_has_stopped_start_again(scene):
+    scene.web(rules="", hook="", wrapper="")
+    scene.forget_rules_afterwards()
+    scene.run("systemctl start web.socket")
+    killed_after(scene, "stop", f"web.socket --allow {ALLOWED}")
+    scene.assert_filtered()
+
+
+def test_a_killed_undo_is_finished_by_the_next_one_and_leaves_nothing_stopped(half_protected):
+    half_protected.run(f"alfwrapper deny web {BANNED}")
+    killed_after(half_protected, "daemon-reload", "--undo web.service")
+    half_protected.assert_filtered()
+    killed_after(half_protected, "stop", "--undo web")
+    assert half_protected.ask(DENIED, BANNED) == [f"hello, {DENIED}", f"hello, {BANNED}"]
+    assert "web.service" in half_protected.output("alfwrapper protect --undo --all")
+    assert "no drop-in" in half_protected.run("alfwrapper protect --undo web.service", check=False).stderr
+    half_protected.run(f"alfwrapper protect web --allow {BANNED}")
+    assert half_protected.ask(DENIED, BANNED) == ["dropped", f"hello, {BANNED}"], "the kept ban has returned"

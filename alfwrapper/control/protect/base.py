@@ -183,7 +183,9 @@ class Protected:
 
     @property
     def has_files(self) -> bool:
-        return any(text is not None for text in (*self.permanent.values(), *self.in_force.values()))
+        """The mark of an --undo that was killed counts as one."""
+        texts = (*self.permanent.values(), *self.in_force.values())
+        return any(text is not None for text in texts) or os.path.exists(storage.undo_mark(self.name))
 
     @property
     def is_on_trial(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
+from glob import glob
 from typing import NamedTuple
 
 from ...enforce.stored import last_good
@@ -38,11 +39,15 @@ def _idle_trial_path(name: str) -> str:
     return runtime_path(f"idle-trials/{name}")
 
 
-def _end_idle_trial(name: str) -> bool:
+def _remove_mark(path: str) -> bool:
     with suppress(FileNotFoundError):
-        os.unlink(_idle_trial_path(name))
+        os.unlink(path)
         return True
     return False
+
+
+def _marked(folder: str) -> list[str]:
+    return sorted(map(os.path.basename, glob(f"{folder}*")))
 
 
 def _outcome(protected: Protected, texts: Texts, earlier: list[Item]) -> Outcome:
@@ -54,6 +59,7 @@ def _outcome(protected: Protected, texts: Texts, earlier: list[Item]) -> Outcome
 
 
 def _finish(protected: Protected) -> None:
+    _remove_mark(storage.undo_mark(protected.name))
     if not protected.is_trial:
         trials.close_all(protected.name)
     if not (policy := protected.policy):
@@ -75,7 +81,7 @@ def protect(protected: Protected, force: bool, trial_seconds: float | None, only
     protected.is_trial = bool(trial_seconds)
     earlier = list(items.of(protected.rules_in_force()))
     if not only_looks:
-        _end_idle_trial(protected.name)
+        _remove_mark(_idle_trial_path(protected.name))
     texts = protected.plan()
     outcome = _outcome(protected, texts, earlier)
     if outcome.is_changed and protected.policy:
@@ -103,15 +109,13 @@ def clients_replaced(protected: Protected, edit: Edit) -> list[Item]:
 
 def tried_targets() -> list[str]:
     """The machine is last, so that it never outlasts the trial of a service that it needs for a login."""
-    names = {trial.unit for trial in trials.every()}
-    with suppress(FileNotFoundError):
-        names.update(os.listdir(_idle_trial_path("")))
+    names = {*(trial.unit for trial in trials.every()), *_marked(_idle_trial_path(""))}
     return sorted(names, key=lambda name: (name == target_names.MACHINE, name))
 
 
 def confirm(name: str) -> str:
     """Returns the file that now holds the rules, or nothing if the trial had nothing to change."""
-    return "" if _end_idle_trial(name) else trials.confirm(name)
+    return "" if _remove_mark(_idle_trial_path(name)) else trials.confirm(name)
 
 
 def outcome_of_undo(name: str) -> Outcome:
@@ -130,11 +134,12 @@ def _remove_files(paths: list[str]) -> None:
 
 
 def undo(name: str, force: bool = False) -> None:
+    mark = storage.undo_mark(name)
     own_files = [path for path in storage.every() if drop_ins.owner(path) == name]
     try:
         protected = finding.by_name(name)
     except Error as error:
-        if not own_files:
+        if not (own_files or os.path.exists(mark)):
             raise
         # The unit was masked, or its package was removed.
         _remove_files(own_files)
@@ -144,13 +149,21 @@ def undo(name: str, force: bool = False) -> None:
         if not force:
             for each in in_force.filters(name):
                 logins.check_opening_kept(each.loaded, 0)
-        protected.undo()
+        if protected.has_files:
+            with suppress(Error, OSError):  # A full /run must not stop the way back.
+                write_whole(mark, b"")
+        try:
+            protected.undo()
+        except Error:
+            _remove_mark(mark)
+            raise
         if left_over := [path for path in own_files if os.path.lexists(path)]:  # Its Service= has changed.
             _remove_files(left_over)
     trials.close_all(name)
-    _end_idle_trial(name)
+    _remove_mark(_idle_trial_path(name))
     Copies(name).forget()
     kept_entries.forget_if_unprotected(name)
+    _remove_mark(mark)
 
 
 def protected_units() -> Iterator[str]:
@@ -164,3 +177,9 @@ def protected_units() -> Iterator[str]:
     for name in sorted(names, key=lambda name: (name.endswith(".socket"), name)):
         if name in map(drop_ins.owner, storage.every()):
             yield name
+
+
+def undoable_targets() -> Iterator[str]:
+    """Those, and then each whose --undo was killed after it had removed the files."""
+    yield from protected_units()
+    yield from _marked(storage.undo_mark(""))

@@ -143,7 +143,7 @@ class ProtectedContainers(Protected):
 
     @property
     def has_files(self) -> bool:
-        return switching.is_on()
+        return switching.is_on() or super().has_files
 
     def written_rules(self) -> list[Setting]:
         return []

@@ -11,6 +11,7 @@ from ...enforce.targets import cgroup
 from ...enforce.targets.base import RunningFilter, Survey
 from ...errors import Error, NeedsRestart, collected_warnings, say, warn
 from ...kernel import cgroups, diag, links
+from ...kernel.processes import if_killed
 from ...rules.model import Policy
 from ...systemd import checks, companion, manager, own_command, search, steering
 from ...systemd.manager import UnitProperties, systemctl
@@ -156,10 +157,14 @@ class ProtectedService(base.Protected):
         units = [unit.name for unit in service.socket_units if unit.active]
         say(f"restarting {', '.join([*units, self.name] if service.active else units)}, whose sockets are locked")
         dependents = manager.running_dependents([self.name, *units])
-        with carried_bans.across_restart(self.name):
+
+        def restart() -> None:
             systemctl("stop", "--", self.name, *units)
             self._stopped = self._stopped or [units, [self.name] if service.active else [], dependents]
             self._start_again()
+
+        with carried_bans.across_restart(self.name), if_killed(restart):
+            restart()
 
     def _start_again(self) -> None:
         if names := [name for group in self._stopped for name in group]:

@@ -6,6 +6,7 @@ import os
 import re
 import socket
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from glob import glob
@@ -16,6 +17,7 @@ from ...enforce.targets import socket_filter
 from ...enforce.targets.base import RunningFilter
 from ...errors import Error, warn
 from ...kernel import diag, sockets
+from ...kernel.processes import if_killed
 from ...rules.model import Policy
 from ...systemd import manager, own_command, steering
 from ...systemd.manager import UnitProperties, systemctl
@@ -103,10 +105,11 @@ class ProtectedSocket(base.Protected):
         """The guard stays on the service's cgroup for as long as that has processes, such as sshd's open logins."""
         detach(lambda: attaching.filters_from(self.name, UnitProperties(self._service_name).cgroup()))
 
-    def _restart(self, running: _Running, is_protected: bool) -> None:
+    def _restart(self, running: _Running, is_protected: bool, rivals: Sequence[str] = ()) -> None:
         # The service's other sockets could start it halfway, and then systemd would not start ours.
         siblings, dependents = [sibling.name for sibling in self._siblings], self._dependents
-        with carried_bans.across_restart(self.name):
+
+        def restart() -> None:
             systemctl("stop", "--", *self._units, *siblings)
             if self._service and not is_protected:
                 self._remove_guard()
@@ -117,7 +120,11 @@ class ProtectedSocket(base.Protected):
                 siblings,
                 [self._service_name] if running.service else [],
                 dependents,
+                list(rivals),
             )
+
+        with carried_bans.across_restart(self.name), if_killed(restart):
+            restart()
 
     def _try_service(self) -> None:
         """Otherwise the first client would find out that the service cannot start."""
@@ -139,9 +146,8 @@ class ProtectedSocket(base.Protected):
         elif self._was_stopped:
             # With the socket stopped again, a service that ran by itself must do so once more.
             by_itself = bool(self._service and (self._service.active or self._service.enabled))
-            self._restart(_Running(False, by_itself), is_protected=False)
-            if rivals := [rival.name for rival in self._rivals() if rival.enabled]:
-                systemctl("start", "--", *rivals)
+            rivals = [rival.name for rival in self._rivals() if rival.enabled]
+            self._restart(_Running(False, by_itself), is_protected=False, rivals=rivals)
         else:
             self._restart(_Running(True, self._before.service), is_protected=False)
 

@@ -10,7 +10,7 @@ import os
 from glob import glob
 
 from ...errors import Error
-from ...files.storage import LaterVersion, write_whole
+from ...files.storage import LaterVersion, runtime_path, write_whole
 from ...rules import table
 from ...systemd import kept_files, unit_syntax
 from ...systemd.origin import TRIAL_FOLDER
@@ -21,6 +21,11 @@ HIDDEN = f"{NOTICE}# A trial does without the drop-in of this name.\n"
 
 def trial_path(path: str) -> str:
     return kept_files.trial_path(path) if kept_files.target_of(path) else TRIAL_FOLDER + path.removeprefix(FOLDER)
+
+
+def undo_mark(name: str) -> str:
+    """An empty file is there while --undo runs. If that is killed, a target's filters can outlast its other files."""
+    return runtime_path(f"undoing/{name}")
 
 
 def _read_rules_file(path: str) -> str | None:
