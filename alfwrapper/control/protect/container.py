@@ -69,7 +69,7 @@ class ProtectedContainer(ProtectedFile):
     def _check(self, container: Container, settings: list[Setting]) -> None:
         if container.runtime in self._left_out:
             raise Error(f"the container {self._short} cannot be filtered: {self._left_out[container.runtime]}")
-        if container.labels and not self.has_files and self.edit and self.edit.how in (How.ADD, How.REMOVE):
+        if container.labels and not self.has_files and self.edit.how in (How.ADD, How.REMOVE):
             fix = "edit those, or give all of its rules here without --add or --remove"
             raise Error(f"the rules of the container {self._short} are in its labels; {fix}")
         try:
@@ -96,7 +96,7 @@ class ProtectedContainer(ProtectedFile):
         self._left_out = switching.obstacles(may_start=True, unasked=unasked)
         text, settings = self.new_file()
         # An error is to quote the flag that was typed, and not a line that is not written yet.
-        typed = {each[:2]: each.place for each in self.edit.settings} if self.edit else {}
+        typed = {each[:2]: each.place for each in self.edit.settings}
         for found in self._found:
             self._check(found.container, [each._replace(place=typed.get(each[:2], each.place)) for each in settings])
         if all(each.is_infra for each in self._found):
