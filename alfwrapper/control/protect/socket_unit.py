@@ -50,8 +50,7 @@ def _configured_sshd_ports() -> set[int]:
 
 def _is_filtered(unit: UnitProperties) -> bool:
     with suppress(Error):
-        manager.verify(unit)
-        return True
+        return attaching.is_filtered(unit)
     return False
 
 
